@@ -1,0 +1,49 @@
+"""Writes that leave the old file or the new one, whatever happens in between."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from dpjax.errors import InputError
+
+DRAFTS = ".*.draft"  # the leading dot hides a draft from Parquet readers
+
+
+def write_atomic(path: Path, content: bytes) -> None:
+    """Create or replace `path`."""
+    with _draft(path, content) as draft:
+        draft.replace(path)
+
+
+def write_new(path: Path, content: bytes) -> None:
+    """Create `path`, which must not exist."""
+    with _draft(path, content) as draft:
+        # A link fails if the name was taken meanwhile; some file systems have none.
+        try:
+            os.link(draft, path)
+        except OSError:
+            refuse_existing(path)
+            draft.replace(path)
+
+
+def refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists and is never overwritten; move it, or choose another name")
+
+
+@contextlib.contextmanager
+def _draft(path: Path, content: bytes) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)

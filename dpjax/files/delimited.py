@@ -1,0 +1,108 @@
+"""CSV and TSV files, as programs, spreadsheets and people save them."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from dpjax.errors import InputError
+from dpjax.files.table import Table, fold
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 200  # lines
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+def read_delimited(source: str, content: bytes, expected: Sequence[str]) -> Table:
+    """The table under the first line that names the `expected` columns."""
+    lines = list(io.StringIO(decode(source, content), newline=""))
+    delimiter, start = _find_header(lines[:_HEADER_WITHIN], expected)
+    records = _records(source, lines, start, delimiter)
+    _, header = next(records, (0, []))
+    names = [name.strip() for name in header]
+    while names and not names[-1]:
+        names.pop()
+    width = len(names)
+    numbers, rows = [], []
+    for line, cells in records:
+        if cells == header or _is_decoration(cells):
+            continue
+        if len(cells) != width:
+            if any(cell.strip() for cell in cells[width:]):
+                raise InputError(
+                    f"{source}, line {line}: {len(cells)} cells under {width} column names; "
+                    f"quote any cell that contains {delimiter!r}"
+                )
+            cells = (cells + [""] * width)[:width]
+        numbers.append(line)
+        rows.append(cells)
+    columns = list(np.array(rows, dtype=object).T)
+    return Table(source, names, columns, np.array(numbers), delimiter)
+
+
+def decode(source: str, content: bytes) -> str:
+    """The text of a file in UTF-8, -16, -32 or Windows' Western encoding."""
+    encodings = [name for mark, name in _MARKS.items() if content.startswith(mark)][:1]
+    if not encodings and content[:400].count(0) > len(content[:400]) / 4:
+        little = content[1:400:2].count(0) > content[:400:2].count(0)
+        encodings = ["utf-16-le" if little else "utf-16-be"]
+    for encoding in encodings or ["utf-8", "cp1252"]:
+        try:
+            return content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f"{source} is not text in a known encoding; save it as UTF-8")
+
+
+def _find_header(lines: Sequence[str], expected: Sequence[str]) -> tuple[str, int]:
+    """The delimiter and line that show most of the expected names, and then most cells."""
+    wanted = {fold(name) for name in expected}
+    best, best_score = (",", 0), (0, 0)
+    for (start, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS):
+        try:
+            # The next lines matter only if a quoted name has a line break in it.
+            text = lines[start : start + 20] if line.count('"') % 2 else [line]
+            cells = next(csv.reader(text, delimiter=delimiter, skipinitialspace=True), [])
+        except csv.Error:
+            continue
+        names = {fold(cell) for cell in cells}
+        score = (len(wanted & names), sum(bool(re.search(r"[^\W\d]", name)) for name in names))
+        if score[0] == len(wanted) > 1:
+            return delimiter, start
+        if score > best_score:
+            best, best_score = (delimiter, start), score
+    return best
+
+
+def _records(
+    source: str, lines: Sequence[str], start: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
+    # Strict, or an unclosed quote would swallow the rows below it. Spaces after a closing quote
+    # are harmless, so they go first.
+    padding = re.compile(rf'" +(?=[{re.escape(delimiter)}\r\n]|$)')
+    trimmed = (padding.sub('"', line) if '" ' in line else line for line in lines[start:])
+    reader = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = start + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{source}, line {line}: a quote is out of place ({error})") from None
+
+
+def _is_decoration(cells: Sequence[str]) -> bool:
+    """An empty row, a rule of dashes, or a comment with nothing beside it."""
+    if not "".join(cells).strip(" \t\u00a0\x1a-=_"):
+        return True
+    return cells[0].startswith("#") and not "".join(cells[1:]).strip()

@@ -1,0 +1,94 @@
+"""Noisy projected gradient descent on the ridge objective: `published` and `noisyhead`."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from dpjax.noisyhead.head import Head
+from dpjax.noisyhead.prompts import (
+    Features,
+    Prompts,
+    apply,
+    clip_features,
+    gram,
+    training_features,
+    weighted_sum,
+)
+from dpjax.privacy import add_gaussian_noise, clip_norm, clip_value
+from dpjax.privacy.precision import matmul, norm_margin
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    """One descent's public values. All but the last two are arrays, so they never recompile."""
+
+    label_bound: ArrayLike  # C
+    feature_bound: ArrayLike  # G
+    radius: ArrayLike  # R
+    step_size: ArrayLike  # η
+    penalty: ArrayLike  # its gradient is penalty·Γ
+    steps: ArrayLike
+    noise_std: ArrayLike  # on the sum of the gradients
+    residual_bound: ArrayLike | None = None
+    gradient_bound: ArrayLike | None = None
+    as_published: bool = dataclasses.field(default=False, metadata={"static": True})
+    use_gram: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+def sensitivity(
+    C: float,
+    G: float,
+    R: float,
+    residual_bound: float | None = None,
+    gradient_bound: float | None = None,
+) -> float:
+    """How far replacing one prompt can move the sum of the gradients, while ‖Γ‖ ≤ R."""
+    gradient = G * min(C + R * G, residual_bound or float("inf"))
+    return 2 * min(gradient, gradient_bound or float("inf"))
+
+
+def gram_pays(D: int, T: int) -> bool:
+    """Whether ZᵀZ once (ND⁴) is cheaper than a pass over the prompts at each step (2ND²)."""
+    return max(2 * T, 36) >= D * D
+
+
+@jax.jit
+def descend(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> Head:
+    """Γ ← Proj_R(Γ − η[(Σ(⟨Γ,Z⟩ − y)Z + noise)/N + penalty·Γ]), T times."""
+    features = training_features(prompts, plan.label_bound if plan.as_published else None)
+    features = clip_features(features, plan.label_bound, plan.feature_bound)
+    (N, D), dtype = features.query.shape, features.query.dtype
+    second = gram(features) if plan.use_gram else None
+    cross = weighted_sum(features.target, features)
+
+    def step(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        key, gamma = state
+        key, noise_key = jax.random.split(key)
+        if second is None:
+            total = gradient_sum(plan, gamma, features)
+        else:
+            total = matmul(second, gamma.ravel()).reshape(D, D) - cross
+        gradient = add_gaussian_noise(noise_key, total, plan.noise_std) / N + plan.penalty * gamma
+        moved = (gamma - plan.step_size * gradient).astype(dtype)
+        return key, clip_norm(moved, plan.radius, axis=None)
+
+    key, start_key = jax.random.split(key)
+    start = jnp.zeros((D, D), dtype)
+    if plan.as_published:
+        start = clip_norm(0.1 * jax.random.normal(start_key, (D, D), dtype), plan.radius, axis=None)
+    return Head(jax.lax.fori_loop(0, plan.steps, step, (key, start))[1])
+
+
+def gradient_sum(plan: Descent, gamma: jax.Array, clipped: Features) -> jax.Array:
+    """Σ(⟨Γ,Z⟩ − y)Z, with each residual or each gradient clipped if the plan says so."""
+    residual = apply(gamma, clipped) - clipped.target
+    if plan.residual_bound is not None:
+        residual = clip_value(residual, plan.residual_bound)
+    if plan.gradient_bound is not None:
+        norm = jnp.linalg.norm(clipped.context, axis=-1)  # the query has norm at most 1
+        margin = norm_margin(len(gamma), norm.dtype)
+        residual = clip_value(residual, plan.gradient_bound * margin / jnp.maximum(norm, 1e-15))
+    return weighted_sum(residual, clipped)

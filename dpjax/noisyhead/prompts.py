@@ -1,0 +1,131 @@
+"""Prompts, and the rank-one feature Z that the head sees of each."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from dpjax.errors import InputError
+from dpjax.privacy.clipping import clip_value, polar
+from dpjax.privacy.precision import as_float, einsum, matmul
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Prompts:
+    """N prompts of up to L examples in D dimensions.
+
+    Attributes:
+        x: The examples' inputs, (N, L, D).
+        y: Their labels, (N, L).
+        query: Each prompt's query, (N, D).
+        target: The query's label, (N,). Not needed to predict.
+        mask: True for the examples that are present, (N, L). None means all.
+    """
+
+    x: ArrayLike
+    y: ArrayLike
+    query: ArrayLike
+    target: ArrayLike | None = None
+    mask: ArrayLike | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """Prompts reduced to the two factors of Z = query · contextᵀ, in O(ND) memory.
+
+    Attributes:
+        query: (N, D).
+        context: The mean of y·x over each prompt's examples, (N, D).
+        target: (N,).
+        L: The prompts' public length, or None if there is none.
+    """
+
+    query: jax.Array
+    context: jax.Array
+    target: jax.Array
+    L: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def take(self, index: jax.Array | slice) -> "Features":
+        """The prompts at `index`."""
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+
+def featurize(prompts: Prompts | Features, label_bound: ArrayLike | None = None) -> Features:
+    """Each prompt's Z, from that prompt alone. `label_bound` clips the examples' labels first."""
+    N, L, _ = shape_of(prompts)
+    if isinstance(prompts, Features):
+        return jax.tree.map(as_float, prompts)
+    x, y = as_float(prompts.x), as_float(prompts.y)
+    if label_bound is not None:
+        y = clip_value(y, label_bound)
+    size: ArrayLike = max(L or 1, 1)
+    if prompts.mask is not None:
+        mask = jnp.asarray(prompts.mask, bool)
+        x, y = jnp.where(mask[..., None], x, 0), jnp.where(mask, y, 0)
+        size = jnp.maximum(mask.sum(1, keepdims=True), 1).astype(x.dtype)
+    target = jnp.full(N, jnp.nan, x.dtype) if prompts.target is None else as_float(prompts.target)
+    return Features(as_float(prompts.query), einsum("nl,nld->nd", y, x) / size, target, L)
+
+
+def training_features(
+    prompts: Prompts | Features, label_bound: ArrayLike | None = None
+) -> Features:
+    """`featurize` for prompts that must have targets, in one dtype."""
+    if prompts.target is None:
+        raise InputError("training prompts need a target for each query")
+    features = featurize(prompts, label_bound)
+    if not len(features.target):
+        raise InputError("there are no training prompts")
+    dtype = jnp.result_type(*jax.tree.leaves(features))
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), features)
+
+
+def shape_of(prompts: Prompts | Features) -> tuple[int, int | None, int]:
+    """N, L and D, after checking that the parts agree."""
+    if not isinstance(prompts, (Prompts, Features)):
+        raise InputError(f"expected Prompts or Features, got {type(prompts).__name__}")
+    if isinstance(prompts, Prompts):
+        if jnp.ndim(prompts.x) != 3:
+            raise InputError(f"x must have shape (N, L, D), got {jnp.shape(prompts.x)}")
+        N, length, D = jnp.shape(prompts.x)
+        L: int | None = length
+        shapes = {"y": (N, length), "query": (N, D), "target": (N,), "mask": (N, length)}
+    else:
+        if jnp.ndim(prompts.query) != 2:
+            raise InputError(f"query must have shape (N, D), got {jnp.shape(prompts.query)}")
+        (N, D), L = jnp.shape(prompts.query), prompts.L
+        shapes = {"context": (N, D), "target": (N,)}
+    for name, shape in shapes.items():
+        part = getattr(prompts, name)
+        if part is not None and jnp.shape(part) != shape:
+            raise InputError(f"{name} must have shape {shape}, got {jnp.shape(part)}")
+    return N, L, D
+
+
+def clip_features(features: Features, label_bound: ArrayLike, feature_bound: ArrayLike) -> Features:
+    """Targets within ±C and each ‖Z‖ within G. A prompt with a non-finite Z gets Z = 0."""
+    query, query_norm = polar(features.query)
+    context, context_norm = polar(features.context)
+    norm = clip_value(query_norm * context_norm, feature_bound)
+    return Features(query, context * norm, clip_value(features.target, label_bound), features.L)
+
+
+def apply(gamma: jax.Array, features: Features) -> jax.Array:
+    """⟨Γ, Z⟩ for each prompt."""
+    return jnp.sum(matmul(features.query, gamma) * features.context, axis=-1)
+
+
+def weighted_sum(weights: jax.Array, features: Features) -> jax.Array:
+    """Σ weight·Z, of shape (D, D)."""
+    return einsum("ni,nj->ij", features.query * weights[:, None], features.context)
+
+
+def gram(features: Features) -> jax.Array:
+    """ZᵀZ, of shape (D², D²)."""
+    flat = (features.query[:, :, None] * features.context[:, None, :]).reshape(
+        len(features.query), -1
+    )
+    return einsum("ni,nj->ij", flat, flat)

@@ -1,0 +1,58 @@
+"""The method `published`: the descent with the constants that the authors ran."""
+
+import math
+
+from jax.tree_util import Partial
+
+from dpjax.errors import InputError
+from dpjax.noisyhead.descent import Descent, descend, gram_pays, sensitivity
+from dpjax.noisyhead.problem import Problem
+from dpjax.privacy.mechanism import Mechanism, certify
+
+_MOST_DERIVED_STEPS = 100_000
+
+
+def paper_label_bound(N: int, L: int) -> float:
+    """C = √(2 ln NL)."""
+    return math.sqrt(2 * math.log(max(N * L, 2)))
+
+
+def published(
+    problem: Problem,
+    *,
+    lam: float | None = None,
+    T: int | None = None,
+    label_bound: float | None = None,
+    feature_bound: float | None = None,
+    radius: float | None = None,
+    step_size: float | None = None,
+    step_factor: float | None = None,
+) -> Mechanism:
+    """The guarantee is what the paper's noise really gives, usually far less than the asked ε."""
+    N, L, D = problem.N, problem.L, problem.D
+    if L is None:
+        raise InputError("method published takes its constants from a public length; give L")
+    lam, f = lam or 5.0, step_factor or 0.95
+    C = label_bound or paper_label_bound(N, L)
+    G = feature_bound or C / math.sqrt(L) * (1 + (math.log(N) / D**2) ** 0.25)
+    R = radius or C**2 * math.sqrt(N / L) / lam
+    eta = step_size or f * 2 * lam / (3 * (lam + G**2) ** 2)
+    T = T or _paper_steps(N, eta * lam)
+
+    multiplier = T * math.sqrt(2 * math.log(1.25 * T / problem.delta)) / problem.epsilon
+    std, guarantee = certify(
+        sensitivity(C, G, R), multiplier, problem.delta, unit=problem.unit, steps=T
+    )
+    plan = Descent(C, G, R, eta, 2 * lam, T, std, as_published=True, use_gram=gram_pays(D, T))
+    settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G, "radius": R}
+    settings |= {"step_size": eta, "step_factor": f}
+    return Mechanism(Partial(descend, plan), guarantee, settings)
+
+
+def _paper_steps(N: int, contraction: float) -> int:
+    if contraction >= 1:
+        raise InputError(f"the paper's T needs step_size·lam < 1, got {contraction:g}; give T")
+    steps = 2.5 * math.log(N) / -math.log1p(-contraction)
+    if steps > _MOST_DERIVED_STEPS:
+        raise InputError(f"at this lam the paper's rule asks for {steps:.2g} steps; give T")
+    return max(1, math.floor(steps))

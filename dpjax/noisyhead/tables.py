@@ -1,0 +1,96 @@
+"""Fitting a head on a table with one prompt for each task, and predicting with it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dpjax.errors import InputError
+from dpjax.files.numbers import read_numbers
+from dpjax.files.read import Source, read_table
+from dpjax.noisyhead.head import Head
+from dpjax.noisyhead.methods import mechanism
+from dpjax.noisyhead.prompts import Features
+from dpjax.noisyhead.scaling import scale_rows
+from dpjax.noisyhead.tasks import read_tasks
+from dpjax.privacy import Mechanism
+
+
+def fit_table(
+    key: jax.Array,
+    table: Source,
+    *,
+    task: str,
+    target: str,
+    epsilon: float,
+    delta: float,
+    features: Sequence[str] | None = None,
+    bounds: Mapping[str, Sequence[float]] | None = None,
+    decimal: str | None = None,
+    method: str = "noisyhead",
+    L: int | None = None,
+    **options: Any,
+) -> Head:
+    """Train a head that protects each task, with all its rows.
+
+    A task gives one prompt: a random row is the query, and the others are the examples. The
+    number of tasks and the columns' names are public.
+
+    Args:
+        key: `dpjax.privacy.fresh_key()`, for a head that will be published.
+        table: A CSV, TSV, Parquet or npz file, a DataFrame, or a dict of columns.
+        task: The column that says whose row it is.
+        target: The column to predict.
+        epsilon: The budget.
+        delta: Between 0 and 1.
+        features: The columns to predict from; by default every other one with numbers.
+        bounds: Public [low, high] by column name. Never take them from the data.
+        decimal: "point" or "comma", for a file that does not show which it uses.
+        method: As for `mechanism`.
+        L: Use only each task's first L + 1 rows.
+        **options: As for `mechanism`.
+    """
+    tasks = read_tasks(table, task, target, features, bounds, decimal).first_rows(L)
+    N, D = len(tasks.sizes), len(tasks.columns.features)
+    private = table_mechanism(method, N=N, L=L, D=D, epsilon=epsilon, delta=delta, **options)
+    scaled = scale_rows(*tasks)
+    query_key, noise_key = jax.random.split(key)
+    # In float64 the rounding of the sums is negligible beside one task's share of them.
+    with jax.enable_x64(jax.default_backend() != "tpu"):
+        rows = Features(*map(jnp.asarray, (scaled.query, scaled.context, scaled.target)), L=L)
+        head = private(noise_key, rows.take(pick_queries(query_key, jnp.asarray(tasks.sizes))))
+        head = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), head)
+    return dataclasses.replace(head, columns=tasks.columns)
+
+
+def predict_table(head: Head, table: Source, *, decimal: str | None = None) -> np.ndarray:
+    """A prediction for each row, in the target's units, from the other rows of its task.
+
+    Leave the target empty in the rows where it is unknown. A row whose task has no other row
+    with a target gets NaN. This table is not protected.
+    """
+    columns = head.columns
+    if columns is None:
+        raise InputError("this head was not fitted on a table; use predict")
+    rows = read_table(table, [columns.task, columns.target])
+    names = [*columns.features, columns.target]
+    values = read_numbers(rows, names, decimal, optional=columns.target)
+    scaled = scale_rows(columns, values, rows.groups(columns.task))
+    answers = np.sum(scaled.query @ np.asarray(head.gamma) * scaled.context, axis=1)
+    return scaled.centre + scaled.scale * answers
+
+
+def table_mechanism(method: str, *, D: int, **options: Any) -> Mechanism:
+    """`mechanism`, with default bounds for scaled rows, whose query has norm about √D."""
+    if method != "published" and options.get("feature_bound") is None:
+        options["feature_bound"] = math.sqrt(D)
+    return mechanism(method, D=D, unit="task", **options)
+
+
+def pick_queries(key: jax.Array, sizes: jax.Array) -> jax.Array:
+    """One random row of each task, for rows sorted by task."""
+    return jnp.cumsum(sizes) - sizes + jax.random.randint(key, sizes.shape, 0, sizes)

@@ -1,0 +1,45 @@
+"""The method `noisyhead`: the paper's descent with the slack removed."""
+
+import math
+
+from jax.tree_util import Partial
+
+from dpjax.noisyhead.descent import Descent, descend, gram_pays, sensitivity
+from dpjax.noisyhead.problem import Problem
+from dpjax.privacy import Mechanism, calibrate
+
+_MOST_DERIVED_STEPS = 1000
+
+
+def noisyhead(
+    problem: Problem,
+    *,
+    lam: float | None = None,
+    T: int | None = None,
+    label_bound: float | None = None,
+    feature_bound: float | None = None,
+    radius: float | None = None,
+    step_size: float | None = None,
+    residual_bound: float | None = None,
+    gradient_bound: float | None = None,
+) -> Mechanism:
+    """Exact composition, the reference's own λ, a start at zero and the least safe radius."""
+    C, G = problem.bounds(label_bound, feature_bound)
+    lam = problem.penalty(lam, G)
+    R = radius or min(C * G / lam, C / math.sqrt(lam))  # both hold the optimum
+    eta = step_size or 1 / (lam + G**2)
+    if T is None:
+        # Until the start is forgotten to 1/√N, if ‖Z‖ ≈ G/2 spreads over all D² directions.
+        curvature = lam + (G / 2 / problem.D) ** 2
+        T = math.ceil(min(0.5 * math.log(problem.N + 1) / (eta * curvature), _MOST_DERIVED_STEPS))
+    if residual_bound is None and gradient_bound is None and R * G > C:
+        # At a small λ the radius would set the noise, though real residuals are below C.
+        residual_bound = C / 2
+
+    bound = sensitivity(C, G, R, residual_bound, gradient_bound)
+    std, guarantee = calibrate(bound, problem.epsilon, problem.delta, unit=problem.unit, steps=T)
+    use_gram = residual_bound is None and gradient_bound is None and gram_pays(problem.D, T)
+    plan = Descent(C, G, R, eta, lam, T, std, residual_bound, gradient_bound, use_gram=use_gram)
+    settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G, "radius": R}
+    clips = {"residual_bound": residual_bound, "gradient_bound": gradient_bound}
+    return Mechanism(Partial(descend, plan), guarantee, settings | {"step_size": eta} | clips)

@@ -1,0 +1,23 @@
+"""Guarantees, calibration, noise, clipping and keys: what every mechanism is built from."""
+
+from dpjax.privacy.accounting import gaussian_epsilon, gaussian_multiplier
+from dpjax.privacy.clipping import clip_norm, clip_value
+from dpjax.privacy.guarantee import Guarantee, compose
+from dpjax.privacy.keys import fresh_key, seeded_key
+from dpjax.privacy.mechanism import Mechanism, calibrate
+from dpjax.privacy.noise import add_gaussian_noise, add_laplace_noise
+
+__all__ = [
+    "Guarantee",
+    "Mechanism",
+    "add_gaussian_noise",
+    "add_laplace_noise",
+    "calibrate",
+    "clip_norm",
+    "clip_value",
+    "compose",
+    "fresh_key",
+    "gaussian_epsilon",
+    "gaussian_multiplier",
+    "seeded_key",
+]

@@ -1,0 +1,84 @@
+"""Exact accounting for Gaussian noise, on the host in float64.
+
+A multiplier is the noise's standard deviation over the L2 sensitivity. k adaptive releases at
+multiplier z are exactly as private as one at z/√k (arXiv 1905.02383), so dp-accounting's analytic
+Gaussian mechanism (arXiv 1805.06530) covers composition too. Its PLD and RDP accountants are not
+used: one doubles the sensitivity under replace-one, and the other answers ε=0 to NaN.
+"""
+
+import functools
+import math
+
+import numpy as np
+from dp_accounting import gaussian_mechanism
+
+from dpjax.errors import InputError, count, positive, real
+
+# Outside these limits float64 cannot evaluate the Gaussian's δ reliably.
+_MAX_MULTIPLIER = 1e9
+_MIN_MULTIPLIER = 1e-7
+_MAX_EPSILON = 1e12
+_TOLERANCE = 1e-300  # leaves the root finder with its relative tolerance alone
+
+
+def check_budget(epsilon: float, delta: float) -> tuple[float, float]:
+    """ε and δ as floats, or an error that names the bad one."""
+    return positive("epsilon", epsilon, allow_inf=True), _check_delta(delta)
+
+
+def gaussian_multiplier(epsilon: float, delta: float, steps: int = 1) -> float:
+    """The least multiplier, rounded up, at which `steps` releases are together (ε, δ)-private.
+
+    It is 0 for ε=inf.
+
+    >>> round(gaussian_multiplier(1, 1e-5), 7)
+    3.7306316
+    """
+    epsilon, delta = check_budget(epsilon, delta)
+    scale = math.sqrt(count("steps", steps))
+    return 0.0 if epsilon == math.inf else scale * _multiplier(min(epsilon, _MAX_EPSILON), delta)
+
+
+def gaussian_epsilon(multiplier: float, delta: float, steps: int = 1) -> float:
+    """The ε, rounded up, that `steps` releases at `multiplier` cost together.
+
+    >>> round(gaussian_epsilon(10, 1e-5, steps=100), 6)
+    4.377178
+    """
+    delta = _check_delta(delta)
+    if not real("multiplier", multiplier) >= 0:
+        raise InputError(f"multiplier must be at least 0, got {multiplier}")
+    single = float(multiplier) / math.sqrt(count("steps", steps))
+    return math.inf if single < _MIN_MULTIPLIER else _epsilon(min(single, _MAX_MULTIPLIER), delta)
+
+
+def _check_delta(delta: float) -> float:
+    if not 0 < real("delta", delta) < 1:
+        raise InputError(f"delta must be between 0 and 1, both excluded, got {delta}")
+    return float(delta)
+
+
+def _slack(multiplier: float) -> float:
+    """Covers the rounding in δ, a difference of two terms that converge as the noise grows."""
+    return 1e-10 + 1e-13 * multiplier
+
+
+@functools.lru_cache(maxsize=4096)
+def _multiplier(epsilon: float, delta: float) -> float:
+    with np.errstate(divide="ignore"):
+        root = gaussian_mechanism.get_sigma_gaussian(epsilon, delta, _TOLERANCE)
+    # Twice the slack and more, so that `gaussian_epsilon` of the result is at most ε.
+    multiplier = float(root * (1 + 3 * _slack(root)))
+    if not multiplier <= _MAX_MULTIPLIER:
+        raise InputError(
+            f"epsilon={epsilon:g} with delta={delta:g} needs noise over {_MAX_MULTIPLIER:g} times "
+            "the sensitivity, which cannot be calibrated reliably; raise either"
+        )
+    return multiplier
+
+
+@functools.lru_cache(maxsize=4096)
+def _epsilon(multiplier: float, delta: float) -> float:
+    with np.errstate(divide="ignore"):
+        less_noise = multiplier / (1 + _slack(multiplier))
+        return float(gaussian_mechanism.get_epsilon_gaussian(less_noise, delta, 1e-20))

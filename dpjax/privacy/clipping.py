@@ -1,0 +1,46 @@
+"""Clipping that bounds every input: NaN, infinite, huge and zero records too."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from dpjax.privacy.precision import as_float, norm_margin
+
+
+def clip_value(x: ArrayLike, bound: ArrayLike) -> jax.Array:
+    """Each entry of `x` limited to ±bound. NaN becomes 0."""
+    x = as_float(x)
+    limit = jnp.asarray(bound, x.dtype) * (1 - jnp.finfo(x.dtype).eps)  # the cast may round up
+    return jnp.clip(jnp.where(jnp.isnan(x), 0, x), -limit, limit)
+
+
+def clip_norm(x: ArrayLike, bound: ArrayLike, axis: int | tuple[int, ...] | None = -1) -> jax.Array:
+    """Each vector along `axis` scaled to an L2 norm of at most `bound`, rounding included.
+
+    A vector with a NaN or an infinity becomes zero. `axis=None` treats `x` as one vector.
+
+    >>> clip_norm(jnp.array([[3.0, 4.0], [0.0, jnp.nan]]), 1.0).round(3).tolist()[1]
+    [0.0, 0.0]
+    """
+    x = as_float(x)
+    direction, norm = polar(x, axis)
+    limit = jnp.asarray(bound, x.dtype)
+    # A zero norm stands for a non-finite vector too, so that one takes its zero direction.
+    inside = (norm > 0) & (norm <= limit * norm_margin(x.size // max(norm.size, 1), x.dtype))
+    return jnp.where(inside, x, direction * jnp.where(norm > 0, limit, 0))
+
+
+def polar(x: jax.Array, axis: int | tuple[int, ...] | None = -1) -> tuple[jax.Array, jax.Array]:
+    """Each vector's direction, of norm at most 1, and its norm, which may overflow to inf.
+
+    Both are zero for a vector that is not finite.
+    """
+    x = jnp.where(jnp.isfinite(x).all(axis, keepdims=True), x, 0)
+    # Rescale so that the squares neither overflow nor vanish. The scale's own limits keep its
+    # reciprocal a normal number: compilers multiply by that, and processors flush subnormals.
+    reach = 2.0 ** (jnp.finfo(x.dtype).maxexp - 28)
+    scale = jnp.clip(jnp.abs(x).max(axis, keepdims=True, initial=0), 1 / reach, reach)
+    scaled = x / scale
+    length = jnp.sqrt(jnp.sum(scaled * scaled, axis, keepdims=True))
+    margin = norm_margin(x.size // max(length.size, 1), x.dtype)
+    return scaled * jnp.where(length > 0, margin / length, 0), length * scale

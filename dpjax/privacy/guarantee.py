@@ -1,0 +1,89 @@
+"""What a mechanism promises, and how promises add up."""
+
+import dataclasses
+import decimal
+import math
+
+from dpjax.errors import InputError, count, real
+from dpjax.privacy.accounting import gaussian_epsilon
+
+
+@dataclasses.dataclass(frozen=True)
+class Guarantee:
+    """(ε, δ)-differential privacy for one `unit` of the data. No guarantee is written `None`.
+
+    `mu` is set when the mechanism is exactly Gaussian: it is then μ-GDP (arXiv 1905.02383), which
+    makes composition and groups exact.
+    """
+
+    epsilon: float
+    delta: float
+    unit: str
+    adjacency: str = "replace-one"
+    mu: float | None = None
+
+    def __post_init__(self) -> None:
+        if not real("epsilon", self.epsilon) >= 0:
+            raise InputError(f"a guarantee's epsilon must be at least 0, got {self.epsilon}")
+        if not 0 <= real("delta", self.delta) <= 1:
+            raise InputError(f"a guarantee's delta must be from 0 to 1, got {self.delta}")
+        if self.mu is not None and not real("mu", self.mu) > 0:
+            raise InputError(f"a guarantee's mu must be above 0, got {self.mu}")
+
+    def group(self, size: int) -> "Guarantee":
+        """The guarantee for `size` units at once.
+
+        A Gaussian mechanism's sensitivity grows `size` times. Any other gets
+        (gε, δ(e^{gε} − 1)/(e^ε − 1)), with δ capped at the empty promise 1.
+        """
+        size = count("size", size)
+        if size == 1:
+            return self
+        grown = dataclasses.replace(self, unit=f"group of {size} × {self.unit}")
+        if self.mu is not None:
+            return _gaussian(grown, size * self.mu, self.delta)
+        epsilon, delta = size * self.epsilon, size * self.delta
+        if self.epsilon > 0 and self.delta > 0:
+            # In logarithms, as e^{gε} overflows.
+            ratio = math.expm1(-epsilon) / math.expm1(-self.epsilon)
+            delta = math.exp(min(0, math.log(self.delta * ratio) + (size - 1) * self.epsilon))
+        return dataclasses.replace(grown, epsilon=epsilon, delta=min(delta, 1.0))
+
+    def __str__(self) -> str:
+        budget = f"epsilon={_round_up(self.epsilon)}, delta={_round_up(self.delta)}"
+        return f"({budget})-DP per {self.unit}, {self.adjacency}"
+
+
+def compose(*guarantees: Guarantee | None) -> Guarantee | None:
+    """The guarantee of several releases from the same data, each with its own key.
+
+    Gaussian guarantees compose exactly, at the largest of their δ. The others add their ε and δ.
+    One release without a guarantee leaves none.
+    """
+    if not guarantees:
+        raise InputError("compose needs at least one guarantee")
+    parts = [part for part in guarantees if part is not None]
+    if len(parts) < len(guarantees):
+        return None
+    kinds = sorted({f"{part.unit} ({part.adjacency})" for part in parts})
+    if len(kinds) > 1:
+        raise InputError(f"cannot compose guarantees for different units: {', '.join(kinds)}")
+    terms = [part for part in parts if part.mu is None]
+    if gaussian := [part for part in parts if part.mu is not None]:
+        mu = math.hypot(*(part.mu for part in gaussian if part.mu))
+        terms.append(_gaussian(parts[0], mu, max(part.delta for part in gaussian)))
+    if len(terms) == 1:
+        return terms[0]
+    epsilon = math.fsum(term.epsilon for term in terms)
+    delta = min(1.0, math.fsum(term.delta for term in terms))
+    return dataclasses.replace(parts[0], epsilon=epsilon, delta=delta, mu=None)
+
+
+def _gaussian(like: Guarantee, mu: float, delta: float) -> Guarantee:
+    return dataclasses.replace(like, epsilon=gaussian_epsilon(1 / mu, delta), delta=delta, mu=mu)
+
+
+def _round_up(value: float) -> str:
+    """Four digits, never fewer than were spent."""
+    context = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
+    return f"{float(context.create_decimal(repr(float(value)))):g}"

@@ -1,0 +1,35 @@
+"""Random keys: secret ones for releases, repeatable ones for experiments."""
+
+import secrets
+
+import jax
+import numpy as np
+
+from dpjax.errors import InputError, count
+
+
+def fresh_key() -> jax.Array:
+    """A 128-bit key from the operating system. Use it for one release, and never store it.
+
+    Call it outside jit and pass the key in: inside, it would be compiled in and used again.
+    """
+    if isinstance(jax.numpy.zeros(()) + 0, jax.core.Tracer):
+        raise InputError("fresh_key() under jit would repeat its key; pass the key in instead")
+    words = np.frombuffer(secrets.token_bytes(16), np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry4x32")
+
+
+def seeded_key(seed: int) -> jax.Array:
+    """A repeatable key, for experiments only. It keeps all of a seed below 2^63.
+
+    `jax.random.key` drops the upper 32 bits unless x64 is on.
+    """
+    return jax.random.wrap_key_data(seed_words(seed), impl="threefry2x32")
+
+
+def seed_words(seed: int) -> np.ndarray:
+    """The seed's two 32-bit halves."""
+    seed = count("seed", seed, least=0)
+    if seed >= 2**63:
+        raise InputError(f"seed must be below 2^63, got {seed}")
+    return np.array(divmod(seed, 2**32), np.uint32)

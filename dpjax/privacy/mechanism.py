@@ -1,0 +1,68 @@
+"""A mechanism, and the noise scale that ties it to its guarantee."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from dpjax.errors import InputError, positive
+from dpjax.privacy.accounting import gaussian_epsilon, gaussian_multiplier
+from dpjax.privacy.guarantee import Guarantee
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mechanism:
+    """A pure function from a key and private data to a release, with the guarantee it meets.
+
+    Attributes:
+        kernel: The function. Ours are `jax.tree_util.Partial`s whose leaves are the noise scale
+            and the bounds: passed as an argument to a jitted function, one compiles for every ε.
+        guarantee: What one call promises, or None.
+        settings: The public values in use, derived ones included.
+    """
+
+    kernel: Callable[[jax.Array, Any], Any]
+    guarantee: Guarantee | None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, key: jax.Array, data: Any) -> Any:
+        """One release. If it is a dataclass with a `guarantee` field, that is filled in."""
+        release = self.kernel(key, data)
+        if dataclasses.is_dataclass(release) and hasattr(release, "guarantee"):
+            return dataclasses.replace(release, guarantee=self.guarantee)  # type: ignore[type-var]
+        return release
+
+
+def calibrate(
+    sensitivity: float, epsilon: float, delta: float, *, unit: str, steps: int = 1
+) -> tuple[np.float32, Guarantee | None]:
+    """The noise for `steps` Gaussian releases of the given L2 sensitivity, and their guarantee.
+
+    Returns the standard deviation, rounded up to a float32, and the guarantee that this very
+    number gives. For ε=inf they are 0 and None.
+
+    >>> std, guarantee = calibrate(2.0, epsilon=1, delta=1e-5, unit="row")
+    >>> print(f"{std:.4f}", guarantee)
+    7.4613 (epsilon=1, delta=1e-05)-DP per row, replace-one
+    """
+    multiplier = gaussian_multiplier(epsilon, delta, steps)
+    return certify(sensitivity, multiplier, delta, unit=unit, steps=steps)
+
+
+def certify(
+    sensitivity: float, multiplier: float, delta: float, *, unit: str, steps: int = 1
+) -> tuple[np.float32, Guarantee | None]:
+    """Like `calibrate`, for a multiplier that someone else chose."""
+    sensitivity = positive("sensitivity", sensitivity)
+    if multiplier == 0:
+        return np.float32(0), None
+    wanted = sensitivity * multiplier
+    if not 1e-30 <= wanted <= 1e30:
+        raise InputError(f"noise of scale {wanted:g} does not fit float32; rescale the bounds")
+    std = np.nextafter(np.float32(wanted), np.float32(np.inf))
+    added = float(std) / sensitivity
+    epsilon = gaussian_epsilon(added, delta, steps)
+    return std, Guarantee(epsilon, float(delta), unit, mu=math.sqrt(steps) / added)

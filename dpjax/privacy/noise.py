@@ -1,0 +1,77 @@
+"""The one source of privacy noise.
+
+`jax.random.normal` never passes 5.42 in float32, so two neighbours' outputs would have different
+supports. Here every draw comes from an exponential variable whose tail has no end.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from dpjax.privacy.precision import as_float
+
+_TAIL_BITS = 16
+
+
+def add_gaussian_noise(key: jax.Array, value: Any, std: ArrayLike) -> Any:
+    """`value`, any pytree, plus independent N(0, std²) noise, in float32 or wider."""
+    return _add(standard_normal, key, value, std)
+
+
+def add_laplace_noise(key: jax.Array, value: Any, scale: ArrayLike) -> Any:
+    """`value`, any pytree, plus independent noise of density ∝ exp(−|z|/scale)."""
+    return _add(standard_laplace, key, value, scale)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def exponential(
+    key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
+) -> jax.Array:
+    """E = −ln U. Whenever U < 2^−k, add k·ln 2 and draw again: the exponential has no memory."""
+    width = jnp.finfo(dtype).bits
+    word = jnp.dtype(f"uint{width}")
+
+    def draw(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        key, total, unfinished = state
+        key, now = jax.random.split(key)
+        bits = jax.random.bits(now, shape, word)
+        in_tail = bits < word.type(2 ** (width - tail_bits))
+        uniform = (bits.astype(dtype) + 0.5) * 2.0**-width
+        step = jnp.where(in_tail, tail_bits * math.log(2), -jnp.log(uniform))
+        return key, total + jnp.where(unfinished, step, 0), unfinished & in_tail
+
+    start = (key, jnp.zeros(shape, dtype), jnp.ones(shape, bool))
+    return jax.lax.while_loop(lambda state: state[2].any(), draw, start)[1]
+
+
+def standard_normal(
+    key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
+) -> jax.Array:
+    """√(2E)·cos θ."""
+    radius_key, angle_key = jax.random.split(key)
+    angle = jax.random.uniform(angle_key, shape, dtype, maxval=math.pi)
+    return jnp.sqrt(2 * exponential(radius_key, shape, dtype, tail_bits)) * jnp.cos(angle)
+
+
+def standard_laplace(
+    key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
+) -> jax.Array:
+    """±E."""
+    size_key, sign_key = jax.random.split(key)
+    sign = jax.random.rademacher(sign_key, shape, dtype)  # type: ignore[arg-type]
+    return sign * exponential(size_key, shape, dtype, tail_bits)
+
+
+def _add(sample: Callable[..., jax.Array], key: jax.Array, value: Any, scale: ArrayLike) -> Any:
+    leaves, tree = jax.tree.flatten(value)
+    leaves = [as_float(leaf) for leaf in leaves]
+    keys = jax.random.split(key, len(leaves))
+    return tree.unflatten(
+        leaf + jnp.asarray(scale, leaf.dtype) * sample(leaf_key, leaf.shape, leaf.dtype)
+        for leaf_key, leaf in zip(keys, leaves, strict=True)
+    )
