@@ -26,7 +26,7 @@ def dpsgd(
     """Full-batch Adam on clipped, noised gradients. C and G only set the defaults' scale."""
     C, G = problem.bounds(label_bound, feature_bound)
     lam, T = problem.penalty(lam, G), T or 100
-    clip = gradient_bound or C * G / 6  # a typical gradient at the start
+    clip = gradient_bound or C * G / 3  # twice a typical gradient at the start
     # Adam moves an entry by about this a step; the optimum's entries are below C/G or CG/λ.
     rate = step_size or 10 / T * C * G / (G**2 + lam)
     # Replacing a prompt removes one clipped gradient and adds another.
@@ -58,7 +58,7 @@ def _train(
     optimizer = optax.chain(
         optax.add_decayed_weights(lam),
         optax.scale_by_adam(eps=1e-20),
-        optax.scale_by_schedule(lambda t: -rate * (1 + jnp.cos(jnp.pi * t / T)) / 2),
+        optax.scale_by_schedule(lambda t: -(1 + jnp.cos(jnp.pi * t / T)) / 2 * rate),
     )
 
     def step(_: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -42,7 +42,7 @@ def predict(head: Head, prompts: Prompts | Features) -> jax.Array:
     features = featurize(prompts)
     if head.gamma.shape != 2 * features.query.shape[1:]:
         raise InputError(
-            f"the head has shape {head.gamma.shape}, but the prompts have D={features.query.shape[1]}"
+            f"the head is {head.gamma.shape}, but the prompts have D={features.query.shape[1]}"
         )
     return apply(head.gamma, features)
 

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpjax.noisyhead.prompts import Features
+
 _REACH = 4.0  # scaled values stop here, or a task with almost no spread would give huge ones
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """The public description of a table. `bounds` has an entry for each feature, then the target."""
+    """A table's public description. `bounds` has an entry for each feature, then the target."""
 
     task: str
     target: str
@@ -32,6 +34,9 @@ class Scaled(NamedTuple):
     target: np.ndarray
     centre: np.ndarray  # NaN for a row with no examples
     scale: np.ndarray
+
+    def features(self, L: int | None) -> Features:
+        return Features(self.query, self.context, self.target, L)  # type: ignore[arg-type]
 
 
 def scale_rows(columns: Columns, values: np.ndarray, task: np.ndarray) -> Scaled:

@@ -14,7 +14,6 @@ from dpjax.files.numbers import read_numbers
 from dpjax.files.read import Source, read_table
 from dpjax.noisyhead.head import Head
 from dpjax.noisyhead.methods import mechanism
-from dpjax.noisyhead.prompts import Features
 from dpjax.noisyhead.scaling import scale_rows
 from dpjax.noisyhead.tasks import read_tasks
 from dpjax.privacy import Mechanism
@@ -61,7 +60,7 @@ def fit_table(
     query_key, noise_key = jax.random.split(key)
     # In float64 the rounding of the sums is negligible beside one task's share of them.
     with jax.enable_x64(jax.default_backend() != "tpu"):
-        rows = Features(*map(jnp.asarray, (scaled.query, scaled.context, scaled.target)), L=L)
+        rows = jax.tree.map(jnp.asarray, scaled.features(L))
         head = private(noise_key, rows.take(pick_queries(query_key, jnp.asarray(tasks.sizes))))
         head = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), head)
     return dataclasses.replace(head, columns=tasks.columns)

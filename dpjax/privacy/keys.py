@@ -3,6 +3,7 @@
 import secrets
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dpjax.errors import InputError, count
@@ -13,9 +14,9 @@ def fresh_key() -> jax.Array:
 
     Call it outside jit and pass the key in: inside, it would be compiled in and used again.
     """
-    if isinstance(jax.numpy.zeros(()) + 0, jax.core.Tracer):
+    if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):
         raise InputError("fresh_key() under jit would repeat its key; pass the key in instead")
-    words = np.frombuffer(secrets.token_bytes(16), np.uint32)
+    words = jnp.asarray(np.frombuffer(secrets.token_bytes(16), np.uint32))
     return jax.random.wrap_key_data(words, impl="threefry4x32")
 
 
@@ -24,7 +25,7 @@ def seeded_key(seed: int) -> jax.Array:
 
     `jax.random.key` drops the upper 32 bits unless x64 is on.
     """
-    return jax.random.wrap_key_data(seed_words(seed), impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.asarray(seed_words(seed)), impl="threefry2x32")
 
 
 def seed_words(seed: int) -> np.ndarray:

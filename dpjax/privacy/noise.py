@@ -45,7 +45,7 @@ def exponential(
         step = jnp.where(in_tail, tail_bits * math.log(2), -jnp.log(uniform))
         return key, total + jnp.where(unfinished, step, 0), unfinished & in_tail
 
-    start = (key, jnp.zeros(shape, dtype), jnp.ones(shape, bool))
+    start: tuple[jax.Array, ...] = (key, jnp.zeros(shape, dtype), jnp.ones(shape, bool))
     return jax.lax.while_loop(lambda state: state[2].any(), draw, start)[1]
 
 
@@ -63,7 +63,7 @@ def standard_laplace(
 ) -> jax.Array:
     """±E."""
     size_key, sign_key = jax.random.split(key)
-    sign = jax.random.rademacher(sign_key, shape, dtype)  # type: ignore[arg-type]
+    sign = jax.random.rademacher(sign_key, shape, dtype)
     return sign * exponential(size_key, shape, dtype, tail_bits)
 
 
@@ -71,7 +71,8 @@ def _add(sample: Callable[..., jax.Array], key: jax.Array, value: Any, scale: Ar
     leaves, tree = jax.tree.flatten(value)
     leaves = [as_float(leaf) for leaf in leaves]
     keys = jax.random.split(key, len(leaves))
-    return tree.unflatten(
+    noisy = (
         leaf + jnp.asarray(scale, leaf.dtype) * sample(leaf_key, leaf.shape, leaf.dtype)
         for leaf_key, leaf in zip(keys, leaves, strict=True)
     )
+    return jax.tree.unflatten(tree, noisy)

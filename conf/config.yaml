@@ -1,0 +1,20 @@
+# What every run shares. An experiment's own keys are in experiment/NAME.yaml and its Python file.
+defaults:
+  - experiment: ???
+  - _self_
+
+wandb:
+  mode: offline  # or online, or disabled
+  project: dpjax
+  entity: null
+
+job: null  # set by dpjax, to tell a launched process its share of the sweep
+
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
+  job_logging:
+    version: 1
+    root: null
+    disable_existing_loggers: false

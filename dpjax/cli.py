@@ -1,0 +1,120 @@
+"""The `dpjax` command. Each command imports what it needs, so that help answers at once."""
+
+import argparse
+import importlib.metadata
+import logging
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from dpjax.errors import InputError
+
+_RUN_HELP = """\
+examples:
+  dpjax run experiment=noisyhead_low_dim quick=true
+  dpjax run experiment=noisyhead_low_dim method=published epsilon=0.2,1 N=1000,4000 trials=100
+  dpjax run experiment=noisyhead_table data=visits.csv task=patient target=pressure
+
+Every run takes experiment, trials, seed, out, quick, wandb.mode and hydra/launcher.
+`dpjax list NAME` shows an experiment's own keys. Run the same command again to resume."""
+
+_RELEASE_HELP = """\
+example:
+  dpjax release noisyhead data=visits.csv task=patient target=pressure \\
+      'bounds={age: [0, 100], pressure: [60, 220]}' epsilon=1 delta=1e-6 out=head.safetensors
+
+Optional: method, features, bounds, decimal, L, lam, T and the method's other options.
+Each release from the same data spends its budget again."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see {self.prog} --help")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit with 0 on success, 1 if work failed, 2 on bad input and 130 on Ctrl-C."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    _log_to_stderr()
+    try:
+        return _dispatch(argv)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except OSError as error:
+        return _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error), 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted; run the same command to continue", 130)
+
+
+def _dispatch(argv: list[str]) -> int:
+    parser = _parser()
+    # Settings may stand on both sides of a flag, which argparse's positionals cannot.
+    args, rest = parser.parse_known_args(argv)
+    if rest and (args.command not in ("run", "release") or any(w[:1] == "-" for w in rest)):
+        parser.error(f"unrecognised arguments: {shlex.join(rest)}")
+    if args.command == "list":
+        from dpjax.sweep.catalog import describe
+
+        print(describe(args.name, args.config_dir))
+    elif args.command == "run":
+        from dpjax.sweep.run import run
+
+        command = shlex.join(["dpjax", *argv])
+        return run(args.settings + rest, args.config_dir, args.dry_run, command)
+    elif args.command == "report":
+        from dpjax.sweep.report import report
+
+        return report(args.out, args.config_dir, x=args.x, y=args.y, by=args.by)
+    elif args.command == "release":
+        from dpjax.release import release
+
+        print(release(args.family, args.settings + rest))
+    else:
+        parser.print_help()
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="dpjax", description="Differential privacy inside attention, in JAX.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("dpjax"))
+    commands = parser.add_subparsers(dest="command", title="commands")
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        raw = argparse.RawDescriptionHelpFormatter
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, formatter_class=raw
+        )
+
+    listing = command("list", "list the experiments, or the keys of one")
+    listing.add_argument("name", nargs="?", metavar="NAME")
+    run = command("run", "run or resume a sweep, and write its report", _RUN_HELP)
+    run.add_argument("settings", nargs="*", metavar="KEY=VALUE[,VALUE...]")
+    run.add_argument("--dry-run", action="store_true", help="print the points and what is done")
+    report = command("report", "write a stored sweep's report again, with a plot of your choice")
+    report.add_argument("out", type=Path, metavar="OUT", help="the sweep's folder")
+    report.add_argument("--x", metavar="KEY", help="the key on the horizontal axis")
+    report.add_argument("--y", metavar="METRIC", help="the metric on the vertical axis")
+    report.add_argument("--by", metavar="KEY", help="the key that tells the lines apart")
+    for sub in (listing, run, report):
+        sub.add_argument("--config-dir", type=Path, metavar="DIR", help="your own experiments")
+    release = command("release", "make one private release from your data", _RELEASE_HELP)
+    release.add_argument("family", metavar="FAMILY", help="noisyhead")
+    release.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    return parser
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("dpjax: %(message)s"))
+    log = logging.getLogger("dpjax")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a column's name, in an ASCII locale
+
+
+def _fail(message: str, status: int) -> int:
+    print("dpjax: error:", " ".join(message.splitlines()), file=sys.stderr)
+    return status

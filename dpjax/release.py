@@ -1,0 +1,75 @@
+"""`dpjax release`: one draw with a secret key, saved with its guarantee."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dpjax import noisyhead, settings
+from dpjax.errors import InputError, unknown
+from dpjax.experiments.noisyhead_common import Options
+from dpjax.experiments.noisyhead_table import TableKeys
+from dpjax.files.atomic import refuse_existing
+from dpjax.privacy import fresh_key
+from dpjax.privacy.accounting import check_budget
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _NoisyHead(TableKeys, Options):
+    epsilon: float
+    delta: float
+    out: Path
+    method: str = "noisyhead"
+    L: int | None = None
+
+
+def release(family: str, arguments: Sequence[str]) -> str:
+    """Save the release that `key=value` arguments ask for, and say what it promises."""
+    if family != "noisyhead":
+        raise unknown("family", family, ["noisyhead"])
+    config = _read(_NoisyHead, arguments)
+    if config.method in ("ridge", "zero"):
+        raise InputError(f"method {config.method} has no guarantee, so it cannot be released")
+    head = noisyhead.fit_table(
+        fresh_key(),
+        config.data,
+        **config.table_arguments(),
+        **config.options(),
+        epsilon=config.epsilon,
+        delta=config.delta,
+        method=config.method,
+        L=config.L,
+    )
+    assert head.columns is not None
+    if head.guarantee is None or head.guarantee.epsilon > config.epsilon:
+        raise InputError(f"method {config.method} gives only {head.guarantee}; nothing was saved")
+    noisyhead.save(config.out, head)
+    return (
+        f"Saved {config.out}: {head.guarantee}.\n"
+        f"It predicts {head.columns.target} from {', '.join(head.columns.features)}. "
+        "These names, the bounds and the number of tasks are treated as public."
+    )
+
+
+def _read(kind: type, arguments: Sequence[str]) -> Any:
+    """The config, after the checks that every family's release shares."""
+    kinds, values = settings.field_types(kind), {}
+    for key, text in settings.split_arguments(arguments).items():
+        if key == "seed":
+            raise InputError("a release takes no seed: whoever knew it could remove the noise")
+        if key not in kinds:
+            raise unknown("key", key, kinds)
+        value, *more = [text] if key == "out" else settings.parse_values(key, text, kinds[key][0])
+        if more:
+            raise InputError(f"a release is one draw, so {key} takes one value, got {text}")
+        values[key] = value
+    config = settings.build(kind, values)
+    if check_budget(config.epsilon, config.delta)[0] == math.inf:
+        raise InputError("epsilon=inf means no noise and no guarantee, so it cannot be released")
+    refuse_existing(config.out)
+    folder = next(parent for parent in config.out.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {config.out}: {folder} is not a writable folder")
+    return config

@@ -1,0 +1,133 @@
+"""`key=value` arguments and YAML values, as the types that a config's fields declare."""
+
+import dataclasses
+import fractions
+import functools
+import json
+import os
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import QuotedString
+from hydra.errors import HydraException
+
+from dpjax.errors import InputError, unknown
+
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    Path: "a path",
+}
+_MOST_VALUES = 1_000_000
+
+
+def field_types(config: type) -> dict[str, tuple[type, bool]]:
+    """Each field's type, and whether it may be None."""
+    hints, found = _type_hints(config), {}
+    for field in dataclasses.fields(config):
+        hint = hints[field.name]
+        union = typing.get_origin(hint) in (types.UnionType, typing.Union)
+        options = set(typing.get_args(hint)) if union else {hint}
+        kinds = options - {type(None)}
+        if len(kinds) != 1 or not kinds <= _KINDS.keys():
+            raise InputError(
+                f"{config.__name__}.{field.name} must be int, float, bool, str or Path, "
+                f"with or without None, not {hint}"
+            )
+        found[field.name] = (kinds.pop(), type(None) in options)
+    return found
+
+
+def split_arguments(arguments: Iterable[str]) -> dict[str, str]:
+    """`key=value` words by key. Hydra's `+` before a key is accepted and needless."""
+    pairs: dict[str, str] = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        key = key.lstrip("+")
+        if not equals or not key:
+            raise InputError(f"expected key=value, with no spaces in a list, got {argument!r}")
+        if key in pairs:
+            raise InputError(f"{key} is given twice; to sweep it, write {key}=A,B")
+        pairs[key] = text
+    return pairs
+
+
+def parse_values(key: str, text: str, kind: type) -> list[Any]:
+    """The values that `text` lists in Hydra's sweep syntax, such as `1,2` or `range(1,9,2)`."""
+    textual = kind in (str, Path)
+    if textual and (
+        ("," not in text and not text.startswith(("'", '"')))
+        or text.startswith(("[", "{"))
+        or (kind is Path and os.path.lexists(text))
+    ):
+        return [None if text == "null" else text]
+    if textual and not set(text) & set("'\"("):  # Hydra would read 007 as 7, and refuse é
+        return [None if part == "null" else part.strip() for part in text.split(",")]
+    try:
+        override = _parser().parse_override(f"value={text}")
+        values = [override.value()]
+        if override.is_sweep_override():
+            values = [
+                v for v, _ in zip(override.sweep_iterator(), range(_MOST_VALUES), strict=False)
+            ]
+    except HydraException:
+        example = f"{key}=\"'a, b'\"" if textual else f"{key}=1,2 or range(1,9,2)"
+        raise InputError(f"cannot read {key}={text}; write, for example, {example}") from None
+    if not 0 < len(values) < _MOST_VALUES:
+        raise InputError(f"{key}={text} lists {'too many' if values else 'no'} values")
+    return [value.text if isinstance(value, QuotedString) else value for value in values]
+
+
+def coerce(key: str, value: Any, kind: type, optional: bool = False) -> Any:
+    """`value` as `kind`: 1e5 may be a count, and "1/1000" or "inf" a number."""
+    if value is None and optional:
+        return None
+    try:
+        if kind is bool and str(value).lower() in ("true", "false"):
+            return str(value).lower() == "true"
+        if kind is str and isinstance(value, (list, dict)):
+            return json.dumps(value, ensure_ascii=False)
+        if kind in (str, Path) and value not in (None, ""):
+            return str(value) if kind is str else Path(str(value)).expanduser()
+        if kind is float and not isinstance(value, bool):
+            return float(fractions.Fraction(value) if "/" in str(value) else value) + 0.0
+        if kind is int and (number := fractions.Fraction(str(value))).denominator == 1:
+            if abs(number) >= 2**63:
+                raise InputError(f"{key} must be below 2^63, got {value}")
+            return int(number)
+    except InputError:
+        raise
+    except (TypeError, ValueError, ArithmeticError):
+        pass
+    raise InputError(f"{key} must be {_KINDS[kind]}, got {value!r}")
+
+
+def build(config: type, values: Mapping[str, Any]) -> Any:
+    """An instance of the dataclass `config`, with each value of its field's type."""
+    kinds = field_types(config)
+    for key in values.keys() - kinds.keys():
+        raise unknown("key", key, kinds)
+    complete = defaults(config) | dict(values)
+    if missing := [key for key in kinds if key not in complete]:
+        raise InputError("missing " + " ".join(f"{key}=..." for key in missing))
+    return config(**{key: coerce(key, complete[key], *kinds[key]) for key in kinds})
+
+
+def defaults(config: type) -> dict[str, Any]:
+    fields = dataclasses.fields(config)
+    return {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+
+
+def plain(config: Any) -> dict[str, Any]:
+    """A config's values as JSON holds them."""
+    return {k: str(v) if isinstance(v, Path) else v for k, v in vars(config).items()}
+
+
+_parser = functools.cache(OverridesParser.create)
+_type_hints = functools.cache(typing.get_type_hints)

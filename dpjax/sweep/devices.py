@@ -1,0 +1,26 @@
+"""Setting JAX up for sweeps. Only the command line does this, never an import."""
+
+import contextlib
+import os
+import warnings
+from pathlib import Path
+
+import jax
+
+
+def configure(cpu_devices: int | None = None) -> None:
+    """One CPU device a core, so that trials spread over them, and a disk cache of compiled code.
+
+    What the user has set is left alone.
+    """
+    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen and "JAX_NUM_CPU_DEVICES" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        with contextlib.suppress(RuntimeError):  # JAX has started, and keeps its devices
+            jax.config.update("jax_num_cpu_devices", cpu_devices or cores or 1)
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "dpjax" / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A cut-off or unwritable entry costs one compilation and nothing else.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

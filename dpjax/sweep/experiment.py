@@ -1,0 +1,86 @@
+"""The definition of an experiment."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dpjax.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from dpjax.privacy import Guarantee
+
+RUN_KEYS = ("experiment", "trials", "out", "quick")
+ROW_KEYS = ("trial", "epsilon_certified")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """One point of a sweep. Subclass it as a frozen, keyword-only dataclass.
+
+    A field is an int, float, bool, str or Path, or None where it is derived. A Path is an input
+    file, and its contents identify the point.
+    """
+
+    seed: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What `Experiment.prepare` works out for a point, on the host.
+
+    Attributes:
+        args: The trial's third argument, any pytree. Its numbers and arrays are traced, so points
+            that differ only in them share compiled code. Its strings are static.
+        guarantee: What the trial's mechanism promises, or None.
+        derived: The values in use for keys that the config left None.
+    """
+
+    args: Any
+    guarantee: "Guarantee | None" = None
+    derived: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Experiment:
+    """A config and pure functions. An experiment's Python file names one `experiment`.
+
+    Attributes:
+        config: A subclass of `Config`.
+        metrics: The names of the scalars that a trial may return.
+        trial: `(key, data, args) -> dict` of metrics, and of arrays under any other name.
+        prepare: `config -> Setup`. Without it `args` is the config, and each point compiles.
+        data: `(key, config) -> pytree`, drawn once a trial for all points that agree on
+            `data_keys`. Its config has those keys only.
+        data_keys: The keys that `data` and `load` read.
+        load: `config -> pytree` of arrays, on the host. It becomes `data`'s third argument.
+        summary: `results -> dict` from a title to a DataFrame, a matplotlib Figure or text.
+        jit: False runs the stages one trial at a time, as plain Python.
+        array_trials: Keep the arrays of this many trials only. None keeps all.
+    """
+
+    config: type[Config]
+    metrics: Sequence[str]
+    trial: Callable[..., Mapping[str, Any]]
+    prepare: Callable[[Any], Setup] | None = None
+    data: Callable[..., Any] | None = None
+    data_keys: Sequence[str] = ()
+    load: Callable[[Any], Any] | None = None
+    summary: Callable[[Any], Mapping[str, Any]] | None = None
+    jit: bool = True
+    array_trials: int | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.config, type) and issubclass(self.config, Config)):
+            raise InputError("an experiment's config must be a subclass of dpjax.sweep.Config")
+        if "__dataclass_fields__" not in vars(self.config):
+            raise InputError(f"{self.config.__name__} needs @dataclass(frozen=True, kw_only=True)")
+        if isinstance(self.metrics, str) or not self.metrics:
+            raise InputError("an experiment's metrics must be a list of at least one name")
+        if self.load and not self.data:
+            raise InputError("an experiment's load feeds its data stage, which is missing")
+        keys = [field.name for field in dataclasses.fields(self.config)]
+        for key in set(self.data_keys) - set(keys):
+            raise unknown("data key", key, keys)
+        names = [*keys, *self.metrics, *RUN_KEYS, *ROW_KEYS]
+        if taken := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"the name {taken[0]!r} is taken; rename that key or metric")

@@ -1,0 +1,152 @@
+"""Drawing a chart: a panel for each combination of keys, and a colour for each value of `by`."""
+
+import itertools
+import math
+import textwrap
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from dpjax.sweep.charts import Chart, Line, describe
+
+MOST_PANELS = 12
+_MOST_LEGEND = 14
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a"]
+_DASHES = ["--", ":", "-."]
+
+
+def panels(chart: Chart) -> dict[str, list[Line]]:
+    """Each panel's lines, by its title. Baselines join the panels of the other methods."""
+    by = chart.plot.by
+
+    def place(line: Line) -> dict[str, Any]:
+        return {key: value for key, value in line.where.items() if key != by}
+
+    subjects = [line for line in chart.lines if not line.baseline]
+    found: dict[str, list[Line]] = {}
+    for line in subjects or chart.lines:
+        found.setdefault(describe(place(line)), []).append(line)
+    baselines = [line for line in chart.lines if line.baseline and subjects]
+    for lines in itertools.islice(found.values(), MOST_PANELS):
+        here = place(lines[0]).items()
+        lines += [
+            line for line in baselines if all(k == "method" or line.where[k] == v for k, v in here)
+        ]
+    return found
+
+
+def draw(chart: Chart, reference: pd.DataFrame) -> Figure:
+    """`reference` holds the paper's values, which are drawn as crosses."""
+    shown = dict(itertools.islice(panels(chart).items(), MOST_PANELS))
+    columns = 2 if len(shown) == 4 else min(len(shown), 3)
+    rows = math.ceil(len(shown) / columns)
+    entries = min(max(map(len, shown.values())) + 1, _MOST_LEGEND)
+    size = (max(4.4 * columns, 5.6), rows * (3.3 + 0.13 * entries))
+    figure = Figure(figsize=size, layout="constrained")
+    values = list(dict.fromkeys(line.where.get(chart.plot.by or "") for line in chart.lines))
+    palette = _COLOURS if len(values) <= len(_COLOURS) else _gradient(len(values))
+    colours = dict(zip(values, palette, strict=False))
+    paper = reference[reference["metric"] == chart.plot.y].set_index("point")["paper"]
+    for number, (title, lines) in enumerate(shown.items(), 1):
+        axes = figure.add_subplot(rows, columns, number)
+        _draw_panel(axes, chart, lines, colours, paper)
+        axes.set_title(_text(textwrap.fill(title, 48)), fontsize=10)
+    return figure
+
+
+def _draw_panel(
+    axes: Axes, chart: Chart, lines: list[Line], colours: dict[Any, Any], paper: pd.Series
+) -> None:
+    plot = chart.plot
+    ticks = sorted({x for line in lines for x in line.points[plot.x]})
+    dashes, handles, theirs = itertools.cycle(_DASHES), [], []
+    for line, name in _named(lines, plot.by, plot.y):
+        points, ys = line.points, line.points[plot.y].to_numpy(float)
+        xs = np.array([x if chart.numeric else ticks.index(x) for x in points[plot.x]], float)
+        style: dict[str, Any] = {"color": colours[line.where.get(plot.by or "")], "marker": "o"}
+        if line.baseline and not all(other.baseline for other in lines):
+            style = {"color": "0.35", "linestyle": next(dashes)}
+        if not chart.numeric or len(xs) == 1:
+            style |= {"linestyle": "none", "marker": "s" if line.baseline else "o"}
+        half = points[f"{plot.y}_high"].to_numpy(float) - ys
+        below = np.minimum(half, 0.9 * ys) if plot.scale in ("loglog", "semilogy") else half
+        label = _text(_legend(line, name))
+        handles += axes.plot(xs, ys, markersize=3.5, linewidth=1.3, label=label, **style)
+        axes.vlines(xs, ys - below, ys + half, color=style["color"], linewidth=1)
+        theirs += [
+            (x, paper[point]) for x, point in zip(xs, points.index, strict=True) if point in paper
+        ]
+    handles = handles if len(handles) <= _MOST_LEGEND else handles[:: len(handles) // 8]
+    if theirs:
+        handles += axes.plot(
+            *zip(*theirs, strict=True), "kx", markersize=8, label="the paper's values"
+        )
+    if guide := next((line for line in lines if line.slope and line.claimed is not None), None):
+        xs, ys = (guide.points[key].to_numpy(float) for key in (plot.x, plot.y))
+        style = {"color": "black", "linewidth": 0.7, "label": f"claimed slope {guide.claimed:g}"}
+        handles += axes.plot(xs, ys[0] * (xs / xs[0]) ** guide.claimed, **style)
+    _decorate(axes, chart, ticks)
+    axes.legend(
+        handles=handles, fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(-0.1, -0.17)
+    )
+
+
+def _decorate(axes: Axes, chart: Chart, ticks: list[Any]) -> None:
+    plot = chart.plot
+    if plot.scale in ("loglog", "semilogy"):
+        axes.set_yscale("log")
+    if not chart.numeric:
+        names = [
+            _text(textwrap.shorten(str(tick), 24) if " " in str(tick) else str(tick)[-24:])
+            for tick in ticks
+        ]
+        axes.set_xticks(range(len(ticks)), names)
+        axes.set_xlim(-0.5, len(ticks) - 0.5)
+    elif plot.scale in ("loglog", "semilogx"):
+        axes.set_xscale("log")
+        spaced, gap = ticks[:1], math.log(ticks[-1] / ticks[0]) / 9
+        for tick in ticks[1:]:
+            spaced += [tick] if math.log(tick / spaced[-1]) > gap else []
+        axes.set_xticks(spaced, [f"{tick:g}" for tick in spaced])
+        axes.xaxis.set_minor_locator(NullLocator())
+    axes.set(xlabel=_text(plot.x), ylabel=_text(plot.y))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _named(lines: list[Line], by: str | None, y: str) -> list[tuple[Line, str]]:
+    """Lines with their names. A baseline that ignores `by` is drawn once."""
+    named = []
+    for line in lines:
+        where = {key: value for key, value in line.where.items() if key == by}
+        if line.baseline:
+            same = [other for other in lines if other.method == line.method]
+            if all(np.array_equal(other.points[y], line.points[y]) for other in same):
+                if line is not same[0]:
+                    continue
+                where = {}
+            where = {"method": line.method} | where
+        named.append((line, describe(where) or line.method or "mean"))
+    return named
+
+
+def _legend(line: Line, name: str) -> str:
+    label = f"{name} ({line.caveat})" if line.caveat else name
+    if slope := line.slope:
+        interval = "" if math.isnan(slope.low) else f" [{slope.low:z.2f}, {slope.high:z.2f}]"
+        label += f": slope {slope.value:z.2f}{interval}"
+    return label
+
+
+def _gradient(size: int) -> list[Any]:
+    return list(matplotlib.colormaps["viridis"](np.linspace(0, 0.9, size)))
+
+
+def _text(text: str) -> str:
+    """Users' text stays text: a pair of dollar signs would start a formula."""
+    return text.replace("$", r"\$")

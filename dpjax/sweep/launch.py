@@ -1,0 +1,101 @@
+"""Handing jobs to a Hydra launcher, such as joblib's."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from dpjax import settings
+from dpjax.errors import InputError
+from dpjax.sweep import catalog, devices
+from dpjax.sweep.fingerprint import code_hash
+from dpjax.sweep.job import run_job
+from dpjax.sweep.points import Failure, Point, group_jobs, prepare_points
+from dpjax.sweep.request import Request, composed
+from dpjax.sweep.store import Store
+
+_MOST_TASKS = 64  # an empty Hydra job costs over 0.1 s, so many jobs share one
+
+
+@dataclasses.dataclass(frozen=True)
+class _Work:
+    """What a new process needs, as plain values. It starts afresh: a fork of JAX would hang."""
+
+    module: str
+    config_dir: Path | None
+    out: Path
+    code: str
+    trials: int
+    tasks: list[dict[str, dict[str, Any]]]  # each point's config as asked, by its id
+
+
+def launch(
+    request: Request, jobs: Sequence[Sequence[Point]], code: str, advance: Callable[[int], None]
+) -> list[Failure]:
+    """Run the jobs. Tasks return their failures, since Hydra would show only the first."""
+    tasks = [
+        {point.id: settings.plain(point.asked) for job in jobs[i::_MOST_TASKS] for point in job}
+        for i in range(min(len(jobs), _MOST_TASKS))
+    ]
+    work = _Work(
+        str(request.spec.module), request.config_dir, request.out, code, request.trials, tasks
+    )
+    finished = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(work, advance, finished), daemon=True)
+    with composed(request.hydra_overrides) as config:
+        config.hydra.sweep.dir = str(request.out / "launcher").replace("${", r"\${")
+        config.hydra.hydra_logging = config.hydra.job_logging
+        context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
+        launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=context, task_function=functools.partial(_run_task, work), config=config
+        )
+        overrides = [[*request.hydra_overrides, f"job={i}"] for i in range(len(tasks))]
+        watcher.start()
+        try:
+            returns = launcher.launch(overrides, initial_job_idx=0)
+        except concurrent.futures.BrokenExecutor as error:
+            return [Failure.of("a worker", error)]
+        finally:
+            finished.set()
+            watcher.join()
+    failures = []
+    for number, result in enumerate(returns):
+        try:
+            failures += result.return_value
+        except Exception as error:
+            failures.append(Failure.of(f"launched job {number}", error))
+    return failures
+
+
+def _run_task(work: _Work, config: DictConfig) -> list[Failure]:
+    devices.configure(cpu_devices=1)  # the launcher spreads the work over the cores
+    experiment, source = catalog.load(work.module, work.config_dir)
+    task = work.tasks[config.job]
+    configs = [settings.build(experiment.config, values) for values in task.values()]
+    points, failures = prepare_points(experiment, configs, code_hash(experiment, source))
+    if any(point.id not in task for point in points):
+        raise InputError("this worker's code or input differs from the launching process's")
+    for job in group_jobs(experiment, points):
+        failures += run_job(experiment, job, work.trials, Store(work.out), work.code)
+    return failures
+
+
+def _watch(work: _Work, advance: Callable[[int], None], finished: threading.Event) -> None:
+    """Follow the workers through what they have saved."""
+    store = Store(work.out)
+    seen = {point: store.count(point) for task in work.tasks for point in task}
+    last = False
+    while not last:
+        last = finished.wait(1 + len(seen) / 1000)
+        for point in [point for point, done in seen.items() if done < work.trials]:
+            before, seen[point] = seen[point], store.count(point)
+            advance(min(seen[point], work.trials) - before)

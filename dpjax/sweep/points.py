@@ -1,0 +1,112 @@
+"""Points: checked, prepared, identified and grouped into jobs."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dpjax import settings
+from dpjax.errors import InputError, count, unknown
+from dpjax.privacy.accounting import check_budget
+from dpjax.sweep.experiment import Experiment, Setup
+from dpjax.sweep.fingerprint import file_hash
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Point:
+    id: str
+    asked: Any  # the config as given
+    config: Any  # with the derived values filled in
+    setup: Setup
+    inputs: dict[str, str]  # each input file's hash, by key
+
+    @property
+    def label(self) -> str:
+        return label(self.asked)
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    point: str
+    message: str
+    trace: str
+
+    @classmethod
+    def of(cls, point: str, error: BaseException) -> "Failure":
+        first_line = next(iter(str(error).strip().splitlines()), "")
+        trace = "".join(traceback.format_exception(error))
+        return cls(point, f"{type(error).__name__}: {first_line}", trace)
+
+
+def prepare_points(
+    experiment: Experiment, configs: Iterable[Any], code: str
+) -> tuple[list[Point], list[Failure]]:
+    """Each distinct point. Bad input stops the sweep; any other error fails its point alone."""
+    configs = list(dict.fromkeys(configs))
+    for config in configs:
+        _check_shared_keys(vars(config))
+    hash_once = functools.cache(file_hash)
+    points: dict[str, Point] = {}
+    failures = []
+    for asked in configs:
+        inputs = {key: hash_once(v) for key, v in vars(asked).items() if isinstance(v, Path)}
+        try:
+            setup = experiment.prepare(asked) if experiment.prepare else Setup(asked)
+            config = _resolve(asked, setup)
+        except InputError:
+            raise
+        except Exception as error:
+            failures.append(Failure.of(label(asked), error))
+            continue
+        identity = json.dumps([code, settings.plain(config) | inputs], sort_keys=True)
+        name = hashlib.sha256(identity.encode()).hexdigest()[:20]
+        points.setdefault(name, Point(name, asked, config, setup, inputs))
+    return list(points.values()), failures
+
+
+def group_jobs(experiment: Experiment, points: Iterable[Point]) -> list[Sequence[Point]]:
+    """The points that share a data stage and a seed."""
+    jobs: dict[tuple[Any, ...], list[Point]] = {}
+    for point in points:
+        shared = tuple(getattr(point.config, key) for key in ("seed", *experiment.data_keys))
+        jobs.setdefault(shared, []).append(point)
+    return list(jobs.values())
+
+
+def label(config: Any) -> str:
+    """The keys that tell a point from the experiment's defaults, and its shared ones."""
+    usual = settings.defaults(type(config))
+    return " ".join(
+        f"{key}={value}"
+        for key, value in vars(config).items()
+        if value != usual.get(key) or (key in ("method", "epsilon", "N") and value is not None)
+    )
+
+
+def _check_shared_keys(values: Mapping[str, Any]) -> None:
+    """These keys mean the same in every experiment."""
+    given = {key: value for key, value in values.items() if value is not None}
+    check_budget(given.get("epsilon", 1), given.get("delta", 0.5))
+    count("seed", given["seed"], least=0)
+    for key in given.keys() & {"N", "L", "D", "T"}:
+        count(key, given[key])
+
+
+def _resolve(asked: Any, setup: Setup) -> Any:
+    if not isinstance(setup, Setup):
+        raise InputError(f"prepare must return a dpjax.sweep.Setup, got {type(setup).__name__}")
+    values = dict(vars(asked))
+    for key, value in setup.derived.items():
+        if key not in values:
+            raise unknown("derived key", key, values)
+        values[key] = value
+    guarantee, delta = setup.guarantee, values.get("delta")
+    if guarantee and delta and guarantee.delta > delta * (1 + 1e-9):
+        raise InputError(
+            f"{label(asked)}: the guarantee has delta={guarantee.delta:g}, over {delta:g}"
+        )
+    return settings.build(type(asked), values)

@@ -1,0 +1,145 @@
+"""From command-line settings to the grid that they ask for. Hydra composes the config."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dpjax import settings
+from dpjax.errors import InputError, count, unknown
+from dpjax.sweep import catalog
+from dpjax.sweep.experiment import RUN_KEYS, Experiment
+from dpjax.sweep.spec import Spec, check_spec, read_spec
+
+_WANDB_KEYS = ("wandb.mode", "wandb.project", "wandb.entity")
+_WANDB_MODES = ("offline", "online", "disabled")
+_MOST_POINTS = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    name: str
+    config_dir: Path | None
+    experiment: Experiment
+    source: Path  # the experiment's Python file
+    spec: Spec
+    grid: dict[str, list[Any]]
+    vary: dict[str, list[Any]]
+    trials: int
+    out: Path
+    wandb: dict[str, Any]
+    hydra_overrides: list[str]
+    in_process: bool
+
+    def configs(self) -> Iterator[Any]:
+        """The grid's points; with `vary`, those of the grid with each of its keys in turn."""
+        blocks = [self.grid | {key: values} for key, values in self.vary.items()] or [self.grid]
+        size = sum(math.prod(map(len, block.values())) for block in blocks)
+        if size > _MOST_POINTS:
+            raise InputError(f"the grid has {size:,} points, and the most is {_MOST_POINTS:,}")
+        for block in blocks:
+            for values in itertools.product(*block.values()):
+                yield settings.build(self.experiment.config, dict(zip(block, values, strict=True)))
+
+
+def read_request(arguments: Sequence[str], config_dir: Path | None) -> Request:
+    given = settings.split_arguments(arguments)
+    if "experiment" not in given:
+        misspelt = "".join(f" (not {key}=)" for key in given if key.lower().startswith("exp"))
+        raise InputError(f"missing experiment=NAME{misspelt}; dpjax list shows the names")
+    name = given.pop("experiment")
+    where = str(catalog.find(name, config_dir))
+    overrides = [f"experiment={_quoted(name)}"]
+    overrides += [word for word in arguments if word.lstrip("+").startswith(("hydra/", "hydra."))]
+    given = {key: text for key, text in given.items() if not key.startswith(("hydra/", "hydra."))}
+    if config_dir is not None:
+        overrides.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.absolute()}')}]")
+    with composed(overrides) as config:
+        content: Any = OmegaConf.to_container(config.experiment, resolve=True)
+        wandb = {key: given.pop(f"wandb.{key}", value) for key, value in config.wandb.items()}
+        in_process = config.hydra.launcher._target_.endswith(".BasicLauncher")
+    if wandb["mode"] not in _WANDB_MODES:
+        raise unknown("wandb.mode", wandb["mode"], _WANDB_MODES)
+
+    spec = read_spec({"module": name} | content, where)
+    experiment, source = catalog.load(str(spec.module), config_dir)
+    spec = check_spec(spec, experiment, where)
+    out = settings.coerce("out", given.pop("out", f"runs/{name}"), Path)
+    quick = spec.quick if settings.coerce("quick", given.pop("quick", False), bool) else {}
+    changes = _lists(quick) | _parse(given, experiment)
+    trials, *more = changes.pop("trials", [spec.trials])
+    if more:
+        raise InputError("trials takes one value; a larger one later adds the missing trials")
+    trials = count("trials", settings.coerce("trials", trials, int))
+    if trials >= 2**31:
+        raise InputError(f"trials must be below 2^31, got {trials}")
+
+    grid, vary = _lists(spec.grid), _lists(spec.vary)
+    for key, values in changes.items():
+        if key in vary and len(values) > 1:
+            vary[key] = values
+        else:
+            grid[key] = values
+            vary.pop(key, None)
+    return Request(
+        name, config_dir, experiment, source, spec, grid, vary, trials, out, wandb, overrides,
+        in_process,
+    )  # fmt: skip
+
+
+@contextlib.contextmanager
+def composed(overrides: Sequence[str]) -> Iterator[DictConfig]:
+    """The composed config, with Hydra initialised while it is in use."""
+    try:
+        with hydra.initialize_config_dir(str(catalog.CONF), "dpjax", version_base="1.3"):
+            try:
+                config = hydra.compose("config", list(overrides), return_hydra_config=True)
+            except (OSError, ValueError) as error:  # a YAML file that is a list, or is not UTF-8
+                raise InputError(f"cannot read the config: {error}") from None
+            yield config
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        message = " ".join(str(error).split("Config search path:")[0].split())
+        raise InputError(f"cannot read the config: {message}") from None
+
+
+def describe_keys(name: str, config_dir: Path | None) -> str:
+    """The text of `dpjax list NAME`."""
+    request = read_request([f"experiment={name}"], config_dir)
+    config = request.experiment.config
+    values = {key: [value] for key, value in settings.defaults(config).items()} | request.grid
+    rows = [("trials", "int", str(request.trials))]
+    for key, (kind, _) in settings.field_types(config).items():
+        shown = ["(derived)" if v is None else str(v) for v in values.get(key, ["(required)"])]
+        alone = (
+            f"; alone over {','.join(map(str, request.vary[key]))}" if key in request.vary else ""
+        )
+        rows.append((key, kind.__name__.lower(), ",".join(shown) + alone))
+    width = max(len(key) for key, _, _ in rows)
+    lines = [f"  {key:{width}}  {kind:5}  {shown}" for key, kind, shown in rows]
+    return "\n".join([f"{name}: {request.spec.description}", *lines])
+
+
+def _parse(given: Mapping[str, str], experiment: Experiment) -> dict[str, list[Any]]:
+    kinds = settings.field_types(experiment.config) | {"trials": (int, False)}
+    for key in given.keys() - kinds.keys():
+        raise unknown("key", key, [*kinds, *RUN_KEYS, *_WANDB_KEYS, "hydra/launcher"])
+    return {key: settings.parse_values(key, text, kinds[key][0]) for key, text in given.items()}
+
+
+def _lists(entries: Mapping[str, Any]) -> dict[str, list[Any]]:
+    for key in (key for key, value in entries.items() if value == []):
+        raise InputError(f"the grid lists no values for {key}")
+    return {key: value if isinstance(value, list) else [value] for key, value in entries.items()}
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "\\'") + "'"

@@ -1,0 +1,137 @@
+"""A stored sweep, read one point at a time: means, intervals and slopes."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.special
+
+from dpjax.errors import InputError
+from dpjax.sweep.spec import read_spec
+from dpjax.sweep.store import Store
+
+log = logging.getLogger("dpjax")
+
+AUTO = "derived"  # stands for a key's value where the user gave none
+_BLOCKS = 256
+_RESAMPLES = 1000
+_DTYPES = {"int": "Int64", "float": "float64"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Slope:
+    """A log-log slope with its 95% interval, which is NaN for a single trial."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Results:
+    """What a summary stage is given.
+
+    Attributes:
+        points: One row for each point, indexed by its id: its keys, `epsilon_certified`,
+            `guarantee`, `trials`, and for each metric its mean, `METRIC_low` and `METRIC_high`.
+    """
+
+    def __init__(self, store: Store) -> None:
+        manifest = store.manifest()
+        if manifest is None:
+            raise InputError(f"{store.out} is not a sweep's folder: it has no sweep.json")
+        self.store, self.manifest = store, manifest
+        self.spec = read_spec(manifest["spec"], str(store.out))
+        self.keys: dict[str, str] = manifest["keys"]
+        self.metrics: list[str] = manifest["metrics"]
+        self.environments: list[dict[str, str]] = []
+        self.not_finite = 0
+        self._blocks: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        records, asked = {}, {}
+        for point in store.ids():
+            if (stored := store.read(point)) is None:
+                log.warning("%s.parquet is damaged and left out; run the sweep again", point)
+                continue
+            rows, header = stored
+            records[point] = _describe(header) | self._aggregate(point, rows)
+            asked[point] = header["config"] | dict.fromkeys(header["derived"], AUTO)
+            if (
+                environment := header["versions"] | {"device": header["device"]}
+            ) not in self.environments:
+                self.environments.append(environment)
+        if not records:
+            raise InputError(f"{store.out} has no finished points yet")
+        dtypes = {key: _DTYPES[kind] for key, kind in self.keys.items() if kind in _DTYPES}
+        points = pd.DataFrame(list(records.values()), list(records), dtype=object)
+        points = points.astype(dtypes | {"epsilon_certified": float}).infer_objects()
+        self.asked = pd.DataFrame(list(asked.values()), list(asked), dtype=object)
+        swept = [key for key in self.keys if self.asked[key].nunique() > 1]
+        self.axes = sorted(swept, key=lambda key: key != "method")
+        self.points = points.sort_values(self.axes) if self.axes else points
+
+    def rows(self, point: str | None = None) -> pd.DataFrame:
+        """One row for each trial of the point with this id, or of every point."""
+        stored = map(self.store.read, self.points.index if point is None else [point])
+        return pd.concat([rows.to_pandas() for rows, _ in filter(None, stored)], ignore_index=True)
+
+    def arrays(self, point: str) -> dict[str, np.ndarray]:
+        """The arrays that a point's trials returned, with the trial as the first axis."""
+        return self.store.arrays(point, int(self.points.loc[point, "trials"]))
+
+    def slope(self, points: Sequence[str], x: str, y: str) -> Slope:
+        """The least-squares slope of ln(mean y) on ln x over the points with these ids.
+
+        Points share their trials' data, so the interval resamples whole trials across them.
+        """
+        log_x = np.log(self.points.loc[list(points), x].to_numpy(float))
+        contrast = (log_x - log_x.mean()) / np.sum((log_x - log_x.mean()) ** 2)
+        sums = np.stack([self._blocks[point][0][self.metrics.index(y)] for point in points])
+        counts = np.stack([self._blocks[point][1][self.metrics.index(y)] for point in points])
+        value = float(contrast @ np.log(sums.sum(1) / counts.sum(1)))
+        used = int(np.count_nonzero(counts.sum(0)))
+        if counts.sum(1).min() < 2:
+            return Slope(value, np.nan, np.nan)
+        # The Bayesian bootstrap: no weight is zero, so points with fewer trials keep a mean.
+        weights = np.random.default_rng(0).exponential(size=(_BLOCKS, _RESAMPLES))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            spread = np.std(contrast @ np.log((sums @ weights) / (counts @ weights)))
+        half = float(
+            scipy.special.stdtrit(used - 1, 0.975) * spread * np.sqrt((used + 1) / (used - 1))
+        )
+        return Slope(value, value - half, value + half)
+
+    def _aggregate(self, point: str, rows: Any) -> dict[str, Any]:
+        record: dict[str, Any] = {"trials": rows.num_rows}
+        sums, counts = [], []
+        for metric in self.metrics:
+            present = rows[metric].is_valid().to_numpy()
+            values = rows[metric].to_numpy()[present]
+            self.not_finite += int(np.sum(~np.isfinite(values)))
+            # Trials are independent, so sums over fixed blocks of them resample as well as they do.
+            block = np.flatnonzero(present) % _BLOCKS
+            sums.append(np.bincount(block, values, _BLOCKS))
+            counts.append(np.bincount(block, minlength=_BLOCKS))
+            mean, half = _mean_and_half_width(values)
+            record |= {metric: mean, f"{metric}_low": mean - half, f"{metric}_high": mean + half}
+        self._blocks[point] = np.array(sums), np.array(counts)
+        return record
+
+
+def _describe(header: dict[str, Any]) -> dict[str, Any]:
+    guarantee = header["guarantee"]
+    return header["config"] | {
+        "epsilon_certified": guarantee["epsilon"] if guarantee else np.nan,
+        "guarantee": f"per {guarantee['unit']}" if guarantee else "not private",
+    }
+
+
+def _mean_and_half_width(values: np.ndarray) -> tuple[float, float]:
+    """Student's 95% interval. A NaN among the trials shows in the mean."""
+    n = len(values)
+    with np.errstate(invalid="ignore", over="ignore"):
+        mean = float(values.mean()) if n else np.nan
+        if n < 2:
+            return mean, np.nan
+        return mean, float(scipy.special.stdtrit(n - 1, 0.975) * values.std(ddof=1) / np.sqrt(n))

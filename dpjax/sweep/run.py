@@ -1,0 +1,134 @@
+"""`dpjax run`: check everything, run what is missing, and report."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dpjax import settings
+from dpjax.errors import InputError
+from dpjax.files.atomic import write_atomic
+from dpjax.sweep import devices
+from dpjax.sweep.batching import trial_bytes
+from dpjax.sweep.fingerprint import code_hash
+from dpjax.sweep.job import data_arguments, run_job
+from dpjax.sweep.points import Failure, Point, group_jobs, prepare_points
+from dpjax.sweep.progress import progress_bar
+from dpjax.sweep.request import Request, read_request
+from dpjax.sweep.rows import input_hashes
+from dpjax.sweep.store import Store
+
+log = logging.getLogger("dpjax")
+
+
+def run(arguments: Sequence[str], config_dir: Path | None, dry_run: bool, command: str) -> int:
+    """Returns the exit status: 1 if a point or the summary failed."""
+    devices.configure()
+    request = read_request(arguments, config_dir)
+    store = Store(request.out)
+    store.check_folder(request.name)
+    code = code_hash(request.experiment, request.source)
+    points, failures = prepare_points(request.experiment, request.configs(), code)
+    scan = store.scan(code, input_hashes(points))
+    _check_memory(request, _unfinished(request, points, scan.trials))
+    if dry_run:
+        for point in points:
+            print(f"{scan.trials.get(point.id, 0):>7}/{request.trials}  {point.label}")
+        print(_status(request, points, scan.trials), f"{len(scan.stale)} stored points are stale.")
+        return _list_failures(failures)
+
+    done = store.open(_manifest(request, code, points, command)).trials
+    log.info("%s", _status(request, points, done))
+    missing = sum(max(request.trials - done.get(point.id, 0), 0) for point in points)
+    if missing:
+        failures += _compute(request, _unfinished(request, points, done), store, code, missing)
+    _save_tracebacks(request.out, failures)
+
+    status = 0
+    if store.ids():
+        from dpjax.sweep.report import write_report  # pandas and matplotlib are slow to import
+        from dpjax.sweep.tracking import track
+
+        report = write_report(store, request.experiment.summary)
+        status = report.status
+        if missing or request.wandb["mode"] == "online" or not (request.out / "wandb").exists():
+            track(report, request.wandb)
+    return _list_failures(failures, request.out) or status
+
+
+def _unfinished(
+    request: Request, points: Sequence[Point], done: Mapping[str, int]
+) -> list[Sequence[Point]]:
+    jobs = group_jobs(request.experiment, points)
+    return [job for job in jobs if any(done.get(point.id, 0) < request.trials for point in job)]
+
+
+def _check_memory(request: Request, jobs: Sequence[Sequence[Point]]) -> None:
+    for job in jobs:
+        try:
+            trial_bytes(request.experiment, job, data_arguments(request.experiment, job[0]))
+        except InputError:
+            raise
+        except Exception:
+            continue  # not bad input: it fails this job's points when they run
+
+
+def _compute(
+    request: Request, jobs: Sequence[Sequence[Point]], store: Store, code: str, missing: int
+) -> list[Failure]:
+    with progress_bar(request.name, missing) as advance:
+        if not request.in_process:
+            from dpjax.sweep.launch import launch
+
+            return launch(request, jobs, code, advance)
+        runs = (
+            run_job(request.experiment, job, request.trials, store, code, advance) for job in jobs
+        )
+        return [failure for failures in runs for failure in failures]
+
+
+def _status(request: Request, points: Sequence[Point], done: Mapping[str, int]) -> str:
+    finished = sum(done.get(point.id, 0) >= request.trials for point in points)
+    return f"{len(points)} points of {request.trials} trials; {finished} are done in {request.out}."
+
+
+def _manifest(request: Request, code: str, points: Sequence[Point], command: str) -> dict[str, Any]:
+    config = request.experiment.config
+    kinds = settings.field_types(config)
+    single = {key: value for key, value in request.spec.grid.items() if not isinstance(value, list)}
+    usual = {
+        key: settings.coerce(key, value, *kinds[key])
+        for key, value in (settings.defaults(config) | single).items()
+        if kinds[key][0] is not Path
+    }
+    return {
+        "experiment": request.name,
+        "code": code,
+        "inputs": input_hashes(points),
+        "commands": [command],
+        "config_dir": request.config_dir and str(request.config_dir.absolute()),
+        "keys": {key: kind.__name__ for key, (kind, _) in kinds.items()},
+        "defaults": usual,
+        "metrics": list(request.experiment.metrics),
+        "has_summary": request.experiment.summary is not None,
+        "spec": dataclasses.asdict(request.spec),
+    }
+
+
+def _save_tracebacks(out: Path, failures: Sequence[Failure]) -> None:
+    if failures:
+        text = "\n".join(f"{failure.point}\n{failure.trace}" for failure in failures)
+        with contextlib.suppress(OSError):  # on a full disk, the list on stderr must still appear
+            write_atomic(out / "failures.log", text.encode(errors="replace"))
+    else:
+        (out / "failures.log").unlink(missing_ok=True)
+
+
+def _list_failures(failures: Sequence[Failure], out: Path | None = None) -> int:
+    for failure in failures:
+        log.error("failed: %s: %s", failure.point, failure.message)
+    if failures and out:
+        log.error("%d failed; the tracebacks are in %s", len(failures), out / "failures.log")
+    return int(bool(failures))
