@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from dpjax.errors import count
 from dpjax.noisyhead.prompts import Features, Prompts
 
-_UNROLL_UP_TO = 64  # dimensions; XLA's own reduction is several times slower on a CPU
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(6)]
 _COSINE = [(-1) ** k / math.factorial(2 * k) for k in range(7)]
 
@@ -95,14 +94,15 @@ def _two_examples(key: jax.Array, w: jax.Array, tau: float) -> list[Example]:
 
 
 def _example(direction: jax.Array, w: jax.Array, noise: jax.Array | float) -> Example:
-    scale = jax.lax.rsqrt(_dot(direction, direction) + 1e-30)
-    return direction, scale, _dot(direction, w) * scale + noise
-
-
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    if len(a) > _UNROLL_UP_TO:
-        return jnp.sum(a * b, axis=0)
-    return functools.reduce(jnp.add, jnp.unstack(a * b))
+    # One pass for both sums: on a CPU it is twice as fast as two calls of `jnp.sum`.
+    square, product = jax.lax.reduce(
+        (direction * direction, direction * w),
+        (jnp.float32(0), jnp.float32(0)),
+        lambda a, b: (a[0] + b[0], a[1] + b[1]),
+        (0,),
+    )
+    scale = jax.lax.rsqrt(square + 1e-30)
+    return direction, scale, product * scale + noise
 
 
 def _series(coefficients: Sequence[float], x: jax.Array) -> jax.Array:

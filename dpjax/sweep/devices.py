@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -13,11 +14,17 @@ def configure(cpu_devices: int | None = None) -> None:
 
     What the user has set is left alone.
     """
-    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if not chosen and "JAX_NUM_CPU_DEVICES" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    forced = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    chosen = int(os.environ.get("JAX_NUM_CPU_DEVICES") or (forced[1] if forced else 0))
+    # A batched LAPACK or FFT call blocks its thread while it waits for others in the same pool.
+    # With only a thread for each device, they all block and the sweep hangs.
+    os.environ.setdefault("PJRT_NPROC", str(max(cores, chosen) * 4))
+    if not chosen:
         with contextlib.suppress(RuntimeError):  # JAX has started, and keeps its devices
-            jax.config.update("jax_num_cpu_devices", cpu_devices or cores or 1)
+            jax.config.update("jax_num_cpu_devices", cpu_devices or cores)
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "dpjax" / "compiled"))

@@ -86,7 +86,9 @@ def _draw_panel(
         handles += axes.plot(
             *zip(*theirs, strict=True), "kx", markersize=8, label="the paper's values"
         )
-    if guide := next((line for line in lines if line.slope and line.claimed is not None), None):
+    if guide := next(
+        (line for line in lines[::-1] if line.slope and line.claimed is not None), None
+    ):
         xs, ys = (guide.points[key].to_numpy(float) for key in (plot.x, plot.y))
         style = {"color": "black", "linewidth": 0.7, "label": f"claimed slope {guide.claimed:g}"}
         handles += axes.plot(xs, ys[0] * (xs / xs[0]) ** guide.claimed, **style)

@@ -91,7 +91,11 @@ def batched(stage: Callable[..., Any], devices: int) -> Any:
     each = jax.vmap(stage, in_axes=(0, 0, None))
     mesh, specs = _mesh(devices), (_TRIALS, _TRIALS, _SHARED)
     sharded = jax.shard_map(each, mesh=mesh, in_specs=specs, out_specs=_TRIALS, check_vma=False)
-    return jax.jit(sharded, in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs))
+    # Where trials already fill the cores, splitting each loop over threads costs up to half again.
+    filled = devices > 1 and jax.default_backend() == "cpu"
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if filled else None
+    shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+    return jax.jit(sharded, in_shardings=shardings, compiler_options=options)
 
 
 def replicate(args: Any, devices: int) -> Any:
