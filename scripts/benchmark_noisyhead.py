@@ -94,7 +94,12 @@ def drawing(N: int, L: int, D: int) -> Iterator[Row]:
     prompts, stock, own = medians(
         timed(lambda key: noisyhead.sample_features(key, N, L, D)),
         timed(bare(lambda key: jax.random.normal(key, (D, N)), L + 2)),
-        timed(bare(lambda key: jax.numpy.add(*normal_pair(key, (D, N))), (L + 3) // 2)),
+        timed(
+            bare(
+                lambda key: jax.numpy.add(*normal_pair(jax.random.key_data(key), (D, N))),
+                (L + 3) // 2,
+            )
+        ),
     )
     for source, time_taken in (("jax.random.normal", stock), ("our own normals", own)):
         ratio = prompts / time_taken

@@ -1,35 +1,40 @@
 """The paper's synthetic prompts: x uniform on the sphere, w ~ N(0, I), y = ⟨w, x⟩ + τ·normal.
 
-Drawing is most of a trial's time. So examples are drawn two at a time for all prompts, with the
-prompt index last, and reduced while they are still in cache. This is data, not privacy noise.
+Drawing is most of a trial's time. So examples are drawn two at a time for a block of prompts, with
+the prompt index last, and reduced while they are still in cache. This is data, not privacy noise.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.random import threefry2x32_p
 
 from dpjax.errors import count
 from dpjax.noisyhead.prompts import Features, Prompts
 
+_BLOCK = 2**15  # numbers in one example of each of a block's prompts
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(6)]
 _COSINE = [(-1) ** k / math.factorial(2 * k) for k in range(7)]
 
-Example = tuple[jax.Array, jax.Array, jax.Array]  # x/scale (D, N), scale (N,), y (N,)
+Example = tuple[jax.Array, jax.Array, jax.Array]  # x/scale (D, n), scale (n,), y (n,)
 
 
 @functools.partial(jax.jit, static_argnames=("N", "L", "D", "tau"))
 def sample_prompts(key: jax.Array, N: int, L: int, D: int, tau: float = 0.0) -> Prompts:
     """N prompts of L examples in D dimensions, with label noise `tau`."""
-    w, query, target, keys = _start(key, N, L, D, tau)
-    pairs = jax.lax.map(lambda key: _two_examples(key, w, tau), keys)
-    x = jnp.stack([direction * scale[:, None] for direction, scale, _ in pairs], axis=1)
-    y = jnp.stack([label for _, _, label in pairs], axis=1)
-    return Prompts(
-        x.reshape(-1, D, N)[:L].transpose(2, 0, 1), y.reshape(-1, N)[:L].T, query, target
-    )
+
+    def examples(w: jax.Array, seeds: jax.Array) -> tuple[jax.Array, jax.Array]:
+        pairs = jax.lax.map(lambda seed: _two_examples(seed, w, tau), seeds)
+        x = jnp.stack([direction * scale[:, None] for direction, scale, _ in pairs], axis=1)
+        y = jnp.stack([label for _, _, label in pairs], axis=1)
+        return x.reshape(-1, *w.shape)[:L].transpose(2, 0, 1), y.reshape(-1, w.shape[1])[:L].T
+
+    (x, y), query, target = _in_blocks(examples, key, N, L, D, tau)
+    return Prompts(x, y, query, target)
 
 
 def sample_features(key: jax.Array, N: int, L: int, D: int, tau: float = 0.0) -> Features:
@@ -42,55 +47,70 @@ def sample_clipped(
     key: jax.Array, N: int, L: int, D: int, tau: float, label_bounds: tuple[float, ...]
 ) -> list[Features]:
     """One draw of prompts, featurized once for each bound on the examples' labels."""
-    w, query, target, keys = _start(key, N, L, D, tau)
 
-    def add_pair(
-        sums: list[jax.Array], step: tuple[jax.Array, ...]
-    ) -> tuple[list[jax.Array], None]:
-        key, wanted = step
-        for i, (direction, scale, y) in enumerate(_two_examples(key, w, tau)):
-            weights = [jnp.clip(y, -bound, bound) * scale * wanted[i] for bound in label_bounds]
-            sums = [total + weight * direction for total, weight in zip(sums, weights, strict=True)]
-        return sums, None
+    def contexts(w: jax.Array, seeds: jax.Array) -> list[jax.Array]:
+        def add_pair(sums: list[jax.Array], step: Any) -> tuple[list[jax.Array], None]:
+            seed, wanted = step
+            for i, (direction, scale, y) in enumerate(_two_examples(seed, w, tau)):
+                sums = [
+                    total + jnp.clip(y, -bound, bound) * scale * wanted[i] * direction
+                    for total, bound in zip(sums, label_bounds, strict=True)
+                ]
+            return sums, None
 
-    wanted = (jnp.arange(2 * len(keys)) < L).reshape(-1, 2)  # an odd L drops the last example
-    sums, _ = jax.lax.scan(add_pair, [jnp.zeros_like(w) for _ in label_bounds], (keys, wanted))
-    return [Features(query, total.T / L, target, L) for total in sums]
+        wanted = (jnp.arange(2 * len(seeds)) < L).reshape(-1, 2)  # an odd L drops the last example
+        sums, _ = jax.lax.scan(add_pair, [jnp.zeros_like(w)] * len(label_bounds), (seeds, wanted))
+        return [total.T / L for total in sums]
+
+    means, query, target = _in_blocks(contexts, key, N, L, D, tau)
+    return [Features(query, context, target, L) for context in means]
 
 
-def normal_pair(key: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Two independent float32 normal arrays, at about twice the rate of `jax.random.normal`.
+def normal_pair(seed: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """Two independent float32 normal arrays from two random words.
 
-    A split key is both words of one hash, where `jax.random.bits` yields one. Box-Muller turns
-    them into two normals, with series for the sine and cosine, which a CPU does not vectorise.
+    It runs at twice the rate of `jax.random.normal`, which uses one word of each hash. Box-Muller
+    uses both, with series for the sine and cosine, which XLA does not vectorise on a CPU.
     """
-    words = jax.random.key_data(jax.random.split(key, shape))
-    one_to_two = jax.lax.bitcast_convert_type(words >> 9 | jnp.uint32(0x3F800000), jnp.float32)
+    counter = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    first, second = (
+        jax.lax.bitcast_convert_type(word >> 9 | jnp.uint32(0x3F800000), jnp.float32)  # in [1, 2)
+        for word in threefry2x32_p.bind(seed[0], seed[1], jnp.zeros_like(counter), counter)
+    )
     # Half a step keeps the radius off zero, so that x has a direction in one dimension too.
-    radius = jnp.sqrt(-2 * jnp.log(jnp.minimum(2 - one_to_two[..., 0], 1 - 2.0**-24)))
-    half_angle = (one_to_two[..., 1] - 1.5) * math.pi
+    radius = jnp.sqrt(-2 * jnp.log(jnp.minimum(2 - first, 1 - 2.0**-24)))
+    half_angle = (second - 1.5) * math.pi
     sine = half_angle * _series(_SINE, half_angle * half_angle)
     cosine = _series(_COSINE, half_angle * half_angle)
     return radius * (1 - 2 * sine * sine), 2 * radius * sine * cosine
 
 
-def _start(key: jax.Array, N: int, L: int, D: int, tau: float) -> tuple[jax.Array, ...]:
-    """Each prompt's w, query and target, and a key for each pair of examples."""
+def _in_blocks(
+    examples: Callable[..., Any], key: jax.Array, N: int, L: int, D: int, tau: float
+) -> Any:
+    """Each prompt's `examples(w, seeds)`, query and target."""
     N, L, D = count("N", N), count("L", L), count("D", D)
-    first_key, noise_key, examples_key = jax.random.split(key, 3)
-    w, direction = normal_pair(first_key, (D, N))
-    _, scale, target = _example(direction, w, tau and tau * normal_pair(noise_key, (N,))[0])
-    return w, (direction * scale).T, target, jax.random.split(examples_key, (L + 1) // 2)
+    blocks = min(-(-N * D // _BLOCK), N)
+    size = -(-N // blocks)
+    size += -size % 16 if size > 64 else 0  # whole vector registers
+
+    def block(seeds: jax.Array) -> Any:
+        w, direction = normal_pair(seeds[0, 0], (D, size))
+        _, scale, target = _example(direction, w, _noises(seeds[0, 1], size, tau)[0])
+        return examples(w, seeds[1:]), (direction * scale).T, target
+
+    # For w and the query, then for each pair of examples: a seed for x, and one for the noise.
+    seeds = jax.random.bits(key, (blocks, 1 + (L + 1) // 2, 2, 2), jnp.uint32)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:N], jax.lax.map(block, seeds))
 
 
-def _two_examples(key: jax.Array, w: jax.Array, tau: float) -> list[Example]:
-    noises: Sequence[jax.Array | float] = (0.0, 0.0)
-    if tau:
-        key, noise_key = jax.random.split(key)
-        noises = [tau * noise for noise in normal_pair(noise_key, w.shape[1:])]
-    return [
-        _example(d, w, noise) for d, noise in zip(normal_pair(key, w.shape), noises, strict=True)
-    ]
+def _two_examples(seed: jax.Array, w: jax.Array, tau: float) -> list[Example]:
+    drawn = zip(normal_pair(seed[0], w.shape), _noises(seed[1], w.shape[1], tau), strict=True)
+    return [_example(direction, w, noise) for direction, noise in drawn]
+
+
+def _noises(seed: jax.Array, size: int, tau: float) -> Sequence[jax.Array | float]:
+    return [tau * noise for noise in normal_pair(seed, (size,))] if tau else (0.0, 0.0)
 
 
 def _example(direction: jax.Array, w: jax.Array, noise: jax.Array | float) -> Example:
