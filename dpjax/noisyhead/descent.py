@@ -1,6 +1,7 @@
 """Noisy projected gradient descent on the ridge objective: `published` and `noisyhead`."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,6 @@ from dpjax.noisyhead.head import Head
 from dpjax.noisyhead.prompts import (
     Features,
     Prompts,
-    apply,
     clip_features,
     gram,
     training_features,
@@ -52,26 +52,22 @@ def sensitivity(
 
 def gram_pays(D: int, T: int) -> bool:
     """Whether ZᵀZ once (ND⁴) is cheaper than a pass over the prompts at each step (2ND²)."""
-    return max(2 * T, 36) >= D * D
+    return max(T, 36) >= D * D
 
 
 @jax.jit
 def descend(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> Head:
     """Γ ← Proj_R(Γ − η[(Σ(⟨Γ,Z⟩ − y)Z + noise)/N + penalty·Γ]), T times."""
     features = training_features(prompts, plan.label_bound if plan.as_published else None)
-    features = clip_features(features, plan.label_bound, plan.feature_bound)
+    features = clip_features(features, plan.label_bound, plan.feature_bound, not plan.as_published)
     (N, D), dtype = features.query.shape, features.query.dtype
-    second = gram(features) if plan.use_gram else None
-    cross = weighted_sum(features.target, features)
+    total = gradient_sum(plan, features)
 
     def step(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         key, gamma = state
         key, noise_key = jax.random.split(key)
-        if second is None:
-            total = gradient_sum(plan, gamma, features)
-        else:
-            total = matmul(second, gamma.ravel()).reshape(D, D) - cross
-        gradient = add_gaussian_noise(noise_key, total, plan.noise_std) / N + plan.penalty * gamma
+        noisy = add_gaussian_noise(noise_key, total(gamma), plan.noise_std)
+        gradient = noisy / N + plan.penalty * gamma
         moved = (gamma - plan.step_size * gradient).astype(dtype)
         return key, clip_norm(moved, plan.radius, axis=None)
 
@@ -82,13 +78,24 @@ def descend(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> Head:
     return Head(jax.lax.fori_loop(0, plan.steps, step, (key, start))[1])
 
 
-def gradient_sum(plan: Descent, gamma: jax.Array, clipped: Features) -> jax.Array:
-    """Σ(⟨Γ,Z⟩ − y)Z, with each residual or each gradient clipped if the plan says so."""
-    residual = apply(gamma, clipped) - clipped.target
-    if plan.residual_bound is not None:
-        residual = clip_value(residual, plan.residual_bound)
+def gradient_sum(plan: Descent, clipped: Features) -> Callable[[jax.Array], jax.Array]:
+    """Γ ↦ Σ(⟨Γ,Z⟩ − y)Z, with each residual or each gradient clipped if the plan says so."""
+    if plan.use_gram:
+        second, cross = gram(clipped), weighted_sum(clipped.target, clipped)
+        return lambda gamma: matmul(second, gamma.ravel()).reshape(gamma.shape) - cross
+
+    # With the prompt index last, a step on a CPU is two to three times as fast.
+    query, context = clipped.query.T, clipped.context.T
+    limit = plan.residual_bound
     if plan.gradient_bound is not None:
-        norm = jnp.linalg.norm(clipped.context, axis=-1)  # the query has norm at most 1
-        margin = norm_margin(len(gamma), norm.dtype)
-        residual = clip_value(residual, plan.gradient_bound * margin / jnp.maximum(norm, 1e-15))
-    return weighted_sum(residual, clipped)
+        norm = jnp.maximum(jnp.linalg.norm(context, axis=0), 1e-15)  # the query's is at most 1
+        own = plan.gradient_bound * norm_margin(len(query), norm.dtype) / norm
+        limit = own if limit is None else jnp.minimum(own, limit)
+
+    def total(gamma: jax.Array) -> jax.Array:
+        residual = jnp.sum(matmul(gamma, context) * query, axis=0) - clipped.target
+        if limit is not None:
+            residual = clip_value(residual, limit)
+        return matmul(query * residual, context.T)
+
+    return total

@@ -105,12 +105,21 @@ def shape_of(prompts: Prompts | Features) -> tuple[int, int | None, int]:
     return N, L, D
 
 
-def clip_features(features: Features, label_bound: ArrayLike, feature_bound: ArrayLike) -> Features:
-    """Targets within ±C and each ‖Z‖ within G. A prompt with a non-finite Z gets Z = 0."""
+def clip_features(
+    features: Features, label_bound: ArrayLike, feature_bound: ArrayLike, together: bool = True
+) -> Features:
+    """Targets within ±C and each ‖Z‖ within G. A prompt with a non-finite Z gets Z = 0.
+
+    With `together`, a target shrinks with its Z. That only weights the prompt down, where
+    shrinking Z alone inflates the head.
+    """
     query, query_norm = polar(features.query)
     context, context_norm = polar(features.context)
-    norm = clip_value(query_norm * context_norm, feature_bound)
-    return Features(query, context * norm, clip_value(features.target, label_bound), features.L)
+    norm = query_norm * context_norm
+    clipped, target = clip_value(norm, feature_bound), features.target
+    if together:
+        target = target * jnp.where(norm > clipped, clipped / norm, 1)[:, 0]
+    return Features(query, context * clipped, clip_value(target, label_bound), features.L)
 
 
 def apply(gamma: jax.Array, features: Features) -> jax.Array:

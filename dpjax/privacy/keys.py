@@ -10,14 +10,14 @@ from dpjax.errors import InputError, count
 
 
 def fresh_key() -> jax.Array:
-    """A 128-bit key from the operating system. Use it for one release, and never store it.
+    """A key with all 64 bits from the operating system. Use it once, and never store it.
 
     Call it outside jit and pass the key in: inside, it would be compiled in and used again.
     """
     if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):
         raise InputError("fresh_key() under jit would repeat its key; pass the key in instead")
-    words = jnp.asarray(np.frombuffer(secrets.token_bytes(16), np.uint32))
-    return jax.random.wrap_key_data(words, impl="threefry4x32")
+    words = jnp.asarray(np.frombuffer(secrets.token_bytes(8), np.uint32))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def seeded_key(seed: int) -> jax.Array:

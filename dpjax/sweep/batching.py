@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,23 +52,16 @@ def trial_bytes(experiment: Experiment, job: Sequence[Point], data_args: Any) ->
     if not experiment.jit:
         return 1
     data_stage, trial_stage = stages(experiment)
-    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
-    need, data = _stage_bytes(job[0], data_stage, key, None, data_args)
-    seen = set()
+    need, data = _stage_bytes(data_stage, *_shapes((None, data_args)))
+    _check_fit(job[0], need)
     for point in job if need else ():
-        args = freeze(point.setup.args)
-        if (shape := signature(args)) not in seen:
-            seen.add(shape)
-            need = max(need, _stage_bytes(point, trial_stage, key, data, args)[0])
+        own, _ = _stage_bytes(trial_stage, *_shapes((data, freeze(point.setup.args))))
+        _check_fit(point, own)
+        need = max(need, own)
     return max(need, 1)
 
 
-def signature(args: Any) -> Any:
-    """Equal for arguments that share compiled code."""
-    leaves, tree = jax.tree.flatten(args)
-    return tree, tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
-
-
+@functools.cache
 def memory_limit() -> int:
     """The bytes that a device has: an accelerator's own, or the least of the host's limits."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
@@ -79,9 +73,27 @@ def memory_limit() -> int:
     return int(min(limits))
 
 
-def _stage_bytes(point: Point, stage: Callable[..., Any], *args: Any) -> tuple[int, Any]:
+def _check_fit(point: Point, need: int) -> None:
+    if need > 0.9 * memory_limit():
+        raise InputError(
+            f"{point.label} cannot fit in memory: one trial needs about {need / 2**30:,.0f} GiB, "
+            f"and the device has {memory_limit() / 2**30:,.0f} GiB"
+        )
+
+
+def _shapes(args: Any) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
+    """Equal for arguments that share compiled code."""
+    leaves, tree = jax.tree.flatten(args)
+    types = map(jax.typeof, leaves)
+    return tree, tuple(jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
+
+
+@functools.cache
+def _stage_bytes(stage: Any, tree: Any, shapes: Sequence[Any]) -> tuple[int, Any]:
+    """The stage's need, and the shapes that it returns."""
+    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
     try:
-        traced = stage.trace(*args)  # type: ignore[attr-defined]
+        traced = stage.trace(key, *jax.tree.unflatten(tree, shapes))
     except InputError:
         raise
     except Exception:
@@ -93,13 +105,7 @@ def _stage_bytes(point: Point, stage: Callable[..., Any], *args: Any) -> tuple[i
     if limit / 8 < need < 64 * limit:  # near enough to ask the compiler, which knows what it fuses
         usage = traced.lower().compile().memory_analysis()
         need = held + usage.temp_size_in_bytes if usage else need
-    if need > 0.9 * limit:
-        raise InputError(
-            f"{point.label} cannot fit in memory: one trial needs about {need / 2**30:,.0f} GiB, "
-            f"and the device has {limit / 2**30:,.0f} GiB"
-        )
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), traced.out_info)
-    return need, shapes
+    return need, traced.out_info
 
 
 def _intermediates(jaxpr: Jaxpr) -> Iterator[int]:

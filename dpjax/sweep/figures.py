@@ -1,8 +1,10 @@
 """Drawing a chart: a panel for each combination of keys, and a colour for each value of `by`."""
 
+import dataclasses
 import itertools
 import math
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import matplotlib
@@ -11,8 +13,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
+from matplotlib.transforms import offset_copy
 
 from dpjax.sweep.charts import Chart, Line, describe
+from dpjax.sweep.spec import Plot
 
 MOST_PANELS = 12
 _MOST_LEGEND = 14
@@ -45,7 +49,11 @@ def draw(chart: Chart, reference: pd.DataFrame) -> Figure:
     shown = dict(itertools.islice(panels(chart).items(), MOST_PANELS))
     columns = 2 if len(shown) == 4 else min(len(shown), 3)
     rows = math.ceil(len(shown) / columns)
-    entries = min(max(map(len, shown.values())) + 1, _MOST_LEGEND)
+    entries = min(
+        max(len({ln.method if ln.baseline else id(ln) for ln in lines}) for lines in shown.values())
+        + 1,
+        _MOST_LEGEND,
+    )
     size = (max(4.4 * columns, 5.6), rows * (3.3 + 0.13 * entries))
     figure = Figure(figsize=size, layout="constrained")
     values = list(dict.fromkeys(line.where.get(chart.plot.by or "") for line in chart.lines))
@@ -64,38 +72,30 @@ def _draw_panel(
 ) -> None:
     plot = chart.plot
     ticks = sorted({x for line in lines for x in line.points[plot.x]})
-    dashes, handles, theirs = itertools.cycle(_DASHES), [], []
-    for line, name in _named(lines, plot.by, plot.y):
+    handles, theirs = [], []
+    for line, style in _styled(lines, plot, colours):
         points, ys = line.points, line.points[plot.y].to_numpy(float)
         xs = np.array([x if chart.numeric else ticks.index(x) for x in points[plot.x]], float)
-        style: dict[str, Any] = {"color": colours[line.where.get(plot.by or "")], "marker": "o"}
-        if line.baseline and not all(other.baseline for other in lines):
-            style = {"color": "0.35", "linestyle": next(dashes)}
         if not chart.numeric or len(xs) == 1:
             style |= {"linestyle": "none", "marker": "s" if line.baseline else "o"}
         half = points[f"{plot.y}_high"].to_numpy(float) - ys
         below = np.minimum(half, 0.9 * ys) if plot.scale in ("loglog", "semilogy") else half
-        label = _text(_legend(line, name))
-        handles += axes.plot(xs, ys, markersize=3.5, linewidth=1.3, label=label, **style)
+        drawn = axes.plot(xs, ys, markersize=3.5, **style)
+        handles += drawn if "label" in style else []
         axes.vlines(xs, ys - below, ys + half, color=style["color"], linewidth=1)
-        theirs += [
-            (x, paper[point]) for x, point in zip(xs, points.index, strict=True) if point in paper
-        ]
+        theirs += [(x, paper[p]) for x, p in zip(xs, points.index, strict=True) if p in paper]
     handles = handles if len(handles) <= _MOST_LEGEND else handles[:: len(handles) // 8]
     if theirs:
-        handles += axes.plot(
-            *zip(*theirs, strict=True), "kx", markersize=8, label="the paper's values"
-        )
-    if guide := next(
-        (line for line in lines[::-1] if line.slope and line.claimed is not None), None
-    ):
+        crosses = zip(*theirs, strict=True)
+        handles += axes.plot(*crosses, "kx", markersize=8, label="the paper's values")
+    if guide := next((ln for ln in lines[::-1] if ln.slope and ln.claimed is not None), None):
         xs, ys = (guide.points[key].to_numpy(float) for key in (plot.x, plot.y))
         style = {"color": "black", "linewidth": 0.7, "label": f"claimed slope {guide.claimed:g}"}
         handles += axes.plot(xs, ys[0] * (xs / xs[0]) ** guide.claimed, **style)
     _decorate(axes, chart, ticks)
-    axes.legend(
-        handles=handles, fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(-0.1, -0.17)
-    )
+    under_the_label = offset_copy(axes.transAxes, axes.get_figure(root=True), -20, -32, "points")
+    place: dict[str, Any] = {"bbox_to_anchor": (0, 0), "bbox_transform": under_the_label}
+    axes.legend(handles=handles, fontsize=8, frameon=False, loc="upper left", **place)
 
 
 def _decorate(axes: Axes, chart: Chart, ticks: list[Any]) -> None:
@@ -111,9 +111,9 @@ def _decorate(axes: Axes, chart: Chart, ticks: list[Any]) -> None:
         axes.set_xlim(-0.5, len(ticks) - 0.5)
     elif plot.scale in ("loglog", "semilogx"):
         axes.set_xscale("log")
-        spaced, gap = ticks[:1], math.log(ticks[-1] / ticks[0]) / 9
-        for tick in ticks[1:]:
-            spaced += [tick] if math.log(tick / spaced[-1]) > gap else []
+        spaced, gap = ticks[-1:], math.log(ticks[-1] / ticks[0]) / 8
+        for tick in ticks[-2::-1]:
+            spaced += [tick] if math.log(spaced[-1] / tick) > gap else []
         axes.set_xticks(spaced, [f"{tick:g}" for tick in spaced])
         axes.xaxis.set_minor_locator(NullLocator())
     axes.set(xlabel=_text(plot.x), ylabel=_text(plot.y))
@@ -121,20 +121,29 @@ def _decorate(axes: Axes, chart: Chart, ticks: list[Any]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _named(lines: list[Line], by: str | None, y: str) -> list[tuple[Line, str]]:
-    """Lines with their names. A baseline that ignores `by` is drawn once."""
-    named = []
+def _styled(
+    lines: list[Line], plot: Plot, colours: dict[Any, Any]
+) -> Iterator[tuple[Line, dict[str, Any]]]:
+    """Each line with its style. A baseline has a dash of its own, and one entry in the legend."""
+    methods = list(dict.fromkeys(line.method for line in lines if line.baseline))
     for line in lines:
-        where = {key: value for key, value in line.where.items() if key == by}
-        if line.baseline:
-            same = [other for other in lines if other.method == line.method]
-            if all(np.array_equal(other.points[y], line.points[y]) for other in same):
-                if line is not same[0]:
-                    continue
-                where = {}
-            where = {"method": line.method} | where
-        named.append((line, describe(where) or line.method or "mean"))
-    return named
+        colour = colours[line.where.get(plot.by or "")]
+        if not line.baseline:
+            name = describe({k: v for k, v in line.where.items() if k == plot.by}) or line.method
+            yield line, {"color": colour, "marker": "o", "label": _legend(line, name or "mean")}
+            continue
+        same = [other for other in lines if other.method == line.method]
+        style = {"linestyle": _DASHES[methods.index(line.method) % len(_DASHES)], "linewidth": 1.1}
+        if not all(_coincide(other, line, plot.y) for other in same):
+            label = _legend(dataclasses.replace(line, slope=None), f"{line.method}, each {plot.by}")
+            yield line, style | {"color": colour} | ({"label": label} if line is same[0] else {})
+        elif line is same[0]:
+            yield line, style | {"color": "0.35", "label": _legend(line, str(line.method))}
+
+
+def _coincide(first: Line, second: Line, y: str) -> bool:
+    a, b = first.points[y].to_numpy(), second.points[y].to_numpy()
+    return a.shape == b.shape and np.allclose(a, b, rtol=1e-4, atol=0)
 
 
 def _legend(line: Line, name: str) -> str:
@@ -142,7 +151,7 @@ def _legend(line: Line, name: str) -> str:
     if slope := line.slope:
         interval = "" if math.isnan(slope.low) else f" [{slope.low:z.2f}, {slope.high:z.2f}]"
         label += f": slope {slope.value:z.2f}{interval}"
-    return label
+    return _text(label)
 
 
 def _gradient(size: int) -> list[Any]:

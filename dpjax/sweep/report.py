@@ -94,6 +94,8 @@ def write_report(store: Store, summary: Summary | None, **asked: str | None) -> 
     sections.append({"title": "Points", "table": tables.to_cells(tables.varying(results))})
 
     write_atomic(out / "report.html", _page(results, sections).encode(errors="replace"))
+    if results.not_finite:
+        log.warning("%d values in the trials are NaN or infinite", results.not_finite)
     print(tables.to_text(results))
     print(f"Report: {out / 'report.html'}")
     return made

@@ -1,0 +1,55 @@
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import hypothesis
+import pytest
+
+from dpjax import cli
+from dpjax.sweep import devices
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _jax_as_in_sweeps(tmp_path_factory):
+    """Two devices, and a compilation cache that is not the user's."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["WANDB_DATA_DIR"] = str(tmp_path_factory.mktemp("wandb"))
+    devices.configure(cpu_devices=2)
+
+
+@pytest.fixture
+def dpjax(tmp_path, monkeypatch, capsys):
+    """The command, run in this process in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        capsys.readouterr()
+        status = cli.main([str(word) for word in words])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def toy_dir(tmp_path):
+    """A user's own folder of experiments, which a test may edit."""
+    return Path(shutil.copytree(Path(__file__).parent / "toy", tmp_path / "my toy"))
+
+
+@pytest.fixture
+def toy(dpjax, toy_dir):
+    def run(*words, experiment="toy", out="out", wandb="disabled"):
+        common = [f"experiment={experiment}", f"out={out}", f"wandb.mode={wandb}"]
+        return dpjax("run", "--config-dir", toy_dir, *common, *words)
+
+    return run

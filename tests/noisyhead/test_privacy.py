@@ -1,0 +1,142 @@
+"""Sensitivity, and the noise that is really added, measured on the mechanisms themselves."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from dpjax import noisyhead
+from dpjax.noisyhead import Features
+from dpjax.noisyhead.descent import gradient_sum, sensitivity
+from dpjax.noisyhead.layer import LinearAttention, clipped_gradient_sum
+from dpjax.noisyhead.moments import sensitivities
+from dpjax.noisyhead.prompts import clip_features, gram, weighted_sum
+from dpjax.privacy import clip_norm, gaussian_multiplier, seeded_key
+
+PRIVATE = ["noisyhead", "moments", "dpsgd", "published"]
+C, G, R = 1.5, 0.5, 2.0
+SHAPE = {"N": 1, "L": 4, "D": 2, "delta": 1e-5, "label_bound": C, "feature_bound": G}
+CLIPS = [{}, {"residual_bound": 0.4}, {"gradient_bound": 0.1}]
+NUMBERS = st.floats(width=32) | st.floats(-3, 3, width=32)
+RECORDS = arrays(np.float32, 5, elements=NUMBERS)
+
+
+def one(record):
+    record = jnp.asarray(record, jnp.float32)
+    return Features(record[None, :2], record[None, 2:4], record[4:], 4)
+
+
+@jax.jit
+def statistics(gamma, record):
+    """Everything that a method adds noise to, for one prompt."""
+    gamma, clipped = clip_norm(gamma, R, axis=None), clip_features(one(record), C, G)
+    options = SHAPE | {"epsilon": 1, "radius": R}
+    plans = [noisyhead.mechanism(**options, **clip).kernel.args[0] for clip in CLIPS]
+    layer = LinearAttention(2)
+    layer.key_query = nnx.Param(gamma.T)
+    return [
+        *(gradient_sum(plan, clipped)(gamma) for plan in plans),
+        gram(clipped),
+        weighted_sum(clipped.target, clipped),
+        *jax.tree.leaves(clipped_gradient_sum(*nnx.split(layer), one(record), 0.1)),
+    ]
+
+
+def shares_of_sensitivity(gamma, first, second):
+    bounds = [*(sensitivity(C, G, R, **clip) for clip in CLIPS), *sensitivities(C, G), 0.2]
+    pairs = zip(statistics(gamma, first), statistics(gamma, second), strict=True)
+    return np.array([np.linalg.norm(np.float64(a) - np.float64(b)) for a, b in pairs]) / bounds
+
+
+@given(arrays(np.float32, (2, 2), elements=st.floats(-9, 9, width=32)), RECORDS, RECORDS)
+def test_no_neighbour_passes_the_sensitivity(gamma, first, second):
+    assert (shares_of_sensitivity(gamma, first, second) <= 1).all()
+
+
+def test_corners_come_close_to_the_sensitivity():
+    gamma, corner = np.diag([R, 0]), np.array([9.0, 0, 9, 0, -9])
+    opposite = shares_of_sensitivity(gamma, corner, np.array([9.0, 0, 9, 0, 9]))
+    orthogonal = shares_of_sensitivity(gamma, corner, np.array([0, 9.0, 0, 9, 9]))
+    # 2G(C + RG) is a bound and no more: the two gradients cannot be opposite at full size.
+    assert opposite[0] == pytest.approx(C / (C + R * G), rel=1e-4)
+    assert np.maximum(opposite, orthogonal)[1:] == pytest.approx(1, rel=1e-4)
+
+
+@pytest.fixture
+def noise_log(monkeypatch):
+    """The scale of every noise that a run adds, step by step."""
+    from dpjax.privacy import noise
+
+    scales, add = [], noise._add
+
+    def recording(sample, key, value, scale):
+        jax.debug.callback(lambda s: scales.append(float(s)), scale)
+        return add(sample, key, value, scale)
+
+    monkeypatch.setattr(noise, "_add", recording)
+    jax.clear_caches()
+    yield scales
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "expected"),
+    [
+        ("noisyhead", {"radius": R}, [2 * G * (C + R * G)] * 3),
+        ("noisyhead", {"residual_bound": 0.4}, [2 * G * 0.4] * 3),
+        ("published", {"radius": R}, [2 * G * (C + R * G)] * 3),
+        ("dpsgd", {"gradient_bound": 0.1}, [0.2] * 3),
+        ("moments", {}, [2**0.5 * G**2, 2 * C * G]),
+    ],
+)
+def test_guarantee_is_that_of_the_noise_added(noise_log, method, options, expected):
+    mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, T=3, **options)
+    jax.block_until_ready(mechanism(seeded_key(0), one(np.ones(5))))
+    jax.effects_barrier()
+    mu = math.hypot(*np.array(sorted(expected)) / sorted(noise_log))
+    assert mechanism.guarantee.mu == pytest.approx(mu, rel=1e-9)
+    assert mechanism.guarantee.epsilon <= 1
+    assert 1 / mu == pytest.approx(gaussian_multiplier(mechanism.guarantee.epsilon, 1e-5), rel=1e-6)
+
+
+def test_steps_draw_independent_noise_of_the_stated_size():
+    """On Z = 0 the head is a known sum of the steps' noises."""
+    options = {"lam": 1e-9, "step_size": 1, "radius": 1e6, "gradient_bound": 0.5, "T": 9}
+    mechanism = noisyhead.mechanism(**SHAPE, epsilon=1, **options)
+    heads = jax.vmap(mechanism, (0, None))(jax.random.split(seeded_key(0), 5000), one(np.zeros(5)))
+    assert np.std(heads.gamma) == pytest.approx(9 * 3.7306316, rel=0.02)
+
+
+@pytest.mark.parametrize("method", PRIVATE)
+@pytest.mark.parametrize("part", ["x", "y", "query", "target"])
+def test_one_bad_record_does_not_show(method, part):
+    clean = jax.tree.map(np.array, noisyhead.sample_prompts(seeded_key(0), 500, 4, 2))
+    fit = functools.partial(noisyhead.fit, method=method, epsilon=1, delta=1e-5, lam=1, T=10)
+    gamma = fit(seeded_key(1), clean).gamma
+    noise = np.linalg.norm(gamma - fit(seeded_key(2), clean).gamma)
+    for value in (np.nan, np.inf, -3e38, 1e20):
+        bad = jax.tree.map(np.array, clean)
+        getattr(bad, part)[7] = value
+        assert np.linalg.norm(fit(seeded_key(1), bad).gamma - gamma) < noise
+
+
+@pytest.mark.parametrize("method", PRIVATE)
+def test_no_key_is_used_twice_and_products_are_exact(method):
+    mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, T=3)
+    data = noisyhead.sample_prompts(seeded_key(0), 5, 4, 2)
+    with jax.debug_key_reuse(True):
+        key = seeded_key(0)
+        jax.jit(mechanism)(key, data)
+        with pytest.raises(jax.errors.KeyReuseError):
+            jax.jit(mechanism)(key, data)
+    program = jax.jit(mechanism).lower(seeded_key(0), data).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert products
+    assert all("HIGHEST, HIGHEST" in line for line in products)

@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from dpjax.privacy import clip_norm, clip_value
+
+ANY_ROWS = arrays(np.float32, (4, 5), elements=st.floats(width=32))
+BOUNDS = st.floats(1e-12, 1e12)
+JITTED = jax.jit(clip_norm)
+
+
+@given(ANY_ROWS, BOUNDS)
+def test_no_input_passes_the_bound(rows, bound):
+    for clip in (clip_norm, JITTED):
+        assert (np.linalg.norm(np.asarray(clip(rows, bound), float), axis=1) <= bound).all()
+    assert (np.abs(np.asarray(clip_value(rows, bound), float)) <= bound).all()
+
+
+def test_rounding_never_passes_the_bound():
+    rows = np.random.default_rng(0).normal(size=(20_000, 45)).astype(np.float32)
+    norms = np.linalg.norm(np.asarray(JITTED(rows, 0.1), float), axis=1)
+    assert 0.099999 < norms.min() <= norms.max() <= 0.1
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ([0.3, 0.4], [0.3, 0.4]),
+        ([3, 4], [0.6, 0.8]),
+        ([1.5e38, -2e38], [0.6, -0.8]),
+        ([0, 0], [0, 0]),
+        ([np.nan, 1], [0, 0]),
+        ([np.inf, 1], [0, 0]),
+    ],
+)
+def test_what_a_row_becomes(row, expected):
+    clipped = JITTED(jnp.array([row, [0.1, 0.2]], jnp.float32), 1.0)
+    np.testing.assert_allclose(clipped, [expected, [0.1, 0.2]], rtol=1e-5)
+
+
+def test_half_precision_is_widened_first():
+    clipped = clip_norm(jnp.full((2, 2), 6e4, jnp.float16), 1.0, axis=None)
+    np.testing.assert_allclose(clipped, np.full((2, 2), 0.5), rtol=1e-5)

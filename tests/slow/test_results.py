@@ -1,0 +1,79 @@
+"""The experiments at full size, against the authors' values and our own targets."""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support import rows_of
+
+from dpjax.sweep.reference import comparison, matched_reference
+from dpjax.sweep.results import Results
+from dpjax.sweep.store import Store
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def run(dpjax):
+    def run(name, *words):
+        outcome = dpjax(
+            "run", f"experiment=noisyhead_{name}", "out=out", "wandb.mode=disabled", *words
+        )
+        assert outcome.status == 0, outcome.err
+        return rows_of("out")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "values"),
+    [
+        ("low_dim", ["N=1000,4000", "trials=1000"], 10),
+        ("high_dim", ["N=1000", "epsilon=0.01,1"], 2),
+        ("early_stopping", ["T=1,141,481", "trials=200"], 3),
+    ],
+)
+def test_published_is_within_a_tenth_of_the_authors_values(run, name, words, values):
+    run(name, "method=published", *words)
+    results = Results(Store(Path("out")))
+    table = comparison(results, matched_reference(results))
+    assert len(table) == values
+    assert (table.low > 0.9 * table.paper).all()
+    assert (table.high < 1.1 * table.paper).all()
+
+
+def test_every_size_of_high_dim_is_finite(run):
+    rows = run("high_dim", "epsilon=1", "trials=16")
+    assert rows.excess_risk.between(0, 1e-3).all()
+    assert rows.test_risk.between(0.7, 1.4).all()
+
+
+def test_utility(run):
+    rows = run("utility", "N=16000", "epsilon=1", "trials=16")
+    risk = rows.groupby("method").test_risk.mean()
+    assert risk[["noisyhead", "moments", "dpsgd"]].max() <= 0.11
+    assert risk[["ridge", "zero"]].tolist() == pytest.approx([0.067, 1], rel=0.1)
+
+
+def test_mnist(run):
+    risk = run("mnist", "epsilon=1", "trials=8").groupby("method").test_risk.mean()
+    assert risk["ridge"] < risk[["noisyhead", "moments", "dpsgd"]].min()
+    assert risk[["noisyhead", "moments", "dpsgd"]].max() < risk["mean"]
+    assert risk[["mean", "zero"]].tolist() == pytest.approx([0.093, 0.111], rel=0.03)
+
+
+def test_poisoning(run):
+    rows = run("poisoning", "method=published,ridge", "c=2", "p=2", "trials=200")
+    change = rows.groupby("method")[["change", "change_shared_noise"]].mean()
+    assert change.change["published"] == pytest.approx(0.0048, rel=0.1)
+    assert change.change_shared_noise["published"] < 1e-6
+    assert change.change["ridge"] == pytest.approx(change.change_shared_noise["ridge"])
+    assert change.change["ridge"] > change.change["published"]
+
+
+def test_rates(run):
+    run("rates", "quick=true", "method=noisyhead")
+    slopes = pd.read_csv("out/slopes.csv").set_index("x").slope
+    assert set(slopes.index) == {"N", "L", "D", "T", "epsilon"}
+    # At this lam the risk is the noise's variance, which goes as T/N².
+    assert slopes[["N", "T"]].tolist() == pytest.approx([-2, 1], abs=0.2)

@@ -1,0 +1,28 @@
+"""What several test files share."""
+
+import numpy as np
+import pandas as pd
+
+
+def rows_of(out):
+    """A sweep's rows as a user reads them, in a fixed order."""
+    rows = pd.read_parquet(f"{out}/points")
+    return rows.sort_values(list(rows.columns[: list(rows).index("trial") + 1]), ignore_index=True)
+
+
+def assert_refused(outcome, *words):
+    """Bad input: status 2 and one line that names the cause."""
+    assert outcome.status == 2, outcome
+    assert len(outcome.err.splitlines()) == 1, outcome.err
+    for word in words:
+        assert word in outcome.err
+
+
+def visits(tasks=60, seed=0):
+    """Patients with 4 to 29 visits, each with a level and slopes of their own."""
+    rng = np.random.default_rng(seed)
+    task = np.repeat(np.arange(tasks), rng.integers(4, 30, tasks))
+    x = rng.normal(size=(len(task), 2))
+    y = 3 * rng.normal(size=tasks)[task] + np.sum(x * rng.normal(size=(tasks, 2))[task], axis=1)
+    columns = {"age": 50 + 10 * x[:, 0], "dose": x[:, 1], "pressure": 120 + 5 * y}
+    return pd.DataFrame({"patient": [f"p{i}" for i in task]} | columns).round(2)

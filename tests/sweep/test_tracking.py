@@ -1,0 +1,78 @@
+import json
+import socket
+import struct
+from pathlib import Path
+
+import pytest
+import wandb
+from support import rows_of
+from wandb.proto.wandb_internal_pb2 import Record
+
+BLOCK = 32768
+
+
+def records(path):
+    """A .wandb file is a seven-byte header and then a LevelDB log of protobuf records."""
+    content, at, pending = path.read_bytes(), 7, b""
+    while at + 7 <= len(content):
+        if BLOCK - at % BLOCK < 7:
+            at += BLOCK - at % BLOCK
+            continue
+        _, size, kind = struct.unpack_from("<IHB", content, at)
+        pending, at = pending + content[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):  # whole, or last
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def test_each_sweep_is_one_offline_run_that_connects_nowhere(toy, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for name in ("WANDB_BASE_URL", "HTTPS_PROXY", "HTTP_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{server.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_MODE", "online")
+        toy("N=50,100", wandb="offline")
+        toy("N=20", wandb="offline", out="second")
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+    (first,), (second,) = (
+        Path(out).glob("wandb/offline-run-*/*.wandb") for out in ("out", "second")
+    )
+    assert first.name != second.name
+    found = list(records(first))
+    config = values(next(record.run.config.update for record in found if record.HasField("run")))
+    assert (config["experiment"], config["N"]) == ("toy", [50, 100])
+    *points, media = [values(record.history.item) for record in found if record.HasField("history")]
+    means = rows_of("out").groupby("N").error.mean().to_dict()
+    assert {point["N"]: point["error"] for point in points} == pytest.approx(means)
+    assert {key.split(".")[0] for key in media} >= {
+        "figures/error_against_N",
+        "tables/points",
+        "tables/Rows",
+    }
+    assert any(record.HasField("exit") for record in found)
+
+
+def test_it_never_gets_a_users_data(toy):
+    Path("secret-file.txt").write_text("10")
+    toy("shift=secret-file.txt", "label=secret-a,secret-b", wandb="offline")
+    files = [path for path in Path("out/wandb").glob("offline-run-*/**/*") if path.is_file()]
+    sent = [path for path in files if "logs" not in path.parts]
+    assert any(path.suffix == ".wandb" for path in sent)
+    assert not [path for path in sent if b"secret" in path.read_bytes() or path.suffix == ".png"]
+
+
+def test_its_failure_loses_nothing(toy, monkeypatch):
+    def unreachable(**_):
+        raise wandb.errors.CommError("no route")
+
+    monkeypatch.setattr(wandb, "init", unreachable)
+    outcome = toy(wandb="offline")
+    assert outcome.status == 0
+    assert "W&B failed" in outcome.err
+    assert len(rows_of("out")) == 8

@@ -1,0 +1,66 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import assert_refused
+
+LOW = ("run", "experiment=noisyhead_low_dim")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ((*LOW, "epsilon=1,0"), "epsilon must be above 0"),
+        ((*LOW, "epsilon=-1"), "epsilon must be above 0"),
+        ((*LOW, "epsilon=nan"), "epsilon must be above 0"),
+        ((*LOW, "delta=1"), "delta must be between 0 and 1"),
+        ((*LOW, "epsilom=1"), "did you mean 'epsilon'"),
+        ((*LOW, "n=10"), "did you mean 'N'"),
+        ((*LOW, "N=0"), "N must be a whole number"),
+        ((*LOW, "N=10", "N=20"), "given twice"),
+        ((*LOW, "N=10,", "20"), "expected key=value"),
+        ((*LOW, "trials=0"), "trials must be"),
+        ((*LOW, "seed=-1"), "seed must be"),
+        ((*LOW, "method=publised"), "did you mean 'published'"),
+        ((*LOW, "wandb.mode=onlin"), "did you mean 'online'"),
+        ((*LOW, "hydra/launcher=jolib"), "jolib"),
+        ((*LOW, "--fast"), "--fast"),
+        ((*LOW, "N=1e12", "L=10", "method=zero"), "cannot fit in memory"),
+        ((*LOW, "N=100", "D=3000", "method=moments"), "cannot fit in memory"),
+        (("run", "experiment=noisyhead_lowdim"), "did you mean 'noisyhead_low_dim'"),
+        (("run", "experiment=noisyhead_table"), "missing data=... task=... target=..."),
+        (("run",), "missing experiment"),
+        (("report", "nowhere"), "nowhere"),
+        (("list", "--config-dir", "nowhere"), "experiment/NAME.yaml"),
+        (("release", "noisyhed"), "did you mean 'noisyhead'"),
+    ],
+)
+def test_bad_input_is_one_line_before_any_work(dpjax, words, cause):
+    assert_refused(dpjax(*words), cause)
+    assert not list(Path().iterdir())
+
+
+def test_list_shows_experiments_and_their_keys(dpjax, toy_dir):
+    listing = dpjax("list", "--config-dir", toy_dir).out
+    assert "noisyhead_low_dim" in listing
+    assert "A private mean" in listing
+    assert "0.2,0.4,0.6,0.8,1" in dpjax("list", "noisyhead_low_dim").out
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        (
+            "import dpjax.noisyhead, jax; assert not jax.config.x64_enabled",
+            "hydra wandb pandas matplotlib",
+        ),
+        ("import dpjax.cli; dpjax.cli.main(['list'])", "jax hydra pandas"),
+    ],
+)
+def test_imports_stay_light(code, absent):
+    script = f"{code}; import sys; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert not set(absent.split()) & set(loaded.stdout.split())

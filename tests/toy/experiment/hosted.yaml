@@ -1,0 +1,4 @@
+description: Trials on the host
+trials: 4
+plots:
+  - {x: N, y: total}
