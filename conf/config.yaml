@@ -2,6 +2,8 @@
 defaults:
   - experiment: ???
   - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 wandb:
   mode: offline  # or online, or disabled
@@ -14,7 +16,3 @@ hydra:
   output_subdir: null
   job:
     chdir: false
-  job_logging:
-    version: 1
-    root: null
-    disable_existing_loggers: false

@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import logging
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -34,12 +35,35 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see {self.prog} --help")
 
 
+class _Notes(logging.StreamHandler):
+    """Holds warnings until work starts, so that bad input gets one line and no more."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("dpjax: %(message)s"))
+        self.held: list[logging.LogRecord] = []
+        self.holding = True
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.held.append(record)
+        if not self.holding or record.levelno != logging.WARNING:
+            self.show()
+
+    def show(self) -> None:
+        self.holding = False
+        self.stream = sys.stderr  # the progress bar swaps it, to print above itself
+        while self.held:
+            super().emit(self.held.pop(0))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 on success, 1 if work failed, 2 on bad input and 130 on Ctrl-C."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    _log_to_stderr()
+    notes = _set_up_output()
     try:
-        return _dispatch(argv)
+        status = _dispatch(argv)
+        notes.show()
+        return status
     except InputError as error:
         return _fail(str(error), 2)
     except OSError as error:
@@ -105,14 +129,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("dpjax: %(message)s"))
-    log = logging.getLogger("dpjax")
-    log.handlers, log.propagate = [handler], False
+def _set_up_output() -> _Notes:
+    notes, log = _Notes(), logging.getLogger("dpjax")
+    log.handlers, log.propagate = [notes], False
     log.setLevel(logging.INFO)
+    # XLA logs a page of false alarms about CPU features for each program it reads from its cache.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a column's name, in an ASCII locale
+    return notes
 
 
 def _fail(message: str, status: int) -> int:

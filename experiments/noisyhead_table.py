@@ -1,7 +1,6 @@
 """A user's table: one prompt for each task, tested on held-out tasks."""
 
 import dataclasses
-import functools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,6 +56,9 @@ class Rows(NamedTuple):
     sizes: Any  # by task
 
 
+_read: dict[tuple[TableKeys, int], Tasks] = {}
+
+
 def prepare(config: Config) -> sweep.Setup:
     tasks = _tasks(config)
     total, D = len(tasks.sizes), len(tasks.columns.features)
@@ -70,8 +72,7 @@ def prepare(config: Config) -> sweep.Setup:
         raise InputError(f"D is the number of features, {D}; choose them with features=[...]")
     budget = {"epsilon": config.epsilon, "delta": config.delta}
     mechanism = table_mechanism(config.method, N=N, L=config.L, D=D, **budget, **config.options())
-    features = json.dumps(tasks.columns.features, ensure_ascii=False)
-    derived = {"N": N, "D": D, "features": features, **mechanism.settings}
+    derived = {"N": N, "D": D, "features": _features(tasks), **mechanism.settings}
     return sweep.Setup(mechanism.kernel, mechanism.guarantee, derived)
 
 
@@ -104,13 +105,17 @@ def _held_out(total: int, share: float) -> int:
 
 
 def _tasks(config: Any) -> Tasks:
+    """The table, read once for all points, whether or not they have `features` filled in."""
     keys = TableKeys(**{key: getattr(config, key) for key in _TABLE_KEYS})
-    return _read(keys, keys.data.stat().st_mtime_ns)
+    changed = keys.data.stat().st_ctime_ns
+    if (keys, changed) not in _read:
+        tasks = _read[keys, changed] = read_tasks(keys.data, **keys.table_arguments())
+        _read[dataclasses.replace(keys, features=_features(tasks)), changed] = tasks
+    return _read[keys, changed]
 
 
-@functools.lru_cache(maxsize=4)
-def _read(keys: TableKeys, modified: int) -> Tasks:
-    return read_tasks(keys.data, **keys.table_arguments())
+def _features(tasks: Tasks) -> str:
+    return json.dumps(tasks.columns.features, ensure_ascii=False)
 
 
 def _structure(key: str, text: str | None) -> Any:

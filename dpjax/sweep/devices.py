@@ -1,7 +1,9 @@
 """Setting JAX up for sweeps. Only the command line does this, never an import."""
 
 import contextlib
+import hashlib
 import os
+import platform
 import re
 import warnings
 from pathlib import Path
@@ -27,7 +29,16 @@ def configure(cpu_devices: int | None = None) -> None:
             jax.config.update("jax_num_cpu_devices", cpu_devices or cores)
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "dpjax" / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(home / "dpjax" / _processor()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # A cut-off or unwritable entry costs one compilation and nothing else.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def _processor() -> str:
+    """Machines that share a home folder must not run code compiled for another's instructions."""
+    info = Path("/proc/cpuinfo")
+    features = re.search(r"^(flags|Features).*", info.read_text() if info.exists() else "", re.M)
+    return hashlib.sha256((features[0] if features else platform.machine()).encode()).hexdigest()[
+        :12
+    ]

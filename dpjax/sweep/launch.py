@@ -53,7 +53,6 @@ def launch(
     watcher = threading.Thread(target=_watch, args=(work, advance, finished), daemon=True)
     with composed(request.hydra_overrides) as config:
         config.hydra.sweep.dir = str(request.out / "launcher").replace("${", r"\${")
-        config.hydra.hydra_logging = config.hydra.job_logging
         context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=context, task_function=functools.partial(_run_task, work), config=config

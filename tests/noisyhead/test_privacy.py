@@ -61,8 +61,8 @@ def test_no_neighbour_passes_the_sensitivity(gamma, first, second):
 
 
 def test_corners_come_close_to_the_sensitivity():
-    gamma, corner = np.diag([R, 0]), np.array([9.0, 0, 9, 0, -9])
-    opposite = shares_of_sensitivity(gamma, corner, np.array([9.0, 0, 9, 0, 9]))
+    gamma, corner = np.diag([R, 0]), np.array([9.0, 0, 9, 0, -1e9])
+    opposite = shares_of_sensitivity(gamma, corner, np.array([9.0, 0, 9, 0, 1e9]))
     orthogonal = shares_of_sensitivity(gamma, corner, np.array([0, 9.0, 0, 9, 9]))
     # 2G(C + RG) is a bound and no more: the two gradients cannot be opposite at full size.
     assert opposite[0] == pytest.approx(C / (C + R * G), rel=1e-4)

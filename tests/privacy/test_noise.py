@@ -28,7 +28,7 @@ def test_tail_goes_past_the_stock_normals_limit(monkeypatch):
     """Every draw lands in the tail nine times in ten, which no bounded sampler could show."""
 
     def mostly_zero(key, shape, dtype):
-        return jnp.where(jax.random.uniform(key, shape) < 0.9, 0, 2**31).astype(dtype)
+        return jnp.where(jax.random.uniform(key, shape) < 0.9, 0, 1).astype(dtype) << 31
 
     monkeypatch.setattr(jax.random, "bits", mostly_zero)
     assert noise.standard_normal(seeded_key(0), (997,), jnp.float32).max() > 20
