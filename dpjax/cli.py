@@ -5,10 +5,12 @@ import importlib.metadata
 import logging
 import os
 import shlex
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from dpjax.errors import InputError
 
@@ -60,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 on success, 1 if work failed, 2 on bad input and 130 on Ctrl-C."""
     argv = list(sys.argv[1:] if argv is None else argv)
     notes = _set_up_output()
+    sys.unraisablehook = _interrupt_again
     try:
         status = _dispatch(argv)
         notes.show()
@@ -138,6 +141,14 @@ def _set_up_output() -> _Notes:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a column's name, in an ASCII locale
     return notes
+
+
+def _interrupt_again(unraisable: Any) -> None:
+    """Python drops a Ctrl-C that lands in a garbage collector's callback, and JAX has one."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
+    else:
+        sys.__unraisablehook__(unraisable)
 
 
 def _fail(message: str, status: int) -> int:

@@ -63,7 +63,8 @@ def _read(kind: type, arguments: Sequence[str]) -> Any:
             raise unknown("key", key, kinds)
         value, *more = [text] if key == "out" else settings.parse_values(key, text, kinds[key][0])
         if more:
-            raise InputError(f"a release is one draw, so {key} takes one value, got {text}")
+            hint = f"; for a list, write [{text}]" if kinds[key][0] is str else ""
+            raise InputError(f"a release is one draw, so {key} takes one value, got {text}{hint}")
         values[key] = value
     config = settings.build(kind, values)
     if check_budget(config.epsilon, config.delta)[0] == math.inf:

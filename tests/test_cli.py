@@ -1,9 +1,12 @@
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from support import assert_refused
+
+from dpjax import cli
 
 LOW = ("run", "experiment=noisyhead_low_dim")
 
@@ -64,3 +67,18 @@ def test_imports_stay_light(code, absent):
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert not set(absent.split()) & set(loaded.stdout.split())
+
+
+def test_ctrl_c_in_a_place_that_drops_exceptions_still_stops(dpjax, monkeypatch):
+    class Dropped:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def work(_):
+        Dropped()
+        for _ in range(500):
+            time.sleep(0.01)
+        return 0
+
+    monkeypatch.setattr(cli, "_dispatch", work)
+    assert dpjax("list").status == 130

@@ -33,8 +33,12 @@ def read_delimited(source: str, content: bytes, expected: Sequence[str]) -> Tabl
     while names and not names[-1]:
         names.pop()
     width = len(names)
+    # The fewest delimiters in a row that could be used.
+    needed = max([2, *(i for i, name in enumerate(names) if fold(name) in map(fold, expected))])
     numbers, rows = [], []
     for line, cells in records:
+        if lines[line - 1].count('"') and any(_hides_rows(c, delimiter, needed) for c in cells):
+            raise InputError(f"{source}, line {line}: a quote seems to enclose the rows below it")
         if cells == header or _is_decoration(cells):
             continue
         if len(cells) != width:
@@ -56,12 +60,20 @@ def decode(source: str, content: bytes) -> str:
     if not encodings and content[:400].count(0) > len(content[:400]) / 4:
         little = content[1:400:2].count(0) > content[:400:2].count(0)
         encodings = ["utf-16-le" if little else "utf-16-be"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        try:
-            return content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{source} is not text in a known encoding; save it as UTF-8")
+    try:
+        if encodings and encodings != ["utf-8-sig"]:
+            return content.decode(encodings[0])
+        return "".join(map(_decode_line, content.removeprefix(codecs.BOM_UTF8).splitlines(True)))
+    except UnicodeDecodeError:
+        raise InputError(f"{source} is not text in a known encoding; save it as UTF-8") from None
+
+
+def _decode_line(line: bytes) -> str:
+    """Line by line, so that one row's bytes cannot change how the header or another row reads."""
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("cp1252")
 
 
 def _find_header(lines: Sequence[str], expected: Sequence[str]) -> tuple[str, int]:
@@ -106,3 +118,7 @@ def _is_decoration(cells: Sequence[str]) -> bool:
     if not "".join(cells).strip(" \t\u00a0\x1a-=_"):
         return True
     return cells[0].startswith("#") and not "".join(cells[1:]).strip()
+
+
+def _hides_rows(cell: str, delimiter: str, needed: int) -> bool:
+    return any(line.count(delimiter) >= needed for line in cell.splitlines()[1:])

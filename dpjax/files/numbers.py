@@ -1,4 +1,7 @@
-"""Cells to numbers, with the decimal mark taken from evidence and never guessed."""
+"""Cells to numbers. What a cell means never depends on other cells: they can only get it refused.
+
+Otherwise one person's "1,02" could turn everyone's "1.021" into 1021.
+"""
 
 import contextlib
 import re
@@ -33,7 +36,9 @@ def read_numbers(
     for name, position in zip(names, positions, strict=True):
         values = _plain(table, position, decimal)
         if values is None:
-            values = _parse(table, position, decimal or _style(table, position, positions))
+            values = _parse(
+                table, position, decimal or _style(table, position, positions), bool(decimal)
+            )
         if name != optional and np.isnan(values).any():
             problem = "is a missing value (NaN); fill it in or drop the row"
             raise table.bad_cell(int(np.isnan(values).argmax()), position, problem)
@@ -56,7 +61,8 @@ def _plain(table: Table, position: int, decimal: str | None) -> np.ndarray | Non
     if column.dtype != object:
         return column.astype(float)
     points_are_decimal = decimal == "point" or (decimal is None and table.delimiter == ",")
-    if points_are_decimal and "_" not in "".join(column):  # Python reads 1_0 as 10
+    text = "".join(column)
+    if points_are_decimal and text.isascii() and "_" not in text:  # Python reads 1_0 as 10
         with contextlib.suppress(ValueError):
             return column.astype(float)
     return None
@@ -81,7 +87,9 @@ def _style(table: Table, position: int, others: Sequence[int]) -> str | None:
     return None
 
 
-def _parse(table: Table, position: int, style: str | None) -> np.ndarray:
+def _parse(table: Table, position: int, style: str | None, stated: bool) -> np.ndarray:
+    # Semicolons are what spreadsheets write where a point groups thousands.
+    doubtful = {"point": ",", "comma": ".", None: ",." if table.delimiter == ";" else ","}[style]
     values = np.full(len(table.columns[position]), np.nan)
     for row, cell in enumerate(table.columns[position]):
         text = _clean(cell)
@@ -90,8 +98,7 @@ def _parse(table: Table, position: int, style: str | None) -> np.ndarray:
         if not _STYLES[style or "point"].fullmatch(text):
             problem = f"does not fit a decimal {style}" if _styles(text) else "is not a number"
             raise table.bad_cell(row, position, problem)
-        # Semicolons are what spreadsheets write where a point groups thousands.
-        if style is None and ("," in text or ("." in text and table.delimiter == ";")):
+        if not stated and any(mark in text for mark in doubtful) and len(_styles(text)) > 1:
             problem = "is ambiguous; say decimal=point or decimal=comma"
             raise table.bad_cell(row, position, problem)
         values[row] = float(text.translate(_TO_PLAIN[style or "point"]))

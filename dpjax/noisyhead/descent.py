@@ -11,19 +11,22 @@ from dpjax.noisyhead.head import Head
 from dpjax.noisyhead.prompts import (
     Features,
     Prompts,
+    Shape,
     clip_features,
-    gram,
+    second_moments,
     training_features,
-    weighted_sum,
 )
 from dpjax.privacy import add_gaussian_noise, clip_norm, clip_value
-from dpjax.privacy.precision import matmul, norm_margin
+from dpjax.privacy.precision import einsum, matmul, norm_margin
+from dpjax.privacy.summation import in_blocks, rounding_allowance, sum_of_products
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Descent:
-    """One descent's public values. All but the last two are arrays, so they never recompile."""
+    """One descent's public values. The numbers are traced, so they never recompile."""
+
+    shape: Shape
 
     label_bound: ArrayLike  # C
     feature_bound: ArrayLike  # G
@@ -50,15 +53,22 @@ def sensitivity(
     return 2 * min(gradient, gradient_bound or float("inf"))
 
 
-def gram_pays(D: int, T: int) -> bool:
-    """Whether ZᵀZ once (ND⁴) is cheaper than a pass over the prompts at each step (2ND²)."""
-    return max(T, 36) >= D * D
+def gram_pays(shape: Shape, T: int) -> bool:
+    """Whether ZᵀZ once is cheaper than a pass over the prompts at each step, and rounds little."""
+    return max(T, 36) >= shape.D**2 and allowance(shape, use_gram=True) < 1.01
+
+
+def allowance(shape: Shape, use_gram: bool) -> float:
+    """The factor on the sensitivity for rounding. ZᵀZ·Γ is D² more operations on the total."""
+    return rounding_allowance(shape.N, shape.D**2 + 1 if use_gram else 0)
 
 
 @jax.jit
 def descend(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> Head:
     """Γ ← Proj_R(Γ − η[(Σ(⟨Γ,Z⟩ − y)Z + noise)/N + penalty·Γ]), T times."""
-    features = training_features(prompts, plan.label_bound if plan.as_published else None)
+    features = training_features(
+        prompts, plan.shape, plan.label_bound if plan.as_published else None
+    )
     features = clip_features(features, plan.label_bound, plan.feature_bound, not plan.as_published)
     (N, D), dtype = features.query.shape, features.query.dtype
     total = gradient_sum(plan, features)
@@ -81,21 +91,24 @@ def descend(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> Head:
 def gradient_sum(plan: Descent, clipped: Features) -> Callable[[jax.Array], jax.Array]:
     """Γ ↦ Σ(⟨Γ,Z⟩ − y)Z, with each residual or each gradient clipped if the plan says so."""
     if plan.use_gram:
-        second, cross = gram(clipped), weighted_sum(clipped.target, clipped)
+        second, cross = second_moments(clipped)
         return lambda gamma: matmul(second, gamma.ravel()).reshape(gamma.shape) - cross
 
     # With the prompt index last, a step on a CPU is two to three times as fast.
-    query, context = clipped.query.T, clipped.context.T
+    query, context, target = map(
+        in_blocks, (clipped.query, clipped.context, clipped.target[:, None])
+    )
     limit = plan.residual_bound
     if plan.gradient_bound is not None:
-        norm = jnp.maximum(jnp.linalg.norm(context, axis=0), 1e-15)  # the query's is at most 1
-        own = plan.gradient_bound * norm_margin(len(query), norm.dtype) / norm
+        norm = jnp.maximum(jnp.linalg.norm(context, axis=1, keepdims=True), 1e-15)  # ‖query‖ ≤ 1
+        own = plan.gradient_bound * norm_margin(plan.shape.D, norm.dtype) / norm
         limit = own if limit is None else jnp.minimum(own, limit)
 
     def total(gamma: jax.Array) -> jax.Array:
-        residual = jnp.sum(matmul(gamma, context) * query, axis=0) - clipped.target
+        moved = einsum("bij,bjn->bin", jnp.broadcast_to(gamma, (len(query), *gamma.shape)), context)
+        residual = jnp.sum(moved * query, axis=1, keepdims=True) - target
         if limit is not None:
             residual = clip_value(residual, limit)
-        return matmul(query * residual, context.T)
+        return sum_of_products(query * residual, context)
 
     return total

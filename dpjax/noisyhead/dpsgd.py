@@ -9,8 +9,9 @@ from jax.typing import ArrayLike
 
 from dpjax.noisyhead.head import Head
 from dpjax.noisyhead.problem import Problem
-from dpjax.noisyhead.prompts import Features, Prompts, training_features
+from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
 from dpjax.privacy import Mechanism, add_gaussian_noise, calibrate
+from dpjax.privacy.summation import rounding_allowance
 
 
 def dpsgd(
@@ -30,14 +31,16 @@ def dpsgd(
     # Adam moves an entry by about this a step; the optimum's entries are below C/G or CG/λ.
     rate = step_size or 10 / T * C * G / (G**2 + lam)
     # Replacing a prompt removes one clipped gradient and adds another.
-    std, guarantee = calibrate(2 * clip, problem.epsilon, problem.delta, unit=problem.unit, steps=T)
+    bound = 2 * clip * rounding_allowance(problem.N)
+    std, guarantee = calibrate(bound, problem.epsilon, problem.delta, unit=problem.unit, steps=T)
     settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G}
     settings |= {"gradient_bound": clip, "step_size": rate}
-    return Mechanism(Partial(_train, lam, T, clip, rate, std), guarantee, settings)
+    return Mechanism(Partial(_train, problem.shape, lam, T, clip, rate, std), guarantee, settings)
 
 
 @jax.jit
 def _train(
+    shape: Shape,
     lam: ArrayLike,
     T: ArrayLike,
     clip: ArrayLike,
@@ -52,7 +55,7 @@ def _train(
 
     from dpjax.noisyhead.layer import LinearAttention, clipped_gradient_sum
 
-    features = training_features(prompts)
+    features = training_features(prompts, shape)
     (N, D), dtype = features.query.shape, features.query.dtype
     graph, params = nnx.split(LinearAttention(D, dtype))
     optimizer = optax.chain(

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from dpjax.noisyhead.prompts import Features
 from dpjax.privacy import clip_norm
 from dpjax.privacy.precision import matmul
+from dpjax.privacy.summation import pairwise_sum
 
 
 class LinearAttention(nnx.Module):
@@ -38,4 +39,4 @@ def clipped_gradient_sum(graph: Any, params: Any, features: Features, clip: Arra
         return (nnx.merge(graph, params)(prompt.query, prompt.context) - prompt.target) ** 2 / 2
 
     gradients = jax.vmap(lambda prompt: ravel_pytree(jax.grad(loss)(params, prompt))[0])(features)
-    return ravel_pytree(params)[1](clip_norm(gradients, clip).sum(0))
+    return ravel_pytree(params)[1](pairwise_sum(clip_norm(gradients, clip)))

@@ -49,7 +49,7 @@ def mechanism(
 ) -> Mechanism:
     """A method calibrated from public values: call it with a key and prompts to get a `Head`.
 
-    N, L and D choose the defaults; the guarantee holds for prompts of any shape and content.
+    The prompts must have this N and D. L only chooses defaults; the guarantee holds at any length.
     Options left out or None are derived. One that only other methods read is ignored, so one
     set of options serves a comparison.
 
@@ -78,13 +78,16 @@ def fit(
     epsilon: float,
     delta: float,
     method: str = "noisyhead",
+    L: int | None = None,
     **options: Any,
 ) -> Head:
     """Train a head on `prompts`; see `mechanism` for the options. Under jit they are static.
 
-    Use `dpjax.privacy.fresh_key()` for a head that will be published.
+    Use `dpjax.privacy.fresh_key()` for a head that will be published. Prompts with a mask
+    have no public length unless `L` gives one.
     """
-    N, L, D = shape_of(prompts)
+    N, length, D = shape_of(prompts)
+    L = length if L is None else L
     return mechanism(method, N=N, L=L, D=D, epsilon=epsilon, delta=delta, **options)(key, prompts)
 
 

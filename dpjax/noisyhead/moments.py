@@ -14,14 +14,15 @@ from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import (
     Features,
     Prompts,
+    Shape,
     clip_features,
-    gram,
+    second_moments,
     training_features,
-    weighted_sum,
 )
 from dpjax.privacy import Mechanism, add_gaussian_noise, compose, gaussian_multiplier
 from dpjax.privacy.mechanism import certify
 from dpjax.privacy.precision import matmul
+from dpjax.privacy.summation import rounding_allowance
 
 
 def moments(
@@ -35,12 +36,17 @@ def moments(
     C, G = problem.bounds(label_bound, feature_bound)
     lam = problem.penalty(lam, G)
     multiplier = gaussian_multiplier(problem.epsilon, problem.delta, steps=2)
+    # ZᵀZ's sensitivity is √2 times a term's bound and not twice, so its rounding weighs more.
+    allowance = rounding_allowance(problem.N) ** 1.5
+    bounds = [allowance * bound for bound in sensitivities(C, G)]
     stds, guarantees = zip(
-        *(certify(s, multiplier, problem.delta, unit=problem.unit) for s in sensitivities(C, G)),
+        *(certify(s, multiplier, problem.delta, unit=problem.unit) for s in bounds),
         strict=True,
     )
     settings = {"lam": lam, "label_bound": C, "feature_bound": G}
-    return Mechanism(Partial(_release, C, G, lam, stds), compose(*guarantees), settings)
+    return Mechanism(
+        Partial(_release, problem.shape, C, G, lam, stds), compose(*guarantees), settings
+    )
 
 
 def sensitivities(C: float, G: float) -> tuple[float, float]:
@@ -57,6 +63,7 @@ def refit(head: Head, lam: float) -> Head:
 
 @jax.jit
 def _release(
+    shape: Shape,
     C: ArrayLike,
     G: ArrayLike,
     lam: ArrayLike,
@@ -64,12 +71,11 @@ def _release(
     key: jax.Array,
     prompts: Prompts | Features,
 ) -> Head:
-    features = clip_features(training_features(prompts), C, G)
-    N = len(features.target)
+    exact = second_moments(clip_features(training_features(prompts, shape), C, G))
     gram_key, cross_key = jax.random.split(key)
-    second = add_gaussian_noise(gram_key, gram(features), stds[0]) / N
+    second = add_gaussian_noise(gram_key, exact[0], stds[0]) / shape.N
     second = (second + second.T) / 2
-    cross = add_gaussian_noise(cross_key, weighted_sum(features.target, features), stds[1]) / N
+    cross = add_gaussian_noise(cross_key, exact[1], stds[1]) / shape.N
     return Head(_solve(second, cross, lam), second, cross)
 
 

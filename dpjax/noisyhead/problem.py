@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from dpjax.noisyhead.prompts import Shape
 from dpjax.privacy import gaussian_multiplier
 
 
@@ -14,6 +15,10 @@ class Problem:
     epsilon: float
     delta: float
     unit: str
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.N, self.D)
 
     def bounds(self, label_bound: float | None, feature_bound: float | None) -> tuple[float, float]:
         """C and G, by default for the paper's model: three and two times the typical size.

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from dpjax.errors import InputError
 from dpjax.privacy.clipping import clip_value, polar
 from dpjax.privacy.precision import as_float, einsum, matmul
+from dpjax.privacy.summation import in_blocks, sum_of_products
 
 
 @jax.tree_util.register_dataclass
@@ -53,6 +54,15 @@ class Features:
         return jax.tree.map(lambda leaf: leaf[index], self)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """The prompts that a mechanism was calibrated for."""
+
+    N: int
+    D: int
+
+
 def featurize(prompts: Prompts | Features, label_bound: ArrayLike | None = None) -> Features:
     """Each prompt's Z, from that prompt alone. `label_bound` clips the examples' labels first."""
     N, L, _ = shape_of(prompts)
@@ -71,14 +81,16 @@ def featurize(prompts: Prompts | Features, label_bound: ArrayLike | None = None)
 
 
 def training_features(
-    prompts: Prompts | Features, label_bound: ArrayLike | None = None
+    prompts: Prompts | Features, shape: Shape, label_bound: ArrayLike | None = None
 ) -> Features:
-    """`featurize` for prompts that must have targets, in one dtype."""
+    """`featurize` for prompts that must have targets and the planned shape, in one dtype."""
     if prompts.target is None:
         raise InputError("training prompts need a target for each query")
     features = featurize(prompts, label_bound)
-    if not len(features.target):
-        raise InputError("there are no training prompts")
+    if features.query.shape != (shape.N, shape.D):
+        raise InputError(
+            f"the mechanism is for N={shape.N}, D={shape.D}; got {features.query.shape}"
+        )
     dtype = jnp.result_type(*jax.tree.leaves(features))
     return jax.tree.map(lambda leaf: leaf.astype(dtype), features)
 
@@ -91,7 +103,8 @@ def shape_of(prompts: Prompts | Features) -> tuple[int, int | None, int]:
         if jnp.ndim(prompts.x) != 3:
             raise InputError(f"x must have shape (N, L, D), got {jnp.shape(prompts.x)}")
         N, length, D = jnp.shape(prompts.x)
-        L: int | None = length
+        # With a mask the length is often the longest prompt's, which is not public.
+        L: int | None = length if prompts.mask is None else None
         shapes = {"y": (N, length), "query": (N, D), "target": (N,), "mask": (N, length)}
     else:
         if jnp.ndim(prompts.query) != 2:
@@ -127,14 +140,14 @@ def apply(gamma: jax.Array, features: Features) -> jax.Array:
     return jnp.sum(matmul(features.query, gamma) * features.context, axis=-1)
 
 
-def weighted_sum(weights: jax.Array, features: Features) -> jax.Array:
-    """Σ weight·Z, of shape (D, D)."""
-    return einsum("ni,nj->ij", features.query * weights[:, None], features.context)
+def flatten(features: Features) -> jax.Array:
+    """Z, of shape (N, D²)."""
+    products = features.query[:, :, None] * features.context[:, None, :]
+    return products.reshape(len(products), -1)
 
 
-def gram(features: Features) -> jax.Array:
-    """ZᵀZ, of shape (D², D²)."""
-    flat = (features.query[:, :, None] * features.context[:, None, :]).reshape(
-        len(features.query), -1
-    )
-    return einsum("ni,nj->ij", flat, flat)
+def second_moments(clipped: Features) -> tuple[jax.Array, jax.Array]:
+    """ZᵀZ, (D², D²), and Zᵀy, (D, D), with rounding that `rounding_allowance` covers."""
+    z = in_blocks(flatten(clipped))
+    cross = sum_of_products(z, in_blocks(clipped.target[:, None]))
+    return sum_of_products(z, z), cross.reshape(2 * clipped.query.shape[1:])

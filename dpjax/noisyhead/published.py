@@ -5,7 +5,7 @@ import math
 from jax.tree_util import Partial
 
 from dpjax.errors import InputError
-from dpjax.noisyhead.descent import Descent, descend, gram_pays, sensitivity
+from dpjax.noisyhead.descent import Descent, allowance, descend, gram_pays, sensitivity
 from dpjax.noisyhead.problem import Problem
 from dpjax.privacy.mechanism import Mechanism, certify
 
@@ -40,10 +40,19 @@ def published(
     T = T or _paper_steps(N, eta * lam)
 
     multiplier = T * math.sqrt(2 * math.log(1.25 * T / problem.delta)) / problem.epsilon
+    use_gram = gram_pays(problem.shape, T)
+    # The noise is the paper's, so the allowance for rounding comes out of the guarantee.
+    margin = allowance(problem.shape, use_gram)
     std, guarantee = certify(
-        sensitivity(C, G, R), multiplier, problem.delta, unit=problem.unit, steps=T
+        sensitivity(C, G, R) * margin,
+        multiplier / margin,
+        problem.delta,
+        unit=problem.unit,
+        steps=T,
     )
-    plan = Descent(C, G, R, eta, 2 * lam, T, std, as_published=True, use_gram=gram_pays(D, T))
+    plan = Descent(
+        problem.shape, C, G, R, eta, 2 * lam, T, std, as_published=True, use_gram=use_gram
+    )
     settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G, "radius": R}
     settings |= {"step_size": eta, "step_factor": f}
     return Mechanism(Partial(descend, plan), guarantee, settings)

@@ -1,6 +1,7 @@
 """Fitting a head on a table with one prompt for each task, and predicting with it."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from dpjax.noisyhead.methods import mechanism
 from dpjax.noisyhead.scaling import scale_rows
 from dpjax.noisyhead.tasks import read_tasks
 from dpjax.privacy import Mechanism
+
+log = logging.getLogger("dpjax")
 
 
 def fit_table(
@@ -56,9 +59,11 @@ def fit_table(
     tasks = read_tasks(table, task, target, features, bounds, decimal).first_rows(L)
     N, D = len(tasks.sizes), len(tasks.columns.features)
     private = table_mechanism(method, N=N, L=L, D=D, epsilon=epsilon, delta=delta, **options)
+    if delta * N >= 1:
+        log.warning("delta=%g with %d tasks allows a whole task to leak; lower it", delta, N)
     scaled = scale_rows(*tasks)
     query_key, noise_key = jax.random.split(key)
-    # In float64 the rounding of the sums is negligible beside one task's share of them.
+    # Float64 gives the noise a finer grid.
     with jax.enable_x64(jax.default_backend() != "tpu"):
         rows = jax.tree.map(jnp.asarray, scaled.features(L))
         head = private(noise_key, rows.take(pick_queries(query_key, jnp.asarray(tasks.sizes))))
@@ -79,6 +84,8 @@ def predict_table(head: Head, table: Source, *, decimal: str | None = None) -> n
     names = [*columns.features, columns.target]
     values = read_numbers(rows, names, decimal, optional=columns.target)
     scaled = scale_rows(columns, values, rows.groups(columns.task))
+    if alone := int(np.isnan(scaled.centre).sum()):
+        log.warning("%d rows get NaN: their task has no other row with a target", alone)
     answers = np.sum(scaled.query @ np.asarray(head.gamma) * scaled.context, axis=1)
     return scaled.centre + scaled.scale * answers
 

@@ -52,7 +52,9 @@ def read_tasks(
     columns = _describe(table, task, target, features, bounds or {})
     names = [*columns.features, columns.target]
     groups = table.groups(task)
-    values = read_numbers(table, names, decimal)
+    values = _values(table, names, decimal, chosen_for_user=features is None)
+    if groups.max() == 0:
+        raise InputError(f"{table.source} has a single {task!r}; the head learns across many")
     if np.bincount(groups).max() < 2:
         raise InputError(
             f"{table.source}: no two rows share a {task!r}, so no prompt has an example; "
@@ -64,7 +66,22 @@ def read_tasks(
     if free := [name for name, pair in zip(names, columns.bounds, strict=True) if not pair]:
         log.warning("no bounds for %s: each task is scaled by its own spread", ", ".join(free))
     order = np.argsort(groups, kind="stable")
-    return Tasks(columns, values[order], groups[order])
+    tasks = Tasks(columns, values[order], groups[order])
+    changes = np.diff(tasks.values[:, :-1], axis=0)[np.diff(tasks.task) == 0].any(0)
+    for name in np.array(columns.features)[~changes]:
+        log.warning("%r is constant within each task and adds only noise; see features=", str(name))
+    return tasks
+
+
+def _values(
+    table: Table, names: Sequence[str], decimal: str | None, chosen_for_user: bool
+) -> np.ndarray:
+    try:
+        return read_numbers(table, names, decimal)
+    except InputError as error:
+        if chosen_for_user and f"column {names[-1]!r}" not in str(error):
+            raise InputError(f"{error} (to leave a column out, list features=[...])") from None
+        raise
 
 
 def _describe(
@@ -109,5 +126,6 @@ def _pair(name: str, pair: Any) -> tuple[float, float]:
     except (TypeError, ValueError):
         low = high = math.nan
     if not -1e30 <= low < high <= 1e30:
-        raise InputError(f"the bounds of {name!r} must be [low, high] with low < high, got {pair}")
+        shown = str(pair).replace("'", "")
+        raise InputError(f"the bounds of {name!r} must be [low, high] with low < high, got {shown}")
     return low, high

@@ -4,7 +4,7 @@ import math
 
 from jax.tree_util import Partial
 
-from dpjax.noisyhead.descent import Descent, descend, gram_pays, sensitivity
+from dpjax.noisyhead.descent import Descent, allowance, descend, gram_pays, sensitivity
 from dpjax.noisyhead.problem import Problem
 from dpjax.privacy import Mechanism, calibrate
 
@@ -36,10 +36,14 @@ def noisyhead(
         # At a small λ the radius would set the noise, though real residuals are below C.
         residual_bound = C / 2
 
-    bound = sensitivity(C, G, R, residual_bound, gradient_bound)
+    use_gram = residual_bound is None and gradient_bound is None and gram_pays(problem.shape, T)
+    bound = sensitivity(C, G, R, residual_bound, gradient_bound) * allowance(
+        problem.shape, use_gram
+    )
     std, guarantee = calibrate(bound, problem.epsilon, problem.delta, unit=problem.unit, steps=T)
-    use_gram = residual_bound is None and gradient_bound is None and gram_pays(problem.D, T)
-    plan = Descent(C, G, R, eta, lam, T, std, residual_bound, gradient_bound, use_gram=use_gram)
+    plan = Descent(
+        problem.shape, C, G, R, eta, lam, T, std, residual_bound, gradient_bound, use_gram=use_gram
+    )
     settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G, "radius": R}
     clips = {"residual_bound": residual_bound, "gradient_bound": gradient_bound}
     return Mechanism(Partial(descend, plan), guarantee, settings | {"step_size": eta} | clips)

@@ -24,7 +24,7 @@ def clip_norm(x: ArrayLike, bound: ArrayLike, axis: int | tuple[int, ...] | None
     """
     x = as_float(x)
     direction, norm = polar(x, axis)
-    limit = jnp.asarray(bound, x.dtype)
+    limit = jnp.maximum(jnp.asarray(bound, x.dtype), 0)
     # A zero norm stands for a non-finite vector too, so that one takes its zero direction.
     inside = (norm > 0) & (norm <= limit * norm_margin(x.size // max(norm.size, 1), x.dtype))
     return jnp.where(inside, x, direction * jnp.where(norm > 0, limit, 0))

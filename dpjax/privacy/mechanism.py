@@ -65,4 +65,6 @@ def certify(
     std = np.nextafter(np.float32(wanted), np.float32(np.inf))
     added = float(std) / sensitivity
     epsilon = gaussian_epsilon(added, delta, steps)
+    if epsilon == math.inf:
+        return std, None
     return std, Guarantee(epsilon, float(delta), unit, mu=math.sqrt(steps) / added)

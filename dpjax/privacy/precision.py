@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from dpjax.errors import InputError
@@ -15,10 +16,13 @@ einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 def as_float(value: ArrayLike) -> jax.Array:
     """`value` as an array of float32 or wider."""
+    if isinstance(value, (np.ndarray, np.integer, int)) and np.asarray(value).dtype.kind in "iu":
+        value = np.asarray(value, float)  # JAX would wrap a 64-bit integer round to 32 bits
     array = jnp.asarray(value)
     if jnp.iscomplexobj(array):
         raise InputError("complex numbers are not supported")
-    return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
+    wide = array.dtype == jnp.float64 or jnp.issubdtype(array.dtype, jnp.integer)
+    return array.astype(float if wide else jnp.float32)  # `float` is as wide as x64 allows
 
 
 def norm_margin(size: int, dtype: DTypeLike) -> float:

@@ -31,7 +31,8 @@ def experiment_files(config_dir: Path | None) -> dict[str, Path]:
 def find(name: str, config_dir: Path | None) -> Path:
     files = experiment_files(config_dir)
     if name not in files:
-        raise unknown("experiment", name, files)
+        error = unknown("experiment", name, files)
+        raise error if config_dir else InputError(f"{error} (your own need --config-dir)")
     return files[name]
 
 

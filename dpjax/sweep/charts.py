@@ -29,7 +29,7 @@ class Line:
         """Empty for a line whose points all meet the ε that was asked."""
         certified = self.points["epsilon_certified"]
         if certified.isna().any():
-            return "not private" if certified.isna().all() else "partly not private"
+            return "not private" if certified.isna().all() else "not private at some points"
         over = "epsilon" in self.points and (certified > self.points["epsilon"] * (1 + 1e-9)).any()
         return "over the asked epsilon" if over else ""
 
@@ -51,15 +51,17 @@ def choose_plots(results: Results) -> list[Plot]:
     covered = {key for plot in plots for key in (plot.x, plot.by)}
     xs = [key for key in numeric if key not in covered]
     if not plots and not xs:
-        xs = results.axes[:1] or ["method" if "method" in results.keys else "seed"]
+        xs = results.axes[:1] or [
+            next(k for k in ("method", "N", "epsilon", "seed") if k in results.keys)
+        ]
     return plots + [Plot(x, y) for x in xs for y in metrics]
 
 
 def custom_plot(results: Results, x: str | None, y: str | None, by: str | None) -> Plot:
     """The plot that `--x`, `--y` and `--by` ask for."""
-    for key in filter(None, (x, by)):
-        if key not in results.keys:
-            raise unknown("key", key, results.keys)
+    for key, known in ((x, [*results.keys, "epsilon_certified"]), (by, list(results.keys))):
+        if key and key not in known:
+            raise unknown("key", key, known)
     if y is not None and y not in results.metrics:
         raise unknown("metric", y, results.metrics)
     usual = choose_plots(results)
@@ -140,6 +142,8 @@ def _line(results: Results, plot: Plot, where: dict[str, Any], ids: list[str]) -
 def _other_axes(results: Results, x: str) -> list[str]:
     """The swept keys besides x. A derived x, such as L, moves with the key that sets it."""
     others = [key for key in results.axes if key != x]
+    if x == "epsilon_certified":
+        return [key for key in others if key != "epsilon"]
     if x not in results.axes:
         sets_x = (k for k in others if results.points.groupby(k)[x].nunique().max() == 1)
         if results.points[x].nunique() > 1 and (source := next(sets_x, None)):
@@ -148,4 +152,4 @@ def _other_axes(results: Results, x: str) -> list[str]:
 
 
 def _is_numeric(results: Results, key: str) -> bool:
-    return results.keys[key] in ("int", "float") and key != "seed"
+    return results.keys.get(key, "float") in ("int", "float") and key != "seed"

@@ -73,9 +73,11 @@ def _draw_panel(
     plot = chart.plot
     ticks = sorted({x for line in lines for x in line.points[plot.x]})
     handles, theirs = [], []
-    for line, style in _styled(lines, plot, colours):
+    for number, (line, style) in enumerate(_styled(lines, plot, colours)):
         points, ys = line.points, line.points[plot.y].to_numpy(float)
         xs = np.array([x if chart.numeric else ticks.index(x) for x in points[plot.x]], float)
+        if not chart.numeric:  # side by side, so that none hides another
+            xs += 0.4 * ((number + 0.5) / len(lines) - 0.5)
         if not chart.numeric or len(xs) == 1:
             style |= {"linestyle": "none", "marker": "s" if line.baseline else "o"}
         half = points[f"{plot.y}_high"].to_numpy(float) - ys
@@ -106,6 +108,12 @@ def _decorate(axes: Axes, chart: Chart, ticks: list[Any]) -> None:
         names = [
             _text(textwrap.shorten(str(tick), 24) if " " in str(tick) else str(tick)[-24:])
             for tick in ticks
+        ]
+        private = {
+            x for ln in chart.lines for x in ln.points.dropna(subset="epsilon_certified")[plot.x]
+        }
+        names = [
+            n if x in private else f"{n}\n(not private)" for n, x in zip(names, ticks, strict=True)
         ]
         axes.set_xticks(range(len(ticks)), names)
         axes.set_xlim(-0.5, len(ticks) - 0.5)

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -96,6 +97,8 @@ def write_report(store: Store, summary: Summary | None, **asked: str | None) -> 
     write_atomic(out / "report.html", _page(results, sections).encode(errors="replace"))
     if results.not_finite:
         log.warning("%d values in the trials are NaN or infinite", results.not_finite)
+    if results.manifest["inputs"]:
+        log.warning("these results are not private; to publish one, use dpjax release")
     print(tables.to_text(results))
     print(f"Report: {out / 'report.html'}")
     return made
@@ -105,7 +108,11 @@ def _run_summary(summary: Summary | None, results: Results) -> tuple[dict[str, A
     try:
         return {str(k): v for k, v in (summary(results) if summary else {}).items()}, 0
     except Exception as error:
-        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        cause = str(error)
+        if not isinstance(error, InputError):
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{Path(frame.filename).name}, line {frame.lineno}"
+            cause = f"{type(error).__name__}: {error} ({place})"
         log.error("the summary stage failed: %s", cause)
         return {"The summary stage failed": str(cause)}, 1
 
@@ -120,7 +127,14 @@ def _page(results: Results, sections: list[dict[str, Any]]) -> str:
         fixed=tables.fixed(results),
         environments=results.environments,
         not_finite=results.not_finite,
+        failures=_failures(results.store.out),
     )
+
+
+def _failures(out: Path) -> list[str]:
+    path = out / "failures.log"
+    lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
+    return [line for line in lines if line.startswith("failed: ")]
 
 
 def _caption(chart: Chart) -> str:

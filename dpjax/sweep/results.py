@@ -23,7 +23,7 @@ _DTYPES = {"int": "Int64", "float": "float64"}
 
 @dataclasses.dataclass(frozen=True)
 class Slope:
-    """A log-log slope with its 95% interval, which is NaN for a single trial."""
+    """A log-log slope with its 95% interval; NaN where the points cannot give one."""
 
     value: float
     low: float
@@ -85,7 +85,10 @@ class Results:
 
         Points share their trials' data, so the interval resamples whole trials across them.
         """
-        log_x = np.log(self.points.loc[list(points), x].to_numpy(float))
+        pairs = self.points.loc[list(points), [x, y]].to_numpy(float)
+        if not (pairs > 0).all() or len(set(pairs[:, 0])) < 2:
+            return Slope(np.nan, np.nan, np.nan)
+        log_x = np.log(pairs[:, 0])
         contrast = (log_x - log_x.mean()) / np.sum((log_x - log_x.mean()) ** 2)
         sums = np.stack([self._blocks[point][0][self.metrics.index(y)] for point in points])
         counts = np.stack([self._blocks[point][1][self.metrics.index(y)] for point in points])

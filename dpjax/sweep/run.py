@@ -14,7 +14,7 @@ from dpjax.sweep import devices
 from dpjax.sweep.batching import trial_bytes
 from dpjax.sweep.fingerprint import code_hash
 from dpjax.sweep.job import data_arguments, run_job
-from dpjax.sweep.points import Failure, Point, group_jobs, prepare_points
+from dpjax.sweep.points import Failure, Point, group_jobs, label, prepare_points
 from dpjax.sweep.progress import progress_bar
 from dpjax.sweep.request import Request, read_request
 from dpjax.sweep.rows import input_hashes
@@ -35,7 +35,7 @@ def run(arguments: Sequence[str], config_dir: Path | None, dry_run: bool, comman
     _check_memory(request, _unfinished(request, points, scan.trials))
     if dry_run:
         for point in points:
-            print(f"{scan.trials.get(point.id, 0):>7}/{request.trials}  {point.label}")
+            print(f"{scan.trials.get(point.id, 0):>7}/{request.trials}  {label(point.config)}")
         print(_status(request, points, scan.trials), f"{len(scan.stale)} stored points are stale.")
         return _list_failures(failures)
 
@@ -119,7 +119,9 @@ def _manifest(request: Request, code: str, points: Sequence[Point], command: str
 
 def _save_tracebacks(out: Path, failures: Sequence[Failure]) -> None:
     if failures:
-        text = "\n".join(f"{failure.point}\n{failure.trace}" for failure in failures)
+        text = "\n".join(
+            f"failed: {failure.point}: {failure.message}\n{failure.trace}" for failure in failures
+        )
         with contextlib.suppress(OSError):  # on a full disk, the list on stderr must still appear
             write_atomic(out / "failures.log", text.encode(errors="replace"))
     else:

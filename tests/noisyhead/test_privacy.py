@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from dpjax import noisyhead
+from dpjax import InputError, noisyhead
 from dpjax.noisyhead import Features
 from dpjax.noisyhead.descent import gradient_sum, sensitivity
 from dpjax.noisyhead.layer import LinearAttention, clipped_gradient_sum
 from dpjax.noisyhead.moments import sensitivities
-from dpjax.noisyhead.prompts import clip_features, gram, weighted_sum
+from dpjax.noisyhead.prompts import clip_features, second_moments
 from dpjax.privacy import clip_norm, gaussian_multiplier, seeded_key
 
 PRIVATE = ["noisyhead", "moments", "dpsgd", "published"]
@@ -43,8 +43,7 @@ def statistics(gamma, record):
     layer.key_query = nnx.Param(gamma.T)
     return [
         *(gradient_sum(plan, clipped)(gamma) for plan in plans),
-        gram(clipped),
-        weighted_sum(clipped.target, clipped),
+        *second_moments(clipped),
         *jax.tree.leaves(clipped_gradient_sum(*nnx.split(layer), one(record), 0.1)),
     ]
 
@@ -101,9 +100,9 @@ def test_guarantee_is_that_of_the_noise_added(noise_log, method, options, expect
     jax.block_until_ready(mechanism(seeded_key(0), one(np.ones(5))))
     jax.effects_barrier()
     mu = math.hypot(*np.array(sorted(expected)) / sorted(noise_log))
-    assert mechanism.guarantee.mu == pytest.approx(mu, rel=1e-9)
+    assert mu < mechanism.guarantee.mu < mu * (1 + 1e-5)  # by the allowance for rounding
     assert mechanism.guarantee.epsilon <= 1
-    assert 1 / mu == pytest.approx(gaussian_multiplier(mechanism.guarantee.epsilon, 1e-5), rel=1e-6)
+    assert 1 / mu == pytest.approx(gaussian_multiplier(mechanism.guarantee.epsilon, 1e-5), rel=1e-5)
 
 
 def test_steps_draw_independent_noise_of_the_stated_size():
@@ -130,7 +129,7 @@ def test_one_bad_record_does_not_show(method, part):
 @pytest.mark.parametrize("method", PRIVATE)
 def test_no_key_is_used_twice_and_products_are_exact(method):
     mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, T=3)
-    data = noisyhead.sample_prompts(seeded_key(0), 5, 4, 2)
+    data = noisyhead.sample_prompts(seeded_key(0), 1, 4, 2)
     with jax.debug_key_reuse(True):
         key = seeded_key(0)
         jax.jit(mechanism)(key, data)
@@ -140,3 +139,33 @@ def test_no_key_is_used_twice_and_products_are_exact(method):
     products = [line for line in program.splitlines() if "dot_general" in line]
     assert products
     assert all("HIGHEST, HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize("N", [10_000, 100_000])
+def test_the_noise_covers_float32_rounding(N):
+    """Past 4096 a running sum would round these targets up, and just below it down."""
+    target = np.r_[np.ones(4096), 0.5, np.resize([0.51, -0.49], N - 4097) * 2.0**-11]
+    ones, flipped = np.ones((N, 1)), np.r_[-1, target[1:]]
+    options = {"method": "moments", "N": N, "L": 1, "D": 1, "label_bound": 1, "feature_bound": 1}
+    exact = noisyhead.mechanism(**options, epsilon=math.inf, delta=1e-5)
+    a, b = (exact(seeded_key(0), Features(ones, ones, y)).cross.item() for y in (target, flipped))
+    std = noisyhead.mechanism(**options, epsilon=1, delta=1e-5).kernel.args[-1][1]
+    assert 1.99 < N * (a - b) <= std / gaussian_multiplier(1, 1e-5, steps=2)
+
+
+def test_padding_does_not_set_the_noise():
+    def fit(length):
+        mask = np.arange(length) < np.full((20, 1), 4)
+        prompts = noisyhead.Prompts(
+            np.ones((20, length, 2)), mask, np.ones((20, 2)), np.ones(20), mask
+        )
+        return noisyhead.fit(seeded_key(0), prompts, epsilon=1, delta=1e-5).gamma
+
+    np.testing.assert_allclose(fit(4), fit(100), rtol=1e-5)
+
+
+def test_a_mechanism_takes_only_the_shape_it_was_calibrated_for():
+    with pytest.raises(InputError, match="for N=1, D=2"):
+        noisyhead.mechanism(**SHAPE, epsilon=1)(
+            seeded_key(0), one(np.ones(5)).take(jnp.zeros(2, int))
+        )

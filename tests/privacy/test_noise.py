@@ -83,3 +83,10 @@ def test_seeds_keep_their_upper_bits():
     assert seeded_key(5 + 2**32) != seeded_key(5)
     with pytest.raises(InputError, match="seed"):
         seeded_key(-1)
+
+
+def test_large_integers_do_not_wrap_or_lose_their_noise():
+    assert add_gaussian_noise(seeded_key(0), np.int64(2**31), 1.0) == 2.0**31
+    with jax.enable_x64(True):
+        noisy = add_gaussian_noise(seeded_key(0), jnp.full(1000, 2**30 + 64), 1.0)
+        assert np.std(noisy) == pytest.approx(1, rel=0.1)

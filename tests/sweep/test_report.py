@@ -68,6 +68,9 @@ def test_plots_follow_what_was_swept(toy, dpjax):
         "epsilon=1",
         "epsilon=2",
     ]
+    for x in ("epsilon_certified", "method"):
+        assert dpjax("report", "out", "--x", x).status == 0
+        assert f"error_against_{x}.png" in pictures()
     assert_refused(dpjax("report", "out", "--y", "eror"), "did you mean 'error'")
 
 

@@ -127,6 +127,7 @@ def test_failures_are_all_listed_and_stop_nothing(toy):
     for cause in ("broken1 on purpose", "broken2 on purpose", "no setup"):
         assert cause in outcome.err
     assert set(rows_of("out").method) == {"gaussian"}
+    assert "broken1 on purpose" in Path("out/report.html").read_text()
     assert "toy.py" in Path("out/failures.log").read_text()
 
 
