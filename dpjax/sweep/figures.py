@@ -20,6 +20,7 @@ from dpjax.sweep.spec import Plot
 
 MOST_PANELS = 12
 _MOST_LEGEND = 14
+_MOST_TICKS = 8
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a"]
 _DASHES = ["--", ":", "-."]
 
@@ -115,7 +116,8 @@ def _decorate(axes: Axes, chart: Chart, ticks: list[Any]) -> None:
         names = [
             n if x in private else f"{n}\n(not private)" for n, x in zip(names, ticks, strict=True)
         ]
-        axes.set_xticks(range(len(ticks)), names)
+        every = math.ceil(len(ticks) / _MOST_TICKS)
+        axes.set_xticks(range(0, len(ticks), every), names[::every], fontsize=8)
         axes.set_xlim(-0.5, len(ticks) - 0.5)
     elif plot.scale in ("loglog", "semilogx"):
         axes.set_xscale("log")
