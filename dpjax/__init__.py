@@ -1,6 +1,6 @@
 """Differential privacy inside attention and memory models.
 
-Import the part you need: `dpjax.privacy`, `dpjax.noisyhead` or `dpjax.sweep`.
+Import the part you need: `dpjax.privacy`, `dpjax.noisyhead`, `dpjax.attention` or `dpjax.sweep`.
 """
 
 from dpjax.errors import InputError

@@ -24,11 +24,13 @@ Every run takes experiment, trials, seed, out, quick, wandb.mode and hydra/launc
 `dpjax list NAME` shows an experiment's own keys. Run the same command again to resume."""
 
 _RELEASE_HELP = """\
-example:
+examples:
   dpjax release noisyhead data=visits.csv task=patient target=pressure \\
       'bounds={age: [0, 100], pressure: [60, 220]}' epsilon=1 delta=1e-6 out=head.safetensors
+  dpjax release attention data=context.npz 'keys=[0, 1]' values=1 epsilon=1 delta=1e-6 out=kv.st
 
-Optional: method, features, bounds, decimal, L, lam, T and the method's other options.
+noisyhead also takes method, features, decimal, L, lam, T and the method's other options.
+attention also takes method, queries, scale, degree, group, cells, noise and adaptive.
 Each release from the same data spends its budget again."""
 
 
@@ -127,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (listing, run, report):
         sub.add_argument("--config-dir", type=Path, metavar="DIR", help="your own experiments")
     release = command("release", "make one private release from your data", _RELEASE_HELP)
-    release.add_argument("family", metavar="FAMILY", help="noisyhead")
+    release.add_argument("family", metavar="FAMILY", help="noisyhead or attention")
     release.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     return parser
 

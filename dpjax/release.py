@@ -7,28 +7,63 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dpjax import noisyhead, settings
+from dpjax import attention, noisyhead, settings
 from dpjax.errors import InputError, unknown
+from dpjax.experiments import attention_common, attention_file
 from dpjax.experiments.noisyhead_common import Options
 from dpjax.experiments.noisyhead_table import TableKeys
+from dpjax.files.arrays import read_arrays
 from dpjax.files.atomic import refuse_existing
 from dpjax.privacy import fresh_key
 from dpjax.privacy.accounting import check_budget
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _NoisyHead(TableKeys, Options):
+class _Shared:
     epsilon: float
     delta: float
     out: Path
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _NoisyHead(_Shared, TableKeys, Options):
     method: str = "noisyhead"
     L: int | None = None
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Attention(_Shared, attention_file.FileKeys, attention_common.Options):
+    method: str = "sketch"
+
+
 def release(family: str, arguments: Sequence[str]) -> str:
     """Save the release that `key=value` arguments ask for, and say what it promises."""
-    if family != "noisyhead":
-        raise unknown("family", family, ["noisyhead"])
+    families = {"noisyhead": _noisyhead, "attention": _attention}
+    if family not in families:
+        raise unknown("family", family, families)
+    return families[family](arguments)
+
+
+def _attention(arguments: Sequence[str]) -> str:
+    config = _read(_Attention, arguments)
+    if config.method == "published":
+        raise InputError("method published has no guarantee, so it cannot be released")
+    bounds, (K, V) = config.bounds(), read_arrays(config.data, attention_file.CONTEXT)
+    attention_file.note_clipping("keys", K, bounds["keys"])
+    attention_file.note_clipping("values", V, bounds["values"])
+    budget = {"epsilon": config.epsilon, "delta": config.delta}
+    made = attention.release(
+        fresh_key(), K, V, method=config.method, **budget, **bounds, **config.options()
+    )
+    attention.save(config.out, made)
+    return (
+        f"Saved {config.out}: {made.guarantee}.\n"
+        f"It answers queries in {made.spec.queries} at scale {made.spec.scale:g}. "
+        "The bounds and the arrays' shapes are treated as public."
+    )
+
+
+def _noisyhead(arguments: Sequence[str]) -> str:
     config = _read(_NoisyHead, arguments)
     if config.method in ("ridge", "zero"):
         raise InputError(f"method {config.method} has no guarantee, so it cannot be released")

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import QuotedString
 from hydra.errors import HydraException
@@ -82,6 +83,16 @@ def parse_values(key: str, text: str, kind: type) -> list[Any]:
     if not 0 < len(values) < _MOST_VALUES:
         raise InputError(f"{key}={text} lists {'too many' if values else 'no'} values")
     return [value.text if isinstance(value, QuotedString) else value for value in values]
+
+
+def structure(key: str, text: str | None) -> Any:
+    """A list or mapping written in YAML or JSON. Every scalar stays text, as names must."""
+    if text is None or not text.startswith(("[", "{")):
+        return text
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError:
+        raise InputError(f"cannot read {key}={text}; write [a, b] or {{a: [0, 1]}}") from None
 
 
 def coerce(key: str, value: Any, kind: type, optional: bool = False) -> Any:

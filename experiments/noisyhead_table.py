@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import yaml
 
-from dpjax import sweep
+from dpjax import settings, sweep
 from dpjax.errors import InputError
 from dpjax.experiments import noisyhead_common
 from dpjax.noisyhead import Features
@@ -34,7 +33,10 @@ class TableKeys:
     decimal: str | None = None
 
     def table_arguments(self) -> dict[str, Any]:
-        features, bounds = _structure("features", self.features), _structure("bounds", self.bounds)
+        features, bounds = (
+            settings.structure("features", self.features),
+            settings.structure("bounds", self.bounds),
+        )
         if isinstance(features, dict):
             raise InputError(f"features must look like [age, dose], got {self.features}")
         names = {"task": self.task, "target": self.target, "decimal": self.decimal}
@@ -116,16 +118,6 @@ def _tasks(config: Any) -> Tasks:
 
 def _features(tasks: Tasks) -> str:
     return json.dumps(tasks.columns.features, ensure_ascii=False)
-
-
-def _structure(key: str, text: str | None) -> Any:
-    """A list or mapping written in YAML or JSON. Every scalar stays text, as names must."""
-    if text is None or not text.startswith(("[", "{")):
-        return text
-    try:
-        return yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError:
-        raise InputError(f"cannot read {key}={text}; write [a, b] or {{a: [0, 1]}}") from None
 
 
 experiment = sweep.Experiment(

@@ -4,12 +4,9 @@ Run it on an idle machine: `python scripts/benchmark_noisyhead.py`. It exits wit
 missed. Every time is the median of several rounds that alternate between the two sides.
 """
 
-import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 import numpy_noisyhead
+from timing import Row, medians, seconds, show
 
 from dpjax import noisyhead
 from dpjax.noisyhead.sampling import normal_pair
@@ -27,22 +25,8 @@ from dpjax.sweep.request import read_request
 from dpjax.sweep.store import Store
 from dpjax.sweep.trials import batched, trial_keys
 
-ROUNDS = 5
 TRIALS, NUMPY_TRIALS = 128, 8
 CASES = [("noisyhead_low_dim", 4000, 1.5, 5), ("noisyhead_high_dim", 2100, 4, 15)]
-
-Row = tuple[str, str, bool]  # what, the figures, whether the target is met
-
-
-def seconds(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(work())
-    return time.perf_counter() - start
-
-
-def medians(*works: Callable[[], Any]) -> list[float]:
-    rounds = [[seconds(work) for work in works] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def against_numpy(name: str, N: int, sweep: bool, target: float) -> Row:
@@ -137,13 +121,7 @@ def rows() -> Iterator[Row]:
 def main() -> int:
     devices.configure()
     jax.config.update("jax_enable_compilation_cache", False)  # so that compiling is measured
-    kind = jax.devices()[0].device_kind
-    print(f"{kind}, {os.cpu_count()} cores, jax {jax.__version__}, numpy {np.__version__}")
-    missed = False
-    for what, figures, met in rows():
-        print(f"{'ok  ' if met else 'MISS'} {what:40} {figures}", flush=True)
-        missed |= not met
-    return int(missed)
+    return show(rows())
 
 
 if __name__ == "__main__":

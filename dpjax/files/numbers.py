@@ -12,7 +12,7 @@ import numpy as np
 from dpjax.errors import unknown
 from dpjax.files.table import MISSING, Table, fold
 
-_LARGEST = 1e30
+LARGEST = 1e30
 _WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
@@ -42,8 +42,8 @@ def read_numbers(
         if name != optional and np.isnan(values).any():
             problem = "is a missing value (NaN); fill it in or drop the row"
             raise table.bad_cell(int(np.isnan(values).argmax()), position, problem)
-        if (huge := np.abs(values) > _LARGEST).any():
-            raise table.bad_cell(int(huge.argmax()), position, f"is beyond ±{_LARGEST:g}")
+        if (huge := np.abs(values) > LARGEST).any():
+            raise table.bad_cell(int(huge.argmax()), position, f"is beyond ±{LARGEST:g}")
         columns.append(values)
     return np.stack(columns, axis=1)
 

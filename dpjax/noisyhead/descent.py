@@ -19,6 +19,7 @@ from dpjax.noisyhead.prompts import (
 from dpjax.privacy import add_gaussian_noise, clip_norm, clip_value
 from dpjax.privacy.precision import einsum, matmul, norm_margin
 from dpjax.privacy.summation import in_blocks, rounding_allowance, sum_of_products
+from dpjax.pytrees import static_field
 
 
 @jax.tree_util.register_dataclass
@@ -37,8 +38,8 @@ class Descent:
     noise_std: ArrayLike  # on the sum of the gradients
     residual_bound: ArrayLike | None = None
     gradient_bound: ArrayLike | None = None
-    as_published: bool = dataclasses.field(default=False, metadata={"static": True})
-    use_gram: bool = dataclasses.field(default=False, metadata={"static": True})
+    as_published: bool = static_field(False)
+    use_gram: bool = static_field(False)
 
 
 def sensitivity(

@@ -11,6 +11,7 @@ from dpjax.noisyhead.prompts import Features, Prompts, apply, featurize
 from dpjax.noisyhead.scaling import Columns
 from dpjax.privacy import Guarantee
 from dpjax.privacy.storage import read_release, write_release
+from dpjax.pytrees import static_field
 
 _FAMILY = "noisyhead"
 
@@ -31,8 +32,8 @@ class Head:
     gamma: jax.Array
     gram: jax.Array | None = None
     cross: jax.Array | None = None
-    guarantee: Guarantee | None = dataclasses.field(default=None, metadata={"static": True})
-    columns: Columns | None = dataclasses.field(default=None, metadata={"static": True})
+    guarantee: Guarantee | None = static_field(None)
+    columns: Columns | None = static_field(None)
 
 
 def predict(head: Head, prompts: Prompts | Features) -> jax.Array:

@@ -10,6 +10,7 @@ from dpjax.errors import InputError
 from dpjax.privacy.clipping import clip_value, polar
 from dpjax.privacy.precision import as_float, einsum, matmul
 from dpjax.privacy.summation import in_blocks, sum_of_products
+from dpjax.pytrees import static_field
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +48,7 @@ class Features:
     query: jax.Array
     context: jax.Array
     target: jax.Array
-    L: int | None = dataclasses.field(default=None, metadata={"static": True})
+    L: int | None = static_field(None)
 
     def take(self, index: jax.Array | slice) -> "Features":
         """The prompts at `index`."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpjax.errors import InputError, count
+from dpjax.pytrees import is_compiling
 
 
 def fresh_key() -> jax.Array:
@@ -14,7 +15,7 @@ def fresh_key() -> jax.Array:
 
     Call it outside jit and pass the key in: inside, it would be compiled in and used again.
     """
-    if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):
+    if is_compiling():
         raise InputError("fresh_key() under jit would repeat its key; pass the key in instead")
     words = jnp.asarray(np.frombuffer(secrets.token_bytes(8), np.uint32))
     return jax.random.wrap_key_data(words, impl="threefry2x32")

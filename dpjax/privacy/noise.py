@@ -28,6 +28,17 @@ def add_laplace_noise(key: jax.Array, value: Any, scale: ArrayLike) -> Any:
     return _add(standard_laplace, key, value, scale)
 
 
+def add_truncated_laplace_noise(
+    key: jax.Array, value: Any, scale: ArrayLike, cut: ArrayLike
+) -> Any:
+    """Laplace noise within ±cut·scale. An exponential modulo `cut` is one truncated there."""
+
+    def sample(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        return jnp.fmod(standard_laplace(key, shape, dtype), jnp.asarray(cut, dtype))
+
+    return _add(sample, key, value, scale)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def exponential(
     key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS

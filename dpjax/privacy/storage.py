@@ -34,7 +34,7 @@ def write_release(
         "guarantee": dataclasses.asdict(guarantee),
         "public": public,
     }
-    tensors = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     write_new(Path(path), safetensors.numpy.save(tensors, {"dpjax": json.dumps(header)}))
 
 

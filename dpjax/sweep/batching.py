@@ -1,18 +1,16 @@
 """How many trials run at once, from the memory that one needs."""
 
-import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from dpjax.errors import InputError
+from dpjax.memory_limit import memory_limit
 from dpjax.sweep.experiment import Experiment
 from dpjax.sweep.points import Point
 from dpjax.sweep.trials import freeze, stages
@@ -59,18 +57,6 @@ def trial_bytes(experiment: Experiment, job: Sequence[Point], data_args: Any) ->
         _check_fit(point, own)
         need = max(need, own)
     return max(need, 1)
-
-
-@functools.cache
-def memory_limit() -> int:
-    """The bytes that a device has: an accelerator's own, or the least of the host's limits."""
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return int(limit)
-    limits = [psutil.virtual_memory().total]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return int(min(limits))
 
 
 def _check_fit(point: Point, need: int) -> None:

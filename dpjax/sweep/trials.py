@@ -10,17 +10,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dpjax.privacy.keys import seed_words
+from dpjax.pytrees import Static
 from dpjax.sweep.experiment import Experiment
 
 _TRIALS, _SHARED = PartitionSpec("trials"), PartitionSpec()
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Static:
-    """A hashable value that passes through jit as it is."""
-
-    value: Any
+class _Frozen(Static):
+    """A kind of its own, so that thawing leaves a mechanism's static values wrapped."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +41,12 @@ class DataConfig:
 def freeze(args: Any) -> Any:
     """`args` with every leaf that is not a number or an array made static."""
     dynamic = (jax.Array, np.ndarray, np.number, np.bool_, int, float)
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, dynamic) else Static(leaf), args)
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, dynamic) else _Frozen(leaf), args)
 
 
 def thaw(args: Any) -> Any:
     def is_static(node: Any) -> bool:
-        return isinstance(node, Static)
+        return isinstance(node, _Frozen)
 
     return jax.tree.map(
         lambda leaf: leaf.value if is_static(leaf) else leaf, args, is_leaf=is_static

@@ -19,7 +19,9 @@ def points_of(name, *words):
     return request.experiment, points
 
 
-@pytest.mark.parametrize("name", sorted(set(experiment_files(None)) - {"noisyhead_table"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(experiment_files(None)) - {"noisyhead_table", "attention_file"})
+)
 def test_every_grid_prepares_and_quick_is_smaller(name):
     assert len(points_of(name)[1]) > len(points_of(name, "quick=true")[1]) > 0
 

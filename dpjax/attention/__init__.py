@@ -1,0 +1,30 @@
+"""Private cross-attention (arXiv 2407.14717): K and V are private, and queries are public.
+
+The privacy unit is one row of K and V together. The Flax layer is in `dpjax.attention.layer`.
+"""
+
+from dpjax.attention.causal import append, open_stream
+from dpjax.attention.distance import distance_mechanism, distance_query
+from dpjax.attention.domains import Ball, Box
+from dpjax.attention.methods import METHODS, attend, mechanism, release
+from dpjax.attention.per_query import Session
+from dpjax.attention.ranges import range_mechanism, range_query
+from dpjax.attention.storage import load, save
+
+__all__ = [
+    "METHODS",
+    "Ball",
+    "Box",
+    "Session",
+    "append",
+    "attend",
+    "distance_mechanism",
+    "distance_query",
+    "load",
+    "mechanism",
+    "open_stream",
+    "range_mechanism",
+    "range_query",
+    "release",
+    "save",
+]

@@ -1,0 +1,138 @@
+"""Private weighted distances Σ w_i‖y − x_i‖_p^p, from trees of weighted moments."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from dpjax.attention import tree
+from dpjax.attention.blocks import check_size, fold_rows, grid_step, noisy_from_grid, to_grid
+from dpjax.attention.budgeting import Noise, spread
+from dpjax.attention.domains import Box, as_domain
+from dpjax.attention.spec import checked_budget
+from dpjax.errors import InputError, count, positive
+from dpjax.privacy import Guarantee, Mechanism, clip_value
+from dpjax.privacy.precision import as_float
+from dpjax.pytrees import Static, static_field
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Distances:
+    """Noisy trees of Σ w·x^m for m = 0..p, as (nodes, D, p + 1, 1), with x and w within ±1."""
+
+    nodes: jax.Array
+    cells: int = static_field()
+    points: Box = static_field()
+    weight_bound: float = static_field()
+    guarantee: Guarantee | None = static_field(None)
+
+
+def distance_mechanism(
+    *,
+    p: int,
+    D: int,
+    cells: int,
+    points: Box | tuple[float, float],
+    weight_bound: float,
+    epsilon: float,
+    delta: float,
+    noise: str = "laplace",
+    group: int = 1,
+) -> Mechanism:
+    """Call it with a key and `(x, w)`, of shapes (N, D) and (N,); both are clipped.
+
+    Each coordinate of the box `points` is cut into `cells`; the paper takes N. For p=2 cells add
+    only noise. For p=1, a point within half a cell of y may be off by a cell's width.
+    """
+    box = as_domain("points", points)
+    if p not in (1, 2) or not isinstance(box, Box):
+        raise InputError(f"distances need p of 1 or 2 and a box of points, got p={p} and {box}")
+    D, cells, bound = count("D", D), count("cells", cells), positive("weight_bound", weight_bound)
+    levels = tree.level_sizes(cells)
+    check_size("the trees", sum(levels) * D * (p + 1), "use fewer cells")
+    importance = moment_importance(np.ones(D), np.ones(D), int(p))
+    plan, guarantee = spread(noise, checked_budget(epsilon, delta, group), importance, len(levels))
+    return Mechanism(Partial(_build, Static((cells, box, bound)), plan), guarantee)
+
+
+@jax.jit
+def distance_query(release: Distances, y: ArrayLike) -> jax.Array:
+    """Σ w_i‖y − x_i‖_p^p for each y, (..., D). A y outside the box is answered as it is."""
+    _, D, moments, _ = release.nodes.shape
+    if jnp.shape(y)[-1:] != (D,):
+        raise InputError(f"y must have {D} columns, got shape {jnp.shape(y)}")
+    box = release.points
+    unit = (as_float(y) - box.centre) / box.half
+    sums = jax.vmap(lambda y: distance_sums(release.nodes, release.cells, y))(unit.reshape(-1, D))
+    return (
+        sums.sum((1, 2)).reshape(unit.shape[:-1]) * release.weight_bound * box.half ** (moments - 1)
+    )
+
+
+def moment_importance(x_bound: np.ndarray, y_bound: np.ndarray, p: int) -> np.ndarray:
+    """The largest factor that each moment gets in (y − x)^p, as (D, p + 1, 1)."""
+    terms = [math.comb(p, m) * y_bound ** (p - m) * x_bound**m for m in range(p + 1)]
+    return np.stack(terms, axis=1)[..., None]
+
+
+def moment_trees(
+    prepare: Callable[[Any], tuple[jax.Array, jax.Array]],
+    rows: Any,
+    cells: int,
+    shape: tuple[int, ...],
+) -> tuple[jax.Array, float]:
+    """Exact trees in whole steps, (nodes, *shape), and the step.
+
+    `prepare` makes a block of `rows` into points (n, D) and weights (n, columns), within ±1.
+    """
+    D, moments, _ = shape
+    step = grid_step(len(jax.tree.leaves(rows)[0]))
+
+    def add(leaves: jax.Array, block: Any, is_new: jax.Array) -> jax.Array:
+        x, w = prepare(block)
+        cell = jnp.clip(((x + 1) / 2 * cells).astype(int), 0, cells - 1)
+        powers = jnp.stack([x**m for m in range(moments)], axis=-1)
+        terms = to_grid(powers[..., None] * (w * is_new[:, None])[:, None, None], step)
+        return leaves.at[cell, jnp.arange(D)].add(terms)
+
+    leaves = fold_rows(add, jnp.zeros((cells, *shape), jnp.int32), rows, 2**19 // math.prod(shape))
+    return tree.build_tree(leaves), step
+
+
+def distance_sums(nodes: jax.Array, cells: int, y: jax.Array) -> jax.Array:
+    """Σ w|y − x|^p for each coordinate and column, from the sums on either side of y."""
+    p = nodes.shape[2] - 1
+
+    def coordinate(nodes: jax.Array, y: jax.Array) -> jax.Array:
+        split = jnp.round(jnp.clip((y + 1) / 2, 0, 1) * cells).astype(int)
+        left = tree.range_sum(nodes, cells, 0 * split, split)
+        right = tree.range_sum(nodes, cells, split, 0 * split + cells)
+        both = left + (-1) ** p * right
+        return jnp.stack(
+            [math.comb(p, m) * y ** (p - m) * (-1) ** m * both[m] for m in range(p + 1)]
+        ).sum(0)
+
+    return jax.vmap(coordinate, (1, 0))(nodes, y)
+
+
+@jax.jit
+def _build(layout: Static, noise: Noise, key: jax.Array, data: Any) -> Distances:
+    (cells, box, bound), (x, w) = layout.value, map(as_float, data)
+    D = len(noise.scale)
+    if w.ndim != 1 or x.shape != (len(w), D) or not len(w):
+        raise InputError(f"x and w must have shapes (N, {D}) and (N,), got {x.shape} and {w.shape}")
+
+    def prepare(block: Any) -> tuple[jax.Array, jax.Array]:
+        return box.to_unit(block[0]), clip_value(block[1] / bound, 1.0)[:, None]
+
+    nodes, step = moment_trees(prepare, (x, w), cells, noise.scale.shape)
+    return Distances(
+        noisy_from_grid(nodes, step, lambda low: noise.add(key, low)), cells, box, bound
+    )

@@ -1,0 +1,88 @@
+"""A Flax NNX layer that attends to a private release of its context."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from dpjax.attention import methods
+from dpjax.attention.sketch import Sketch
+from dpjax.errors import InputError
+
+__all__ = ["PrivateCrossAttention"]
+
+
+class PrivateCrossAttention(nnx.Module):
+    """`nnx.MultiHeadAttention`'s parameters and shapes, with the context replaced by a release.
+
+    The guarantee takes the weights as public. Training reaches the query and output projections
+    and the layer's input; no gradient passes through the release.
+
+    Args:
+        num_heads: The heads share one budget.
+        in_features: The width of the queries' input, and of the output.
+        qkv_features: The width of all heads together; by default `in_features`.
+        in_kv_features: The width of the context; by default `in_features`.
+        key_norm: Each head's keys are clipped to this norm.
+        value_norm: Each head's values are clipped to this norm.
+        query_norm: Each head's queries should stay within this norm; see `outside`.
+        degree: Of the polynomial; by default the least within 1%.
+        outside: What happens to a longer query, as in `attend`.
+        rngs: For the initial weights only.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        qkv_features: int | None = None,
+        in_kv_features: int | None = None,
+        *,
+        key_norm: float,
+        value_norm: float,
+        query_norm: float,
+        degree: int | None = None,
+        outside: str = "error",
+        rngs: nnx.Rngs,
+    ) -> None:
+        depth, rest = divmod(qkv_features or in_features, num_heads)
+        if rest:
+            raise InputError(
+                f"{num_heads} heads do not divide {qkv_features or in_features} features"
+            )
+        heads, context = (num_heads, depth), in_kv_features or in_features
+        self.query = nnx.LinearGeneral(in_features, heads, rngs=rngs)
+        self.key = nnx.LinearGeneral(context, heads, rngs=rngs)
+        self.value = nnx.LinearGeneral(context, heads, rngs=rngs)
+        self.out = nnx.LinearGeneral(heads, in_features, axis=(-2, -1), rngs=rngs)
+        self.norms, self.degree, self.outside = (key_norm, value_norm, query_norm), degree, outside
+        self.scale = 1 / math.sqrt(depth)
+
+    def release(
+        self,
+        key: jax.Array,
+        context: jax.Array,
+        *,
+        epsilon: float,
+        delta: float,
+        mask: ArrayLike | None = None,
+        group: int = 1,
+    ) -> Sketch:
+        """Release a context, (batch..., length, features), protecting `group` of its positions.
+
+        `mask` is True for real positions: (batch..., length), or Flax's (batch..., 1, 1, length).
+        """
+        rows = context.shape[:-1]
+        if mask is not None and jnp.shape(mask) == (*rows[:-1], 1, 1, rows[-1]):
+            mask = jnp.reshape(mask, rows)
+        options: dict[str, Any] = dict(zip(("keys", "values", "queries"), self.norms, strict=True))
+        options |= {"scale": self.scale, "degree": self.degree, "group": group, "mask": mask}
+        K, V = self.key(context), self.value(context)
+        return methods.release(key, K, V, epsilon=epsilon, delta=delta, **options)  # type: ignore[return-value]
+
+    def __call__(self, inputs_q: jax.Array, release: Sketch) -> jax.Array:
+        """(batch..., length, features) to the same shape."""
+        return self.out(methods.attend(release, self.query(inputs_q), outside=self.outside))

@@ -1,0 +1,93 @@
+"""The method `per_query`: noise on each query's own numerator and normaliser, for any head size."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from dpjax.attention.blocks import add_exactly, fold_rows
+from dpjax.attention.domains import Box, from_unit
+from dpjax.attention.sketch import BLOCK, ROUNDING
+from dpjax.attention.spec import Budget, Spec, check_context, check_queries
+from dpjax.errors import InputError
+from dpjax.privacy import Mechanism, add_gaussian_noise, calibrate
+from dpjax.privacy.precision import as_float, einsum
+from dpjax.privacy.summation import in_blocks, sum_of_products
+from dpjax.pytrees import Static, is_compiling, is_known
+
+
+def per_query(spec: Spec, budget: Budget, *, max_queries: int, logits: Box) -> Mechanism:
+    """Call it with a key and `(Q, K, V)`, for the answers. A weight is exp(logit − logits.high)."""
+    bound = spec.row_sensitivity(1, 0) * ROUNDING * budget.group
+    std, guarantee = calibrate(bound, *budget[:2], unit=budget.unit, steps=max_queries)
+    kernel = Partial(_answer, spec, Static((max_queries, logits)), std)
+    return Mechanism(kernel, guarantee, {"max_queries": max_queries, "noise_std": float(std)})
+
+
+class Session:
+    """Answers queries as they come, with a `per_query` mechanism, until its budget is used.
+
+    It holds the private rows and the key, so it stays with their owner.
+    """
+
+    def __init__(self, key: jax.Array, mechanism: Mechanism, K: ArrayLike, V: ArrayLike) -> None:
+        if getattr(mechanism.kernel, "func", None) is not _answer:
+            raise InputError("a session needs a mechanism of the method per_query")
+        self.guarantee = mechanism.guarantee
+        self._key, self._mechanism, self._rows = key, mechanism, (K, V)
+        self._left: int = mechanism.settings["max_queries"]
+
+    @property
+    def queries_left(self) -> int:
+        return self._left
+
+    def attend(self, Q: ArrayLike) -> jax.Array:
+        """The answers to Q, (M, D). Later queries may depend on them."""
+        if is_compiling() or not is_known(Q):
+            raise InputError("a session counts its queries, which it cannot do under jit or vmap")
+        asked = jnp.shape(Q)[0] if jnp.ndim(Q) == 2 else 0  # the mechanism refuses other shapes
+        if asked > self._left:
+            raise InputError(f"{asked} queries were asked, and the budget covers {self._left} more")
+        self._key, key = jax.random.split(self._key)
+        answers: jax.Array = self._mechanism(key, (Q, *self._rows))
+        self._left -= asked
+        return answers
+
+
+def totals(
+    spec: Spec, logits: Box, Q: jax.Array, K: jax.Array, V: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Σ weight·[v, 1] for each query, as two floats."""
+
+    def step(total: Any, block: Any, is_new: jax.Array) -> Any:
+        scores = spec.scale * einsum("qd,bdn->bqn", Q, in_blocks(as_float(block[0])))
+        # Never the data's own maximum, which one row could move for all the others.
+        weights = jnp.minimum(jnp.exp((logits.to_unit(scores) - 1) * logits.half), 1)
+        values = jnp.pad(
+            spec.values.to_unit(as_float(block[1])), ((0, 0), (0, 1)), constant_values=1
+        )
+        return add_exactly(total, sum_of_products(weights, in_blocks(values * is_new[:, None])))
+
+    zero = jnp.zeros((len(Q), spec.Dv + 1), jnp.result_type(Q, as_float(K[:1]), as_float(V[:1])))
+    return fold_rows(step, (zero, zero), (K, V), min(BLOCK, 2**24 // max(len(Q), 1)))
+
+
+@jax.jit
+def _answer(spec: Spec, layout: Static, std: ArrayLike, key: jax.Array, data: Any) -> jax.Array:
+    (max_queries, logits), (Q, K, V) = layout.value, data
+    check_context(spec, K, V)
+    Q = check_queries(spec, Q)
+    if Q.ndim != 2:
+        raise InputError(f"Q must have shape (queries, {spec.D}), got {Q.shape}")
+    if len(Q) > max_queries:
+        raise InputError(
+            f"{len(Q)} queries were asked, and the budget covers max_queries={max_queries}"
+        )
+    # A gradient, even with respect to Q, would read the rows without noise.
+    high, low = totals(spec, logits, *jax.lax.stop_gradient((Q, K, V)))
+    sums = high + add_gaussian_noise(key, low, std)
+    least = jnp.maximum(len(K) * jnp.exp(-2 * logits.half), 1e-9)
+    answers = from_unit(spec.values, sums[:, :-1] / jnp.maximum(sums[:, -1:], least))
+    return jnp.where(jnp.isfinite(Q).all(-1, keepdims=True), answers, jnp.nan)

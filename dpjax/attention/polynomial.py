@@ -1,0 +1,114 @@
+"""Taylor features P, with ⟨P(a), P(b)⟩ = Σ_{j ≤ degree} ⟨a, b⟩^j / j!, and their error."""
+
+import functools
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dpjax.attention.spec import Spec
+from dpjax.errors import InputError
+
+MOST_FEATURES = 100_000
+MOST_REACH = 20.0  # e^{2·reach} must leave float32 some digits
+_MOST_DEGREE = 80
+
+
+def taylor(t: float, degree: int) -> float:
+    return math.fsum(t**j / math.factorial(j) for j in range(degree + 1))
+
+
+def relative_error(reach: float, degree: int) -> float:
+    """The most that the polynomial differs from e^t, as a share of it, for |t| ≤ reach.
+
+    That share is ∫₀ᵗ u^degree e^{−u} du / degree!, which is largest in size at t = −reach.
+    """
+    terms = range(degree + 1, degree + 100)
+    tail = math.fsum(math.prod(-reach / i for i in range(1, j + 1)) for j in terms)
+    return abs(tail) * math.exp(reach)
+
+
+def error_bound(spec: Spec) -> float:
+    """The most that an un-noised answer's coordinate differs from exact attention."""
+    error = relative_error(spec.reach, spec.degree)
+    return spec.values.half * (min(2, error / (1 - error)) if error < 1 else 2)
+
+
+def choose_degree(spec: Spec, degree: int | None, tolerance: float) -> int:
+    """The given degree, or the least one within `tolerance`. Too many features are refused."""
+    advice = "tighten the bounds, lower the scale or the degree, or use the method per_query"
+    if spec.reach > MOST_REACH:
+        raise InputError(
+            f"the bounds allow logits of ±{spec.reach:.3g}, too wide for a polynomial; {advice}"
+        )
+    if degree is None:
+        fits = (s for s in range(_MOST_DEGREE) if relative_error(spec.reach, s) <= tolerance)
+        degree = next(fits, _MOST_DEGREE)
+    if degree > _MOST_DEGREE or (count := math.comb(spec.D + degree, degree)) > MOST_FEATURES:
+        size = f"{count:,} features" if degree <= _MOST_DEGREE else "too many features"
+        raise InputError(f"D={spec.D} at degree {degree} needs {size}; {advice}")
+    return degree
+
+
+def feature_count(spec: Spec) -> int:
+    return math.comb(spec.D + spec.degree, spec.degree)
+
+
+def features(x: jax.Array, degree: int) -> jax.Array:
+    """x^α/√α! for every |α| ≤ degree, along the first axis: (D, ...) to (features, ...)."""
+    blocks = [jnp.ones_like(x[:1])]
+    for parent, coordinate, factor in _recipe(len(x), degree):
+        weight = factor.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
+        blocks.append(blocks[-1][parent] * x[coordinate] * weight)
+    return jnp.concatenate(blocks)
+
+
+def feature_bounds(D: int, degree: int, coordinate: float) -> np.ndarray:
+    """Each feature's largest size, when no coordinate passes `coordinate`."""
+    blocks = [np.ones(1)]
+    for parent, _, factor in _recipe(D, degree):
+        blocks.append(blocks[-1][parent] * coordinate * factor)
+    return np.concatenate(blocks)
+
+
+def key_gain(spec: Spec) -> float:
+    """P takes gain·(unit key) and the query times scale·half/gain.
+
+    Any gain gives the same answers. The noise on one grows as ‖P(key)‖·‖P(query)‖, which is least
+    when both have the same norm.
+    """
+    product = spec.scale * spec.keys.half * spec.queries.largest_norm(spec.D, 2)
+    return math.sqrt(product / spec.keys.unit_radius(spec.D))
+
+
+def key_features(spec: Spec, keys: jax.Array) -> jax.Array:
+    """Of keys (D, rows), which are clipped first."""
+    return features(spec.keys.to_unit(keys, axis=0) * key_gain(spec), spec.degree)
+
+
+def query_features(spec: Spec, queries: jax.Array) -> jax.Array:
+    """Of queries (..., D), as (..., features)."""
+    scaled = jnp.moveaxis(queries, -1, 0) * (spec.scale * spec.keys.half / key_gain(spec))
+    return jnp.moveaxis(features(scaled, spec.degree), 0, -1)
+
+
+def sensitivity(spec: Spec) -> float:
+    """Of Σ P(k)[v, 1]ᵀ. A Taylor polynomial of e^t is positive or, at an odd degree, increasing."""
+    square = (key_gain(spec) * spec.keys.unit_radius(spec.D)) ** 2
+    return spec.row_sensitivity(taylor(square, spec.degree), min(taylor(-square, spec.degree), 0))
+
+
+@functools.cache
+def _recipe(D: int, degree: int) -> list[tuple[np.ndarray, ...]]:
+    """For each degree's monomials: the one below, the coordinate j it gains, and 1/√α_j."""
+    below: dict[tuple[int, ...], int] = {(): 0}
+    steps: list[tuple[np.ndarray, ...]] = []
+    for size in range(1, degree + 1):
+        monomials = list(itertools.combinations_with_replacement(range(D), size))
+        rows = [(below[m[:-1]], m[-1], m.count(m[-1]) ** -0.5) for m in monomials]
+        parent, coordinate, factor = zip(*rows, strict=True)
+        steps.append((np.array(parent, np.int32), np.array(coordinate, np.int32), np.array(factor)))
+        below = {monomial: i for i, monomial in enumerate(monomials)}
+    return steps

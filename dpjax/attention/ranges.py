@@ -1,0 +1,116 @@
+"""Private range sums over weighted cells: the paper's DPTree, and the matrix mechanism."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from dpjax.attention import factorisation, tree
+from dpjax.attention.blocks import check_size, grid_step, noisy_from_grid, to_grid
+from dpjax.attention.budgeting import Noise, spread
+from dpjax.attention.spec import Budget, checked_budget
+from dpjax.errors import InputError, count, positive, unknown
+from dpjax.privacy import Guarantee, Mechanism, calibrate, clip_value
+from dpjax.privacy.precision import as_float
+from dpjax.pytrees import Static, static_field
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ranges:
+    """A tree's noisy nodes, or noisy prefix sums that start with zero."""
+
+    sums: jax.Array
+    cells: int = static_field()
+    is_tree: bool = static_field()
+    guarantee: Guarantee | None = static_field(None)
+
+
+def range_mechanism(
+    method: str = "tree",
+    *,
+    cells: int,
+    weight_bound: float,
+    epsilon: float,
+    delta: float,
+    noise: str | None = None,
+    group: int = 1,
+) -> Mechanism:
+    """Call it with a key and `(cell, weight)`, two vectors with an entry for each record.
+
+    Cells are clipped to 0..cells − 1 and weights to ±weight_bound. `settings["variance"]` is that
+    of one node of a tree, or of one entry of z for the matrix mechanism.
+
+    Args:
+        method: "tree", or "matrix" for the square-root factorisation.
+        cells: The number of leaves.
+        weight_bound: Public.
+        epsilon: The budget.
+        delta: Between 0 and 1.
+        noise: For a tree, "laplace" (truncated; the default) or "gaussian".
+        group: How many records to protect at once.
+    """
+    if method not in ("tree", "matrix"):
+        raise unknown("method", method, ("tree", "matrix"))
+    cells, bound = count("cells", cells), positive("weight_bound", weight_bound)
+    budget = checked_budget(epsilon, delta, group)
+    check_size(f"a {method} of {cells:,} cells", 2 * cells, "use fewer cells")
+    if method == "tree":
+        plan, guarantee = spread(
+            noise or "laplace", budget, np.ones(()), len(tree.level_sizes(cells))
+        )
+    elif noise in (None, "gaussian"):
+        plan, guarantee = _matrix_noise(cells, budget)
+    else:
+        raise InputError(f"the matrix mechanism takes Gaussian noise only, got noise={noise}")
+    kernel = Partial(_build, Static((cells, method == "tree")), bound, plan)
+    return Mechanism(kernel, guarantee, {"variance": float(plan.variance) * bound**2})
+
+
+@jax.jit
+def range_query(release: Ranges, start: ArrayLike, stop: ArrayLike) -> jax.Array:
+    """The weight in cells start..stop − 1. The ends broadcast, and are clipped as slices are."""
+    ends = jnp.broadcast_arrays(start, stop)
+    if not all(jnp.issubdtype(end.dtype, jnp.integer) for end in ends):
+        raise InputError("a range's ends must be whole numbers")
+    start, stop = (jnp.clip(end.astype(int), 0, release.cells) for end in ends)
+    stop = jnp.maximum(start, stop)
+    if not release.is_tree:
+        return release.sums[stop] - release.sums[start]
+    one = jnp.vectorize(
+        lambda start, stop: tree.range_sum(release.sums, release.cells, start, stop)
+    )
+    return one(start, stop)
+
+
+def _matrix_noise(cells: int, budget: Budget) -> tuple[Noise, Guarantee | None]:
+    bound = 2 * budget.group * factorisation.gain(cells)
+    std, guarantee = calibrate(bound, *budget[:2], unit=budget.unit)
+    return Noise(np.asarray(std), None), guarantee
+
+
+@jax.jit
+def _build(layout: Static, bound: ArrayLike, noise: Noise, key: jax.Array, data: Any) -> Ranges:
+    (cells, is_tree), (cell, weight) = layout.value, map(jnp.asarray, data)
+    if cell.ndim != 1 or cell.shape != weight.shape or not len(cell):
+        raise InputError(
+            f"cells and weights must be vectors of one length: {cell.shape} and {weight.shape}"
+        )
+    if not jnp.issubdtype(cell.dtype, jnp.integer):
+        raise InputError(f"cells must be whole numbers, got {cell.dtype}")
+    step = grid_step(len(cell))
+    steps = to_grid(clip_value(as_float(weight) / bound, 1.0), step)
+    leaves = jnp.zeros(cells, jnp.int32).at[jnp.clip(cell.astype(int), 0, cells - 1)].add(steps)
+    if is_tree:
+        sums = noisy_from_grid(tree.build_tree(leaves), step, lambda low: noise.add(key, low))
+    else:
+        filtered = factorisation.prefix_noise(key, (cells,), noise.scale)
+        prefixes = noisy_from_grid(
+            jnp.cumsum(leaves, dtype=jnp.int32), step, lambda low: low + filtered
+        )
+        sums = jnp.pad(prefixes, (1, 0))
+    return Ranges(sums * bound, cells, is_tree)

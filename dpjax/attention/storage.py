@@ -1,0 +1,50 @@
+"""Saving and loading a release."""
+
+import os
+from typing import Any
+
+import jax.numpy as jnp
+
+from dpjax.attention.domains import Box, as_domain
+from dpjax.attention.paper import Trees
+from dpjax.attention.sketch import Sketch
+from dpjax.attention.spec import Spec
+from dpjax.errors import InputError
+from dpjax.privacy.storage import read_release, write_release
+
+_FAMILY = "attention"
+_DOMAINS = ("keys", "values", "queries")
+
+
+def save(path: str | os.PathLike[str], release: Sketch | Trees) -> None:
+    """Write a private release and its guarantee to a new safetensors file."""
+    if not isinstance(release, (Sketch, Trees)):
+        raise InputError(f"only a release of K and V can be saved, got {type(release).__name__}")
+    is_causal = isinstance(release, Sketch) and release.layout == "causal"
+    if release.rows.ndim > is_causal:
+        raise InputError("these are several draws, and the guarantee covers one; save one release")
+    spec = dict(vars(release.spec))
+    for name in _DOMAINS:
+        spec[name] = (
+            [spec[name].low, spec[name].high] if isinstance(spec[name], Box) else spec[name].radius
+        )
+    arrays = {"sums": release.sums, "rows": release.rows}
+    public: dict[str, Any] = {"spec": spec}
+    if isinstance(release, Trees):
+        arrays["nodes"], public["cells"] = release.nodes, release.cells
+    else:
+        public["layout"] = release.layout
+    write_release(path, _FAMILY, arrays, release.guarantee, public)
+
+
+def load(path: str | os.PathLike[str]) -> Sketch | Trees:
+    """The release that `save` or `dpjax release attention` wrote."""
+    arrays, guarantee, public = read_release(path, _FAMILY)
+    try:
+        saved = public.pop("spec")
+        spec = Spec(**saved | {name: as_domain(name, saved[name]) for name in _DOMAINS})
+        tensors = {name: jnp.asarray(array) for name, array in arrays.items()}
+        kind: Any = Trees if "nodes" in arrays else Sketch
+        return kind(**tensors, **public, spec=spec, guarantee=guarantee)
+    except (KeyError, TypeError):
+        raise InputError(f"{path} is damaged: it does not hold an attention release") from None
