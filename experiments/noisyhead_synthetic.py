@@ -50,7 +50,7 @@ def setup(config: Config, shared: Mapping[str, Any], paper: Mapping[str, Any]) -
     bound = config.label_bound or paper_label_bound(shape["N"], shape["L"])
     if not values.setdefault("context_bound", bound) > 0:
         raise InputError(f"context_bound must be above 0, got {config.context_bound}")
-    args = (mechanism.kernel, "clipped" if published else "train")
+    args = (mechanism.kernel, config.method)
     return sweep.Setup(args, mechanism.guarantee, values | dict(mechanism.settings))
 
 
@@ -62,8 +62,10 @@ def data(key: jax.Array, config: Any) -> Data:
 
 
 def trial(key: jax.Array, data: Data, args: tuple[Any, str]) -> dict[str, jax.Array]:
-    kernel, view = args
-    gamma = kernel(key, getattr(data, view)).gamma
+    kernel, method = args
+    train = data.clipped if method == "published" else data.train
+    # Solving ridge again would only plot its rounding as an excess risk.
+    gamma = data.reference if method == "ridge" else kernel(key, train).gamma
     return {
         "excess_risk": jnp.mean(apply(gamma - data.reference, data.test) ** 2),
         "test_risk": jnp.mean((apply(gamma, data.test) - data.test.target) ** 2),
