@@ -30,7 +30,7 @@ examples:
   dpjax release attention data=context.npz 'keys=[0, 1]' values=1 epsilon=1 delta=1e-6 out=kv.st
 
 noisyhead also takes method, features, decimal, L, lam, T and the method's other options.
-attention also takes method, queries, scale, degree, group, cells, noise and adaptive.
+attention also takes method, queries, scale, degree, group, heads, cells, noise and adaptive.
 Each release from the same data spends its budget again."""
 
 

@@ -34,6 +34,7 @@ class _NoisyHead(_Shared, TableKeys, Options):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Attention(_Shared, attention_file.FileKeys, attention_common.Options):
     method: str = "sketch"
+    heads: int | None = None
 
 
 def release(family: str, arguments: Sequence[str]) -> str:
@@ -53,7 +54,14 @@ def _attention(arguments: Sequence[str]) -> str:
     attention_file.note_clipping("values", V, bounds["values"])
     budget = {"epsilon": config.epsilon, "delta": config.delta}
     made = attention.release(
-        fresh_key(), K, V, method=config.method, **budget, **bounds, **config.options()
+        fresh_key(),
+        K,
+        V,
+        method=config.method,
+        heads=config.heads,
+        **budget,
+        **bounds,
+        **config.options(),
     )
     attention.save(config.out, made)
     return (

@@ -10,11 +10,14 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from dpjax.errors import InputError
 from dpjax.memory_limit import memory_limit
+from dpjax.privacy.noise import snap, standard_normal
 
 Carry = TypeVar("Carry")
+Split = tuple[jax.Array, jax.Array]  # a sum as a large part and a small one
 
 
 def fold_rows(
@@ -35,7 +38,7 @@ def fold_rows(
     return jax.lax.fori_loop(0, -(-N // size), body, start)
 
 
-def add_exactly(total: tuple[jax.Array, jax.Array], term: jax.Array) -> tuple[jax.Array, jax.Array]:
+def add_exactly(total: Split, term: jax.Array) -> Split:
     """Knuth's two-sum: the second float collects what the first rounds away."""
     high, low = total
     rounded = high + term
@@ -55,12 +58,19 @@ def to_grid(x: jax.Array, step: float) -> jax.Array:
     return jnp.round(jnp.clip(x, -1, 1) / step).astype(jnp.int32)
 
 
-def noisy_from_grid(
-    steps: jax.Array, step: float, add_noise: Callable[[jax.Array], jax.Array]
-) -> jax.Array:
-    """Whole steps as floats. Both parts convert exactly, and the noise meets the small one."""
+def from_grid(steps: jax.Array, step: float) -> Split:
+    """Whole steps as two floats, both exact."""
     low = steps & 0xFF
-    return (steps - low).astype(jnp.float32) * step + add_noise(low.astype(jnp.float32) * step)
+    return (steps - low).astype(jnp.float32) * step, low.astype(jnp.float32) * step
+
+
+def with_noise(total: Split, noise: jax.Array, scale: ArrayLike) -> jax.Array:
+    """The noise, of unit scale, meets the small part first. What rounds after that is free."""
+    return snap(total[0] + (total[1] + scale * noise), scale)
+
+
+def with_gaussian_noise(key: jax.Array, total: Split, std: ArrayLike) -> jax.Array:
+    return with_noise(total, standard_normal(key, total[1].shape, total[1].dtype), std)
 
 
 def check_size(what: str, numbers: int, advice: str) -> None:

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dpjax.attention.blocks import from_grid, with_gaussian_noise, with_noise
 from dpjax.attention.spec import Budget
 from dpjax.errors import InputError, unknown
-from dpjax.privacy import Guarantee, add_gaussian_noise, calibrate
-from dpjax.privacy.noise import add_truncated_laplace_noise
+from dpjax.privacy import Guarantee, calibrate
+from dpjax.privacy.noise import truncated_laplace
 
 KINDS = ("laplace", "gaussian")
 
@@ -26,10 +27,14 @@ class Noise:
     def __getitem__(self, index: object) -> "Noise":
         return jax.tree.map(lambda leaf: leaf[index], self)
 
-    def add(self, key: jax.Array, value: jax.Array) -> jax.Array:
+    def add(self, key: jax.Array, steps: jax.Array, step: float) -> jax.Array:
+        """To sums that are held as whole steps."""
+        total = from_grid(steps, step)
         if self.cut is None:
-            return jnp.asarray(add_gaussian_noise(key, value, self.scale))
-        return jnp.asarray(add_truncated_laplace_noise(key, value, self.scale, self.cut))
+            return with_gaussian_noise(key, total, self.scale)
+        return with_noise(
+            total, truncated_laplace(key, steps.shape, jnp.float32, self.cut), self.scale
+        )
 
     @property
     def variance(self) -> np.ndarray:

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.attention import factorisation, polynomial
-from dpjax.attention.blocks import check_size, grid_step, noisy_from_grid, to_grid
+from dpjax.attention.blocks import check_size, from_grid, grid_step, to_grid, with_noise
 from dpjax.attention.sketch import ROUNDING, Sketch, contributions
 from dpjax.attention.spec import Budget, Spec, check_context
 from dpjax.errors import InputError
@@ -25,6 +25,7 @@ class Stream:
 
     total: jax.Array
     noise: jax.Array
+    std: jax.Array
     length: jax.Array
     spec: Spec
     guarantee: Guarantee | None = static_field(None)
@@ -74,8 +75,8 @@ def _unit(spec: Spec) -> float:
 @jax.jit
 def _open(spec: Spec, max_length: Static, std: ArrayLike, key: jax.Array) -> Stream:
     shape = (polynomial.feature_count(spec), spec.Dv + 1)
-    noise = factorisation.prefix_noise(key, (max_length.value, *shape), std)
-    return Stream(jnp.zeros(shape, jnp.int32), noise, jnp.int32(0), spec)
+    noise = factorisation.prefix_noise(key, (max_length.value, *shape))
+    return Stream(jnp.zeros(shape, jnp.int32), noise, jnp.asarray(std), jnp.int32(0), spec)
 
 
 @jax.jit
@@ -87,7 +88,7 @@ def _append(stream: Stream, K: jax.Array, V: jax.Array) -> tuple[Stream, Sketch]
     totals = stream.total + jnp.cumsum(terms, axis=0, dtype=jnp.int32)
     positions = stream.length + jnp.arange(len(K), dtype=jnp.int32)
     noise = stream.noise.at[positions].get(mode="fill", fill_value=jnp.nan)
-    sums = noisy_from_grid(totals, step, lambda low: low + noise) * unit
+    sums = with_noise(from_grid(totals, step), noise, stream.std) * unit
     longer = dataclasses.replace(
         stream, total=totals[-1], length=jnp.minimum(positions[-1] + 1, most)
     )

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.attention import tree
-from dpjax.attention.blocks import check_size, fold_rows, grid_step, noisy_from_grid, to_grid
+from dpjax.attention.blocks import check_size, fold_rows, grid_step, to_grid
 from dpjax.attention.budgeting import Noise, spread
 from dpjax.attention.domains import Box, as_domain
 from dpjax.attention.spec import checked_budget
@@ -133,6 +133,4 @@ def _build(layout: Static, noise: Noise, key: jax.Array, data: Any) -> Distances
         return box.to_unit(block[0]), clip_value(block[1] / bound, 1.0)[:, None]
 
     nodes, step = moment_trees(prepare, (x, w), cells, noise.scale.shape)
-    return Distances(
-        noisy_from_grid(nodes, step, lambda low: noise.add(key, low)), cells, box, bound
-    )
+    return Distances(noise.add(key, nodes, step), cells, box, bound)

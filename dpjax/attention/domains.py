@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dpjax.errors import InputError, real
 from dpjax.privacy import clip_norm, clip_value
@@ -96,6 +97,6 @@ def as_domain(name: str, value: object) -> Domain:
         return value
     if isinstance(value, (list, tuple)) and len(value) == 2:
         return Box(*value)
-    if isinstance(value, (int, float)):
-        return Ball(value)
+    if isinstance(value, (int, float, np.number)):
+        return Ball(real(name, value))
     raise InputError(f"{name} must be [low, high] or a norm bound, got {value!r}")

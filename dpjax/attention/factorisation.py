@@ -9,9 +9,8 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from dpjax.privacy import add_gaussian_noise
+from dpjax.privacy.noise import standard_normal
 
 
 def coefficients(length: int) -> np.ndarray:
@@ -23,10 +22,10 @@ def gain(length: int) -> float:
     return math.sqrt(np.sum(coefficients(length) ** 2))
 
 
-def prefix_noise(key: jax.Array, shape: tuple[int, ...], std: ArrayLike) -> jax.Array:
-    """Cz along the first axis. The FFT is padded to twice the length, so nothing wraps round."""
+def prefix_noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Cz for standard normal z, along the first axis. The padding stops the FFT wrapping."""
     length = shape[0]
-    z = add_gaussian_noise(key, jnp.zeros((*shape[1:], length), jnp.float32), std)
+    z = standard_normal(key, (*shape[1:], length), jnp.float32)
     spectrum = jnp.fft.rfft(jnp.asarray(coefficients(length), jnp.float32), 2 * length)
     filtered = jnp.fft.irfft(jnp.fft.rfft(z, 2 * length) * spectrum, 2 * length)
     return jnp.moveaxis(filtered[..., :length], -1, 0)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from dpjax.attention import methods
 from dpjax.attention.sketch import Sketch
-from dpjax.errors import InputError
+from dpjax.errors import InputError, count
 
 __all__ = ["PrivateCrossAttention"]
 
@@ -48,7 +48,7 @@ class PrivateCrossAttention(nnx.Module):
         outside: str = "error",
         rngs: nnx.Rngs,
     ) -> None:
-        depth, rest = divmod(qkv_features or in_features, num_heads)
+        depth, rest = divmod(qkv_features or in_features, count("num_heads", num_heads))
         if rest:
             raise InputError(
                 f"{num_heads} heads do not divide {qkv_features or in_features} features"
@@ -81,6 +81,7 @@ class PrivateCrossAttention(nnx.Module):
         options: dict[str, Any] = dict(zip(("keys", "values", "queries"), self.norms, strict=True))
         options |= {"scale": self.scale, "degree": self.degree, "group": group, "mask": mask}
         K, V = self.key(context), self.value(context)
+        options["heads"] = K.shape[-2]
         return methods.release(key, K, V, epsilon=epsilon, delta=delta, **options)  # type: ignore[return-value]
 
     def __call__(self, inputs_q: jax.Array, release: Sketch) -> jax.Array:

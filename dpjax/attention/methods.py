@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from dpjax.attention import polynomial
@@ -17,6 +18,7 @@ from dpjax.attention.sketch import Sketch, attend_sketch, sketch
 from dpjax.attention.spec import Spec, checked_budget, within_reach
 from dpjax.errors import InputError, count, positive, unknown
 from dpjax.privacy import Mechanism
+from dpjax.pytrees import is_known
 
 METHODS = ("sketch", "per_query", "causal", "tree", "published")
 
@@ -127,9 +129,18 @@ def release(
     if 0 in shape:
         raise InputError("K is empty: there is nothing to attend to")
     if method == "per_query":
-        raise InputError("per_query answers given queries and has no release; use a Session")
+        raise InputError(
+            "per_query answers given queries and has no release; use attention.Session"
+        )
     if mask is not None and method != "sketch":
         raise InputError(f"method {method} takes no mask")
+    if mask is not None and is_known(mask) and not np.isin(mask, (0, 1)).all():
+        raise InputError("the mask must be True or 1 for real rows and False or 0 for padding")
+    if len(shape) == 3 and options.get("heads") is None:
+        raise InputError(
+            f"K of shape {shape} is ambiguous: give heads= if it is (N, heads, D), "
+            "or add an axis for the heads if it is (batch, N, D)"
+        )
     for name in options.keys() - inspect.signature(mechanism).parameters.keys():
         raise unknown("option", name, inspect.signature(mechanism).parameters)
     sizes = {"cells": shape[0], "max_length": shape[0], "heads": shape[-2] if shape[2:] else None}
@@ -147,6 +158,8 @@ def attend(release: Sketch | Trees, Q: ArrayLike, *, outside: str = "error") -> 
     A query whose logits could leave the polynomial's range is refused, or under jit answered with
     NaN. With `outside="clip"` it is shortened until they cannot, which softens its attention.
     """
+    if not isinstance(release, (Sketch, Trees)):
+        raise InputError(f"expected a release of K and V, got {type(release).__name__}")
     queries = within_reach(release.spec, Q, outside)
     answer: Any = attend_trees if isinstance(release, Trees) else attend_sketch
     return answer(release, queries)

@@ -15,7 +15,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from dpjax.attention import polynomial
-from dpjax.attention.blocks import check_size, fold_rows, grid_step, noisy_from_grid, to_grid
+from dpjax.attention.blocks import check_size, fold_rows, grid_step, to_grid
 from dpjax.attention.budgeting import Noise, spread
 from dpjax.attention.distance import distance_sums, moment_importance, moment_trees
 from dpjax.attention.sketch import answer, contributions
@@ -146,8 +146,7 @@ def _build(
     sums = fold_rows(add, jnp.zeros((2, spec.Dv + 1), jnp.int32), (K, V), 2**19 // len(bounds))
 
     def noisy(key: jax.Array, exact: jax.Array, noise: Noise) -> jax.Array:
-        copied = jnp.broadcast_to(exact, (copies, *exact.shape))
-        return noisy_from_grid(copied, step, lambda low: noise.add(key, low))
+        return noise.add(key, jnp.broadcast_to(exact, (copies, *exact.shape)), step)
 
     nodes_key, sums_key = jax.random.split(key)
     return Trees(

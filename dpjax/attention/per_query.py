@@ -1,18 +1,19 @@
 """The method `per_query`: noise on each query's own numerator and normaliser, for any head size."""
 
-from typing import Any
+import threading
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import add_exactly, fold_rows
+from dpjax.attention.blocks import add_exactly, fold_rows, with_gaussian_noise
 from dpjax.attention.domains import Box, from_unit
 from dpjax.attention.sketch import BLOCK, ROUNDING
 from dpjax.attention.spec import Budget, Spec, check_context, check_queries
 from dpjax.errors import InputError
-from dpjax.privacy import Mechanism, add_gaussian_noise, calibrate
+from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.precision import as_float, einsum
 from dpjax.privacy.summation import in_blocks, sum_of_products
 from dpjax.pytrees import Static, is_compiling, is_known
@@ -35,7 +36,7 @@ class Session:
     def __init__(self, key: jax.Array, mechanism: Mechanism, K: ArrayLike, V: ArrayLike) -> None:
         if getattr(mechanism.kernel, "func", None) is not _answer:
             raise InputError("a session needs a mechanism of the method per_query")
-        self.guarantee = mechanism.guarantee
+        self.guarantee, self._lock = mechanism.guarantee, threading.Lock()
         self._key, self._mechanism, self._rows = key, mechanism, (K, V)
         self._left: int = mechanism.settings["max_queries"]
 
@@ -48,12 +49,16 @@ class Session:
         if is_compiling() or not is_known(Q):
             raise InputError("a session counts its queries, which it cannot do under jit or vmap")
         asked = jnp.shape(Q)[0] if jnp.ndim(Q) == 2 else 0  # the mechanism refuses other shapes
-        if asked > self._left:
-            raise InputError(f"{asked} queries were asked, and the budget covers {self._left} more")
-        self._key, key = jax.random.split(self._key)
-        answers: jax.Array = self._mechanism(key, (Q, *self._rows))
-        self._left -= asked
+        with self._lock:  # or two threads would both pass the check, and draw the same noise
+            if asked > self._left:
+                raise InputError(f"{asked} queries were asked; the budget covers {self._left} more")
+            self._key, key = jax.random.split(self._key)
+            answers: jax.Array = self._mechanism(key, (Q, *self._rows))
+            self._left -= asked
         return answers
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a copy of a session would spend its budget twice, with the same noise")
 
 
 def totals(
@@ -86,8 +91,8 @@ def _answer(spec: Spec, layout: Static, std: ArrayLike, key: jax.Array, data: An
             f"{len(Q)} queries were asked, and the budget covers max_queries={max_queries}"
         )
     # A gradient, even with respect to Q, would read the rows without noise.
-    high, low = totals(spec, logits, *jax.lax.stop_gradient((Q, K, V)))
-    sums = high + add_gaussian_noise(key, low, std)
+    exact = totals(spec, logits, *jax.lax.stop_gradient((Q, K, V)))
+    sums = with_gaussian_noise(key, exact, std)
     least = jnp.maximum(len(K) * jnp.exp(-2 * logits.half), 1e-9)
     answers = from_unit(spec.values, sums[:, :-1] / jnp.maximum(sums[:, -1:], least))
     return jnp.where(jnp.isfinite(Q).all(-1, keepdims=True), answers, jnp.nan)

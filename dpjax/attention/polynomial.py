@@ -12,7 +12,7 @@ from dpjax.attention.spec import Spec
 from dpjax.errors import InputError
 
 MOST_FEATURES = 100_000
-MOST_REACH = 20.0  # e^{2·reach} must leave float32 some digits
+MOST_REACH = 20.0
 _MOST_DEGREE = 80
 
 
@@ -30,20 +30,26 @@ def relative_error(reach: float, degree: int) -> float:
     return abs(tail) * math.exp(reach)
 
 
+def rounding_error(reach: float) -> float:
+    """The same share from float32: terms as large as e^reach cancel down to e^−reach."""
+    return 2.0**-22 * math.exp(2 * reach)
+
+
 def error_bound(spec: Spec) -> float:
     """The most that an un-noised answer's coordinate differs from exact attention."""
-    error = relative_error(spec.reach, spec.degree)
+    error = relative_error(spec.reach, spec.degree) + rounding_error(spec.reach)
     return spec.values.half * (min(2, error / (1 - error)) if error < 1 else 2)
 
 
 def choose_degree(spec: Spec, degree: int | None, tolerance: float) -> int:
     """The given degree, or the least one within `tolerance`. Too many features are refused."""
     advice = "tighten the bounds, lower the scale or the degree, or use the method per_query"
-    if spec.reach > MOST_REACH:
+    if spec.reach > MOST_REACH or (degree is None and rounding_error(spec.reach) >= tolerance):
         raise InputError(
-            f"the bounds allow logits of ±{spec.reach:.3g}, too wide for a polynomial; {advice}"
+            f"the bounds allow logits of ±{spec.reach:.3g}, too wide for the tolerance; {advice}"
         )
     if degree is None:
+        tolerance -= rounding_error(spec.reach)
         fits = (s for s in range(_MOST_DEGREE) if relative_error(spec.reach, s) <= tolerance)
         degree = next(fits, _MOST_DEGREE)
     if degree > _MOST_DEGREE or (count := math.comb(spec.D + degree, degree)) > MOST_FEATURES:

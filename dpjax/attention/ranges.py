@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.attention import factorisation, tree
-from dpjax.attention.blocks import check_size, grid_step, noisy_from_grid, to_grid
+from dpjax.attention.blocks import check_size, from_grid, grid_step, to_grid, with_noise
 from dpjax.attention.budgeting import Noise, spread
 from dpjax.attention.spec import Budget, checked_budget
 from dpjax.errors import InputError, count, positive, unknown
@@ -106,11 +106,10 @@ def _build(layout: Static, bound: ArrayLike, noise: Noise, key: jax.Array, data:
     steps = to_grid(clip_value(as_float(weight) / bound, 1.0), step)
     leaves = jnp.zeros(cells, jnp.int32).at[jnp.clip(cell.astype(int), 0, cells - 1)].add(steps)
     if is_tree:
-        sums = noisy_from_grid(tree.build_tree(leaves), step, lambda low: noise.add(key, low))
+        sums = noise.add(key, tree.build_tree(leaves), step)
     else:
-        filtered = factorisation.prefix_noise(key, (cells,), noise.scale)
-        prefixes = noisy_from_grid(
-            jnp.cumsum(leaves, dtype=jnp.int32), step, lambda low: low + filtered
+        exact = from_grid(jnp.cumsum(leaves, dtype=jnp.int32), step)
+        sums = jnp.pad(
+            with_noise(exact, factorisation.prefix_noise(key, (cells,)), noise.scale), (1, 0)
         )
-        sums = jnp.pad(prefixes, (1, 0))
     return Ranges(sums * bound, cells, is_tree)

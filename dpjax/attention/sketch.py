@@ -10,11 +10,11 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.attention import polynomial
-from dpjax.attention.blocks import add_exactly, check_size, fold_rows
+from dpjax.attention.blocks import add_exactly, check_size, fold_rows, with_gaussian_noise
 from dpjax.attention.domains import from_unit
 from dpjax.attention.spec import Budget, Spec, check_context
 from dpjax.errors import InputError
-from dpjax.privacy import Guarantee, Mechanism, add_gaussian_noise, calibrate
+from dpjax.privacy import Guarantee, Mechanism, calibrate
 from dpjax.privacy.precision import as_float, einsum, matmul
 from dpjax.privacy.summation import in_blocks, rounding_allowance, sum_of_products
 from dpjax.pytrees import Static, static_field
@@ -106,8 +106,7 @@ def _build(spec: Spec, heads: Static, std: ArrayLike, key: jax.Array, data: Any)
         total = jax.vmap(total, (1, 1, None))
         for _ in rows[:-1]:
             total = jax.vmap(total)
-    high, low = total(K, V, mask)
-    sums = high + add_gaussian_noise(key, low, std)
+    sums = with_gaussian_noise(key, total(K, V, mask), std)
     return Sketch(sums, least_rows, spec, "single" if heads.value is None else "heads")
 
 

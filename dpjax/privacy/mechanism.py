@@ -29,11 +29,20 @@ class Mechanism:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __call__(self, key: jax.Array, data: Any) -> Any:
-        """One release. If it is a dataclass with a `guarantee` field, that is filled in."""
+        """One release. If it is a dataclass with a `guarantee` field, that is filled in.
+
+        Under vmap, data sets that share a key share their noise, so those releases get None.
+        """
         release = self.kernel(key, data)
         if dataclasses.is_dataclass(release) and hasattr(release, "guarantee"):
-            return dataclasses.replace(release, guarantee=self.guarantee)  # type: ignore[type-var]
+            shared = _is_batched(data) and not _is_batched(key)
+            guarantee = None if shared else self.guarantee
+            return dataclasses.replace(release, guarantee=guarantee)  # type: ignore[type-var]
         return release
+
+
+def _is_batched(tree: Any) -> bool:
+    return any(type(leaf).__name__ == "BatchTracer" for leaf in jax.tree.leaves(tree))
 
 
 def calibrate(

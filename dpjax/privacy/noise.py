@@ -28,15 +28,17 @@ def add_laplace_noise(key: jax.Array, value: Any, scale: ArrayLike) -> Any:
     return _add(standard_laplace, key, value, scale)
 
 
-def add_truncated_laplace_noise(
-    key: jax.Array, value: Any, scale: ArrayLike, cut: ArrayLike
-) -> Any:
-    """Laplace noise within ±cut·scale. An exponential modulo `cut` is one truncated there."""
+def snap(noisy: jax.Array, scale: ArrayLike) -> jax.Array:
+    """Round to a public grid far below the noise's scale: 2⁻¹² of it in float32.
 
-    def sample(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        return jnp.fmod(standard_laplace(key, shape, dtype), jnp.asarray(cut, dtype))
-
-    return _add(sample, key, value, scale)
+    Floats are denser near zero, so a sum's last bits would show how large its exact part was.
+    """
+    scale = jnp.asarray(scale, noisy.dtype)
+    step = jnp.ldexp(
+        jnp.ones_like(scale), jnp.frexp(scale)[1] - jnp.finfo(noisy.dtype).nmant // 2 - 2
+    )
+    rounded = jnp.round(noisy / step) * step
+    return jnp.where((scale > 0) & jnp.isfinite(rounded), rounded, noisy)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -78,12 +80,21 @@ def standard_laplace(
     return sign * exponential(size_key, shape, dtype, tail_bits)
 
 
+def truncated_laplace(
+    key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, cut: ArrayLike
+) -> jax.Array:
+    """Laplace within ±cut. An exponential modulo `cut` is one that is truncated there."""
+    return jnp.fmod(standard_laplace(key, shape, dtype), jnp.asarray(cut, dtype))
+
+
 def _add(sample: Callable[..., jax.Array], key: jax.Array, value: Any, scale: ArrayLike) -> Any:
     leaves, tree = jax.tree.flatten(value)
     leaves = [as_float(leaf) for leaf in leaves]
     keys = jax.random.split(key, len(leaves))
     noisy = (
-        leaf + jnp.asarray(scale, leaf.dtype) * sample(leaf_key, leaf.shape, leaf.dtype)
+        snap(
+            leaf + jnp.asarray(scale, leaf.dtype) * sample(leaf_key, leaf.shape, leaf.dtype), scale
+        )
         for leaf_key, leaf in zip(keys, leaves, strict=True)
     )
     return jax.tree.unflatten(tree, noisy)

@@ -46,7 +46,7 @@ def test_gradients_reach_the_queries_and_not_the_context(layer):
     assert not any(leaf.any() for leaf in jax.tree.leaves((weights.key, weights.value)))
     step = np.float32(RNG.normal(size=INPUTS.shape)) * 1e-2
     change = (loss(layer, INPUTS + step) - loss(layer, INPUTS - step)) / 2
-    assert np.sum(inputs * step) == pytest.approx(change, rel=0.02)
+    assert np.sum(inputs * step) == pytest.approx(float(change), rel=0.02)
 
 
 def test_a_release_serves_only_its_own_batch(layer):

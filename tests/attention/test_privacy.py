@@ -1,7 +1,9 @@
 """How much of the budget a pair of neighbours spends: their gap, over the noise really added."""
 
+import copy
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from dpjax import attention
+from dpjax import InputError, attention
 from dpjax.attention import causal, factorisation, per_query
 from dpjax.privacy import seeded_key
 
@@ -169,3 +171,26 @@ def test_no_key_is_reused_no_gradient_reaches_the_rows_and_x64_works(name):
     assert all("HIGHEST, HIGHEST" in line for line in products)
     with jax.enable_x64(True):
         assert np.isfinite(total(KEY, np.full((2, 2), 0.3)))
+
+
+@pytest.mark.parametrize("name", ["sketch", "tree"])
+def test_last_bits_do_not_show_the_rows(name):
+    release = mechanisms(name, "box")[1](KEY, (jnp.full((1, 2), 0.3),) * 2)
+    assert not (np.float64(release.sums) * 2**12 % 1).any()
+
+
+def test_contexts_that_share_a_key_under_vmap_have_no_guarantee():
+    private, rows = mechanisms("sketch", "box")[1], (jnp.zeros((2, 1, 2)),) * 2
+    assert jax.vmap(private, (None, 0))(KEY, rows).guarantee is None
+    assert jax.vmap(private)(jax.random.split(KEY), rows).guarantee == private.guarantee
+
+
+def test_threads_and_copies_cannot_stretch_a_session():
+    session = attention.Session(
+        KEY, mechanisms("per_query", "box")[1], jnp.ones((3, 2)), jnp.ones((3, 2))
+    )
+    with pytest.raises(InputError, match="twice"):
+        copy.copy(session)
+    with ThreadPoolExecutor(8) as pool:
+        calls = [pool.submit(session.attend, np.ones((2, 2))) for _ in range(8)]
+    assert [call.exception() for call in calls].count(None) == 1

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from dpjax import InputError, attention
 from dpjax.attention import factorisation
 from dpjax.privacy import gaussian_multiplier, seeded_key
-from dpjax.privacy.noise import add_truncated_laplace_noise
+from dpjax.privacy.noise import truncated_laplace
 
 NOISELESS = {"epsilon": math.inf, "delta": 1e-5}
 BUDGET = {"epsilon": 1, "delta": 1e-5}
@@ -52,7 +52,7 @@ def test_distances_match_brute_force(p, D, N):
 
 
 def test_truncated_laplace_has_its_law():
-    draws = np.asarray(add_truncated_laplace_noise(KEY, jnp.zeros(200_000), 2.0, 1.5))
+    draws = np.asarray(2 * truncated_laplace(KEY, (200_000,), jnp.float32, 1.5))
     assert scipy.stats.kstest(np.abs(draws), scipy.stats.truncexpon(1.5, scale=2).cdf).pvalue > 1e-3
     assert abs(np.mean(draws > 0) - 0.5) < 0.005
 

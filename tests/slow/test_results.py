@@ -16,9 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def run(dpjax):
     def run(name, *words):
-        outcome = dpjax(
-            "run", f"experiment=noisyhead_{name}", "out=out", "wandb.mode=disabled", *words
-        )
+        outcome = dpjax("run", f"experiment={name}", "out=out", "wandb.mode=disabled", *words)
         assert outcome.status == 0, outcome.err
         return rows_of("out")
 
@@ -28,9 +26,9 @@ def run(dpjax):
 @pytest.mark.parametrize(
     ("name", "words", "values"),
     [
-        ("low_dim", ["N=1000,4000", "trials=1000"], 10),
-        ("high_dim", ["N=1000", "epsilon=0.01,1"], 2),
-        ("early_stopping", ["T=1,141,481", "trials=200"], 3),
+        ("noisyhead_low_dim", ["N=1000,4000", "trials=1000"], 10),
+        ("noisyhead_high_dim", ["N=1000", "epsilon=0.01,1"], 2),
+        ("noisyhead_early_stopping", ["T=1,141,481", "trials=200"], 3),
     ],
 )
 def test_published_is_within_a_tenth_of_the_authors_values(run, name, words, values):
@@ -43,27 +41,27 @@ def test_published_is_within_a_tenth_of_the_authors_values(run, name, words, val
 
 
 def test_every_size_of_high_dim_is_finite(run):
-    rows = run("high_dim", "epsilon=1", "trials=16")
+    rows = run("noisyhead_high_dim", "epsilon=1", "trials=16")
     assert rows.excess_risk.between(0, 1e-3).all()
     assert rows.test_risk.between(0.7, 1.4).all()
 
 
 def test_utility(run):
-    rows = run("utility", "N=16000", "epsilon=1", "trials=16")
+    rows = run("noisyhead_utility", "N=16000", "epsilon=1", "trials=16")
     risk = rows.groupby("method").test_risk.mean()
     assert risk[["noisyhead", "moments", "dpsgd"]].max() <= 0.11
     assert risk[["ridge", "zero"]].tolist() == pytest.approx([0.067, 1], rel=0.1)
 
 
 def test_mnist(run):
-    risk = run("mnist", "epsilon=1", "trials=8").groupby("method").test_risk.mean()
+    risk = run("noisyhead_mnist", "epsilon=1", "trials=8").groupby("method").test_risk.mean()
     assert risk["ridge"] < risk[["noisyhead", "moments", "dpsgd"]].min()
     assert risk[["noisyhead", "moments", "dpsgd"]].max() < risk["mean"]
     assert risk[["mean", "zero"]].tolist() == pytest.approx([0.093, 0.111], rel=0.03)
 
 
 def test_poisoning(run):
-    rows = run("poisoning", "method=published,ridge", "c=2", "p=2", "trials=200")
+    rows = run("noisyhead_poisoning", "method=published,ridge", "c=2", "p=2", "trials=200")
     change = rows.groupby("method")[["change", "change_shared_noise"]].mean()
     assert change.change["published"] == pytest.approx(0.0048, rel=0.1)
     assert change.change_shared_noise["published"] < 1e-6
@@ -72,8 +70,37 @@ def test_poisoning(run):
 
 
 def test_rates(run):
-    run("rates", "quick=true", "method=noisyhead")
+    run("noisyhead_rates", "quick=true", "method=noisyhead")
     slopes = pd.read_csv("out/slopes.csv").set_index("x").slope
     assert set(slopes.index) == {"N", "L", "D", "T", "epsilon"}
     # At this lam the risk is the noise's variance, which goes as T/N².
     assert slopes[["N", "T"]].tolist() == pytest.approx([-2, 1], abs=0.2)
+
+
+def test_attention_on_the_reference_workload(run):
+    words = ["method=sketch,tree,mean", "N=4096,16384,131072", "D=4", "epsilon=1"]
+    rmse = run("attention_rates", *words).groupby(["method", "N"]).rmse.mean()
+    assert rmse["sketch", 2**14] <= 1.6e-3
+    assert rmse["sketch", 2**17] <= 1.8e-4
+    assert (rmse["tree"] >= 30 * rmse["sketch"]).all()
+    assert rmse["mean", 2**14] == pytest.approx(2.3e-2, rel=0.05)
+    assert pd.read_csv("out/slopes.csv").set_index("line").slope["sketch"] == pytest.approx(
+        -1, abs=0.1
+    )
+
+
+def test_attention_tree(run):
+    means = run("attention_tree", "N=512", "epsilon=1").groupby("method").mean(numeric_only=True)
+    assert means.variance_over_formula.dropna().tolist() == pytest.approx([1, 1], rel=0.15)
+    assert means.rmse["matrix"] < means.rmse["tree"]
+    assert means.distance_rmse.notna().sum() == 2
+
+
+def test_attention_clipping_is_best_in_the_middle(run):
+    rows = run("attention_clipping", "method=sketch", "clip=0.5,3,6", "degree=4", "trials=4")
+    assert rows.groupby("clip").rmse.mean().idxmin() == 3
+
+
+def test_attention_mnist(run):
+    accuracy = run("attention_mnist", "epsilon=4", "trials=2").groupby("method").accuracy.mean()
+    assert accuracy["sketch"] > accuracy["exact"] - 0.05 > 0.6
