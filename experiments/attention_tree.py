@@ -88,7 +88,7 @@ def trial(key: jax.Array, data: Data, args: tuple[str, Any, Any]) -> dict[str, j
     answers = attention.range_query(kernel(key, (data.cell, data.w)), *data.ends)
     metrics = {"rmse": rmse(answers, prefixes[data.ends[1]] - prefixes[data.ends[0]])}
     if method != "matrix":
-        nodes = jax.vmap(lambda start, stop: cover(N, start, stop)[1].sum())(*data.ends)
+        nodes = jnp.stack([used for _, used in cover(N, *data.ends)]).sum(0)
         metrics["variance_over_formula"] = metrics["rmse"] ** 2 / (variance * nodes.mean())
     return metrics
 

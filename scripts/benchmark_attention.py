@@ -29,9 +29,10 @@ def context(N: int) -> tuple[jax.Array, jax.Array]:
 
 
 def memory() -> Row:
-    """The process's peak, less what it held with the input alone. It includes making the input."""
-    K, V = context(2**24)
+    """The process's peak, less its size at the start and the input. Making the input counts."""
     before = psutil.Process().memory_info().rss
+    K, V = context(2**24)
+    before += K.nbytes + V.nbytes
     taken = seconds(lambda: attention.release(KEY, K, V, degree=3, **BUDGET))
     extra = (1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e9
     figures = f"at most {extra:.2f} GB beyond the input (target 2 GB); {taken:.1f} s with compiling"

@@ -111,7 +111,7 @@ def distance_sums(nodes: jax.Array, cells: int, y: jax.Array) -> jax.Array:
     p = nodes.shape[2] - 1
 
     def coordinate(nodes: jax.Array, y: jax.Array) -> jax.Array:
-        split = jnp.round(jnp.clip((y + 1) / 2, 0, 1) * cells).astype(int)
+        split = jnp.clip(jnp.round(jnp.clip((y + 1) / 2, 0, 1) * cells).astype(int), 0, cells)
         left = tree.range_sum(nodes, cells, 0 * split, split)
         right = tree.range_sum(nodes, cells, split, 0 * split + cells)
         both = left + (-1) ** p * right

@@ -81,10 +81,7 @@ def range_query(release: Ranges, start: ArrayLike, stop: ArrayLike) -> jax.Array
     stop = jnp.maximum(start, stop)
     if not release.is_tree:
         return release.sums[stop] - release.sums[start]
-    one = jnp.vectorize(
-        lambda start, stop: tree.range_sum(release.sums, release.cells, start, stop)
-    )
-    return one(start, stop)
+    return tree.range_sum(release.sums, release.cells, start, stop)
 
 
 def _matrix_noise(cells: int, budget: Budget) -> tuple[Noise, Guarantee | None]:

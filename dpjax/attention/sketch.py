@@ -19,7 +19,7 @@ from dpjax.privacy.precision import as_float, einsum, matmul
 from dpjax.privacy.summation import in_blocks, rounding_allowance, sum_of_products
 from dpjax.pytrees import Static, static_field
 
-BLOCK = 4096  # rows that are summed in float32
+BLOCK = 16384  # rows that are summed in float32
 ROUNDING = rounding_allowance(BLOCK) ** 1.5  # a row may be √2 times half the sensitivity
 
 

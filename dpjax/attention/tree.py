@@ -3,9 +3,10 @@
 The root is left out: its two children answer for it, and it would take a share of the budget.
 """
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 
 def level_sizes(cells: int) -> list[int]:
@@ -22,18 +23,20 @@ def build_tree(leaves: jax.Array) -> jax.Array:
     return jnp.concatenate(levels)
 
 
-def cover(cells: int, start: jax.Array, stop: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The nodes that tile the leaves start..stop − 1: two slots a level, and which are used."""
-    sizes = level_sizes(cells)
-    level, first = np.arange(len(sizes)), np.cumsum([0, *sizes[:-1]])
-    low, high = -(-start >> level), stop >> level
-    top = level == level[-1]
-    left = (low < high) & (top | (low % 2 == 1))
-    right = jnp.where(top, high - low == 2, (low < high) & (high % 2 == 1))
-    used = jnp.concatenate([left, right])
-    return jnp.where(used, jnp.concatenate([first + low, first + high - 1]), 0), used
+def cover(cells: int, start: jax.Array, stop: jax.Array) -> Iterator[tuple[jax.Array, jax.Array]]:
+    """The nodes that tile the leaves start..stop − 1: two a level, each used or not."""
+    sizes, first = level_sizes(cells), 0
+    for level, size in enumerate(sizes):
+        low, high, top = -(-start >> level), stop >> level, level == len(sizes) - 1
+        yield first + low, (low < high) & (top | (low & 1 == 1))
+        yield first + high - 1, high - low == 2 if top else (low < high) & (high & 1 == 1)
+        first += size
 
 
 def range_sum(nodes: jax.Array, cells: int, start: jax.Array, stop: jax.Array) -> jax.Array:
-    index, used = cover(cells, start, stop)
-    return jnp.sum(nodes[index] * used.reshape(-1, *[1] * (nodes.ndim - 1)), axis=0)
+    """For ends from 0 to `cells`. Level by level, which XLA fuses into one pass over the ranges."""
+    total = jnp.zeros((), nodes.dtype)
+    for index, used in cover(cells, start, stop):
+        node = nodes.at[index * used].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        total += node * jnp.expand_dims(used, range(used.ndim, node.ndim))
+    return total

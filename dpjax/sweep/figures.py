@@ -124,7 +124,7 @@ def _decorate(axes: Axes, chart: Chart, ticks: list[Any]) -> None:
         spaced, gap = ticks[-1:], math.log(ticks[-1] / ticks[0]) / 8
         for tick in ticks[-2::-1]:
             spaced += [tick] if math.log(spaced[-1] / tick) > gap else []
-        axes.set_xticks(spaced, [f"{tick:g}" for tick in spaced])
+        axes.set_xticks(spaced, [f"{tick:.8g}" for tick in spaced])
         axes.xaxis.set_minor_locator(NullLocator())
     axes.set(xlabel=_text(plot.x), ylabel=_text(plot.y))
     axes.grid(alpha=0.25)

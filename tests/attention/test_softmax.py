@@ -46,7 +46,8 @@ def test_features_give_the_taylor_polynomial_within_its_error(reach, degree):
 
 
 @pytest.mark.parametrize(
-    ("method", "N"), [("sketch", 1), ("sketch", 4099), ("tree", 1), ("tree", 13), ("published", 13)]
+    ("method", "N"),
+    [("sketch", 1), ("sketch", 16_387), ("tree", 1), ("tree", 13), ("published", 13)],
 )
 def test_a_release_answers_as_exact_attention_does(method, N):
     Q, K, V = rows(N)
@@ -64,7 +65,7 @@ def test_the_error_falls_with_the_tolerance_for_balls_and_shifted_boxes():
         assert np.abs(attention.attend(release, Q) - 5 - reference(Q, K, V, 0.7)).max() < tolerance
 
 
-@pytest.mark.parametrize("N", [1, 4099])
+@pytest.mark.parametrize("N", [1, 16_387])
 def test_per_query_and_the_reference_are_exact_at_a_real_head_size(N):
     Q, K, V = rows(N, M=300, D=64)
     mechanism = attention.mechanism(
