@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 from support import visits
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -92,12 +92,14 @@ def test_a_full_disk(toy, undisturbed, monkeypatch):
     assert_resumes_to(toy, undisturbed)
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_folder(start, undisturbed):
     processes = [start(*GRID, f"trials={trials}", TRIAL_SECONDS="0.05") for trials in (3, 4)]
     assert [process.wait(120) for process in processes] == [0, 0]
     pd.testing.assert_frame_equal(rows_of("out").drop(columns="pid"), undisturbed)
 
 
+@pytest.mark.slow
 def test_joblib_gives_the_same_rows_after_jax_has_started(start, undisturbed):
     process = start(*GRID, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     assert process.wait(120) == 0
