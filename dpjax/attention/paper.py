@@ -69,12 +69,7 @@ def trees(
     advice = "use fewer cells, or the method sketch"
     check_size(f"a tree of {cells:,} cells", copies * sum(levels) * F * 3 * columns, advice)
     keys, queries = _bounds(spec)
-    largest_query = (
-        spec.scale
-        * spec.keys.half
-        / polynomial.key_gain(spec)
-        * spec.queries.largest_norm(spec.D, 2)
-    )
+    largest_query = polynomial.query_gain(spec) * spec.queries.largest_norm(spec.D, 2)
     plain = [_square_bound(spec), polynomial.taylor(largest_query**2, spec.degree)]
     # The last row stands for the two plain sums. A query adds up about `levels` nodes of a tree.
     moments = moment_importance(keys, queries, 2).ravel() * math.sqrt(len(levels))
@@ -112,16 +107,14 @@ def attend_trees(release: Trees, queries: jax.Array) -> jax.Array:
 def _bounds(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
     """Each feature's largest size, for a key and a query. The constant adds no distance."""
     gain = polynomial.key_gain(spec)
-    query = spec.scale * spec.keys.half / gain * spec.queries.largest_norm(1, 2)
+    query = polynomial.query_gain(spec) * spec.queries.largest_norm(1, 2)
     keys, queries = (polynomial.feature_bounds(spec.D, spec.degree, x) for x in (gain, query))
     return np.maximum(keys[1:], 1e-12), queries[1:]
 
 
 def _square_bound(spec: Spec) -> float:
     """The largest ‖P(k)‖²."""
-    return polynomial.taylor(
-        (polynomial.key_gain(spec) * spec.keys.unit_radius(spec.D)) ** 2, spec.degree
-    )
+    return polynomial.taylor(polynomial.largest_key_square(spec), spec.degree)
 
 
 @jax.jit

@@ -80,13 +80,23 @@ def feature_bounds(D: int, degree: int, coordinate: float) -> np.ndarray:
 
 
 def key_gain(spec: Spec) -> float:
-    """P takes gain·(unit key) and the query times scale·half/gain.
+    """P takes gain·(unit key), and the query times `query_gain`.
 
     Any gain gives the same answers. The noise on one grows as ‖P(key)‖·‖P(query)‖, which is least
     when both have the same norm.
     """
     product = spec.scale * spec.keys.half * spec.queries.largest_norm(spec.D, 2)
     return math.sqrt(product / spec.keys.unit_radius(spec.D))
+
+
+def query_gain(spec: Spec) -> float:
+    """What makes the product of P's two inputs the centred logit."""
+    return spec.scale * spec.keys.half / key_gain(spec)
+
+
+def largest_key_square(spec: Spec) -> float:
+    """The largest squared norm of a key as P takes it."""
+    return (key_gain(spec) * spec.keys.unit_radius(spec.D)) ** 2
 
 
 def key_features(spec: Spec, keys: jax.Array) -> jax.Array:
@@ -96,13 +106,13 @@ def key_features(spec: Spec, keys: jax.Array) -> jax.Array:
 
 def query_features(spec: Spec, queries: jax.Array) -> jax.Array:
     """Of queries (..., D), as (..., features)."""
-    scaled = jnp.moveaxis(queries, -1, 0) * (spec.scale * spec.keys.half / key_gain(spec))
+    scaled = jnp.moveaxis(queries, -1, 0) * query_gain(spec)
     return jnp.moveaxis(features(scaled, spec.degree), 0, -1)
 
 
 def sensitivity(spec: Spec) -> float:
     """Of Σ P(k)[v, 1]ᵀ. A Taylor polynomial of e^t is positive or, at an odd degree, increasing."""
-    square = (key_gain(spec) * spec.keys.unit_radius(spec.D)) ** 2
+    square = largest_key_square(spec)
     return spec.row_sensitivity(taylor(square, spec.degree), min(taylor(-square, spec.degree), 0))
 
 
