@@ -66,7 +66,13 @@ def prepare(config: Config) -> sweep.Setup:
 
 def load(config: Any) -> common.Data:
     """The first M queries and N rows. Only the noise differs between trials."""
-    Q, K, V = map(jax.numpy.asarray, _read(config.data, config.data.stat().st_ctime_ns))
+    return _with_exact(config, config.data.stat().st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=2)
+def _with_exact(config: Any, changed: int) -> common.Data:
+    """Cached, as a job is loaded once to check its memory and again to run."""
+    Q, K, V = map(jax.numpy.asarray, _read(config.data, changed))
     return common.Data.of(Q[: config.M], K[: config.N], V[: config.N], config.scale)
 
 
