@@ -9,6 +9,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from env import SYNTHETIC
+from small import SMALL
 
 ROOT = Path(__file__).parents[2]
 UV = os.environ.get("UV") or shutil.which("uv")
@@ -23,29 +25,56 @@ def call(*words, cwd=ROOT, env=None):
     subprocess.run(words, cwd=cwd, env=env, check=True, timeout=500)
 
 
-def test_the_wheel_runs_the_readmes_sweep(tmp_path):
-    call(UV, "build", "--out-dir", tmp_path)  # by way of the sdist
-    (package,) = tmp_path.glob("*.whl")
-    with zipfile.ZipFile(package) as wheel:
-        assert {re.split("[/-]", name)[0] for name in wheel.namelist()} == {"dpjax"}
-    pins = tmp_path / "pins.txt"
+def run_readmes_sweep(*command, cwd, env):
+    words = re.search(r"scripts/env.py dpjax (run [^#\n]*)", (ROOT / "README.md").read_text())[1]
+    call(*command, *words.split(), cwd=cwd, env=env)
+    (report,) = cwd.glob("runs/*/report.html")
+    assert report.stat().st_size > 10_000
+    assert list(report.parent.glob("wandb/offline-run-*"))
+    return report.parent
+
+
+@pytest.fixture
+def env():
+    """Nothing in it leads back to the checkout."""
+    return {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
+
+
+def test_the_first_install_is_small_and_grows_as_commands_need(tmp_path, env):
+    clone, dpjax = tmp_path / "clone", (sys.executable, "scripts/env.py", "dpjax")
+    call("git", "clone", "--quiet", ROOT, clone)
+    out = run_readmes_sweep(*dpjax, cwd=clone, env=env)
+    assert int(subprocess.check_output(["du", "-sm", clone / ".venv"]).split()[0]) <= 950
+
+    def run(*words):
+        call(*dpjax, *words, cwd=clone, env=env)
+
+    run("report", out, "--style=paper")
+    run("compare", out, "moments", "zero")
+    for name in sorted(SYNTHETIC & SMALL.keys() - {out.name}):
+        run("run", f"experiment={name}", *SMALL[name].split(), "epsilon=2", "trials=2")
+    small = ["experiment=noisyhead_low_dim", "method=moments", "N=100", "epsilon=1", "trials=2"]
+    run("tune", *small, "options.lam=interval(0.1,1)", "--candidates=2", "out=tuned")
+    assert not list(clone.glob(".venv/lib/*/site-packages/tokenizers"))
+
+    run("list", "text_niah")
+    run("list")
+    call(clone / ".venv/bin/python", "-c", "import pytest, tokenizers", cwd=clone, env=env)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_readmes_sweep(tmp_path, env, source):
+    package, pins = f"dpjax @ git+{ROOT.as_uri()}", tmp_path / "pins.txt"
+    if source == "wheel":
+        call(UV, "build", "--out-dir", tmp_path)  # by way of the sdist
+        (package,) = tmp_path.glob("*.whl")
+        with zipfile.ZipFile(package) as wheel:
+            assert {re.split("[/-]", name)[0] for name in wheel.namelist()} == {"dpjax"}
     call(UV, "export", "--frozen", "--quiet", "--no-emit-project", "--no-hashes", "-o", pins)
     call(UV, "venv", "--python", sys.executable, tmp_path / "env")
     call(UV, "pip", "install", "--quiet", "--python", tmp_path / "env", "-c", pins, package)
-
-    readme = (ROOT / "README.md").read_text()
-    words = re.search(r"scripts/env.py dpjax (run [^#\n]*)", readme)[1].split()
-    call(tmp_path / "env/bin/dpjax", *words, cwd=tmp_path)
-    assert (tmp_path / "runs/noisyhead_low_dim/report.html").stat().st_size > 10_000
-
-
-def test_an_install_from_git_has_the_linked_folders(tmp_path):
-    package = f"dpjax @ git+{ROOT.as_uri()}"
-    call(
-        UV, "pip", "install", "--python", sys.executable, "--no-deps", "--target", tmp_path, package
-    )
-    for name in ("conf/experiment/noisyhead_low_dim.yaml", "experiments/noisyhead/low_dim.py"):
-        assert (tmp_path / "dpjax" / name).is_file()
+    run_readmes_sweep(tmp_path / "env/bin/dpjax", cwd=tmp_path, env=env)
+    call(tmp_path / "env/bin/dpjax", "list", "text_policy", cwd=tmp_path, env=env)
 
 
 def test_a_clone_runs_uninstalled_beside_transformers_and_a_jax_that_miscompiles(tmp_path):
