@@ -45,12 +45,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     notes = _set_up_output()
     sys.unraisablehook = _interrupt_again
+    # JAX would reserve three quarters of a GPU at its first array, however small the work.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
         status = _dispatch(argv)
         notes.show()
         return status
     except InputError as error:
         return _fail(str(error), 2)
+    except ModuleNotFoundError as error:  # scripts/env.py leaves out what its command did not need
+        return _fail(f"{error}; install it, or in a clone run this through scripts/env.py", 1)
     except OSError as error:
         return _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error), 1)
     except KeyboardInterrupt:

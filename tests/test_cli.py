@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import time
@@ -7,6 +8,7 @@ import pytest
 from support import assert_refused
 
 from dpjax import cli
+from dpjax.commands.flags import make_parser
 
 LOW = ("run", "experiment=noisyhead_low_dim")
 
@@ -85,3 +87,24 @@ def test_ctrl_c_in_a_place_that_drops_exceptions_still_stops(dpjax, monkeypatch)
 
     monkeypatch.setattr(cli, "_dispatch", work)
     assert dpjax("list").status == 130
+
+
+def test_any_negative_number_is_a_value():
+    words = ["audit", "mine:f", "--bounds", "-1e3", "1e3", "--bounds", "-inf", "-.5"]
+    assert make_parser().parse_args(words).bounds == [[-1000, 1000], [float("-inf"), -0.5]]
+
+
+@pytest.mark.parametrize("users", [{}, {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}])
+def test_a_command_reserves_no_gpu_memory_unless_asked(dpjax, monkeypatch, users):
+    name, seen = "XLA_PYTHON_CLIENT_PREALLOCATE", []
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != name} | users)
+    monkeypatch.setattr("dpjax.commands.release.release", lambda *_: seen.append(os.environ[name]))
+    dpjax("release", "memory")
+    assert seen == [users.get(name, "false")]
+
+
+def test_a_missing_package_is_named(dpjax, monkeypatch):
+    monkeypatch.setattr("dpjax.commands.budget.budget", lambda _: __import__("left_out"))
+    outcome = dpjax("budget")
+    assert outcome.status == 1
+    assert "'left_out'; install it" in outcome.err

@@ -1,6 +1,7 @@
 """Every command's flags and help."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -74,8 +75,21 @@ A server's API key is read from OPENAI_API_KEY."""
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # argparse's own knows -1 and -1.5, and takes -1e3 or -inf for a flag.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see {self.prog} --help")
+
+
+class _ForServer(argparse.Action):
+    """Also notes that the flag was given, which its value cannot show."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        setattr(args, self.dest, value)
+        args.for_server += (f"--{self.dest}",)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -200,6 +214,8 @@ def _ask_flags(ask: argparse.ArgumentParser) -> None:
     add("--chunk", type=int, metavar="TOKENS", help="(5000, or a trained policy's own)")
     add("--memory-tokens", type=int, metavar="TOKENS", help="(1024, or a trained policy's own)")
     add("--answer-tokens", type=int, metavar="TOKENS", help="(256, or a trained policy's own)")
-    add("--timeout", type=float, default=600, metavar="SECONDS", help="of one request (600)")
-    add("--retries", type=int, default=5, metavar="N", help="of one request (5)")
+    ask.set_defaults(for_server=())
+    noted: dict[str, Any] = {"action": _ForServer, "help": "of a request to --server (%(default)s)"}
+    add("--timeout", **noted, type=float, default=600, metavar="SECONDS")
+    add("--retries", **noted, type=int, default=5, metavar="N")
     add("--dry-run", action="store_true", help="print what would be sent, and send nothing")

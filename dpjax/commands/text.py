@@ -106,6 +106,8 @@ def _to_send(
 
 
 def _reader(args: argparse.Namespace) -> text.Reader:
+    for flag in args.for_server if args.server is None else ():
+        log.warning("%s has no effect without --server", flag)
     if args.reader != "model":
         if (
             args.server

@@ -30,6 +30,16 @@ def ask(run, server):
     return ask
 
 
+def test_a_servers_flags_warn_without_one(run, ask):
+    words = ("doc.txt", QUESTION, "--epsilon", 6, "--reader", "extractive")
+    outcome = run("ask", *words, "--timeout", 600, "--retries", 2)
+    assert outcome.status == 0
+    assert all(
+        f"--{x} has no effect without --server" in outcome.err for x in ("timeout", "retries")
+    )
+    assert "no effect" not in run("ask", *words).err + ask().err
+
+
 def test_sanitize_draws_anew_unless_it_is_saved(run, tiny):
     first, second = (run("sanitize", "doc.txt", "--epsilon", 5) for _ in range(2))
     assert first.status == 0
