@@ -109,6 +109,15 @@ def test_covering_drops_every_token_of_a_value_and_no_other(tiny, parts):
     assert hidden.cover(release).text == hidden.text
 
 
+def test_the_document_is_encoded_once_for_any_number_of_answers(tiny, monkeypatch):
+    hidden, vocabulary = hide(), text.load_vocabulary(tiny)
+    sent = hidden.cover(text.Release(vocabulary.encode(MEMO), vocabulary, "none", None, None))
+    encode, encoded = text.Vocabulary.encode, []
+    monkeypatch.setattr(text.Vocabulary, "encode", lambda v, x: encoded.append(x) or encode(v, x))
+    assert hidden.restore(hidden.stand_ins[0], sent) == "Zoë Quixley"
+    assert MEMO not in encoded
+
+
 def test_noise_spares_the_stand_ins_and_the_answer_is_restored(tiny):
     hidden = hide()
     sent = hidden.cover(text.sanitize(KEY, MEMO, text.load_vocabulary(tiny), epsilon=5))

@@ -1,6 +1,7 @@
 """A document and its question with stand-ins, and noise over the rest."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
 import os
@@ -60,10 +61,10 @@ class Protected:
             The release to send. Its guarantee is for the text outside the spans, and is
             conditional on them, since finding them read the clean text.
         """
-        clean = release.vocabulary.encode(self.document)
+        clean, places = self._encoded(release.vocabulary)
         if clean.shape != release.tokens.shape:
             raise InputError("the release was made from another document")
-        tokens = _placed(origins(self, release.vocabulary, clean), release.tokens)
+        tokens = _placed(places, release.tokens)
         promise = release.guarantee
         promise = promise and dataclasses.replace(promise, unit=promise.unit + _CONDITION)
         return dataclasses.replace(release, tokens=tokens, guarantee=promise)
@@ -79,16 +80,25 @@ class Protected:
             The answer with the real values.
         """
         if covered is not None:
-            clean = covered.vocabulary.encode(self.document)
-            answer = restore(
-                answer, covered, _placed(origins(self, covered.vocabulary, clean), clean)
-            )
+            clean, places = self._encoded(covered.vocabulary)
+            answer = restore(answer, covered, _placed(places, clean))
         made_up = {word for made in self.table for word in re.findall(r"\d{3,}", made)}
         real = set(re.findall(r"\d{3,}", self.document))
         answer = turned_back(answer, self.table)
         if (made_up - real).intersection(re.findall(r"\d{3,}", answer)):
             log.warning("the answer has a part of a stand-in, which is made up and no real value")
         return answer
+
+    def _encoded(self, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
+        """The clean tokens and their `origins`, which `cover` and every `restore` share."""
+        if vocabulary not in self._encodings:
+            clean = vocabulary.encode(self.document)
+            self._encodings[vocabulary] = clean, origins(self, vocabulary, clean)
+        return self._encodings[vocabulary]
+
+    @functools.cached_property
+    def _encodings(self) -> dict[Vocabulary, tuple[np.ndarray, np.ndarray]]:
+        return {}
 
 
 def origins(hidden: Protected, vocabulary: Vocabulary, clean: np.ndarray) -> np.ndarray:
