@@ -1,5 +1,9 @@
-"""A Llama or Qwen2 decoder. Weights keep their dtype, and arithmetic is float32."""
+"""A Llama or Qwen2 decoder. Weights keep their dtype, often bfloat16, and all else is float32.
 
+Its products are at JAX's default precision, at which an accelerator rounds their inputs.
+"""
+
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +17,8 @@ from dpjax.errors import InputError
 from dpjax.lm.cache import Cache, attend_cached
 from dpjax.lm.hub import Files
 from dpjax.lm.shape import Shape, read_shape
+
+log = logging.getLogger("dpjax")
 
 Weights = Mapping[str, Any]  # by their names in a Hugging Face checkpoint
 _FEW = 64  # rows, up to which preparing a narrow weight costs more than its product
@@ -152,6 +158,8 @@ def load_decoder(name: str | os.PathLike[str]) -> Decoder:
     files = Files.of(name)
     config = files.json("config.json")
     shape, weights = read_shape(config, files.name), files.tensors()
+    if jax.default_backend() != "cpu":
+        log.info("The decoder's products are %s.", _precision())
     try:
         table = weights["model.embed_tokens.weight"]
         # As in transformers, a head that differs from the table is kept whatever the config says.
@@ -160,6 +168,14 @@ def load_decoder(name: str | os.PathLike[str]) -> Decoder:
         return Decoder(shape, weights, tied=tied)
     except KeyError as error:
         raise InputError(f"the weights of {files.name} lack {error}") from None
+
+
+def _precision() -> str:
+    """What its products use on an accelerator."""
+    if asked := jax.config.jax_default_matmul_precision:  # type: ignore[attr-defined]
+        return f"at the precision that you set, {asked}"
+    narrow = "bfloat16" if jax.default_backend() == "tpu" else "TF32 where the card has it"
+    return f"in {narrow}, summed in float32; JAX_DEFAULT_MATMUL_PRECISION=highest gives float32"
 
 
 def _project(x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -35,6 +35,9 @@ _ATTEMPTS = 3
 class Local:
     """A Llama or Qwen2 language model that runs in this process. Weights load at first use.
 
+    They keep their dtype, and all else is float32. An accelerator rounds a product's inputs, a
+    recent NVIDIA GPU to TF32 and a TPU to bfloat16, unless JAX_DEFAULT_MATMUL_PRECISION=highest.
+
     Args:
         name: Its Hugging Face name, or its folder. It must have a chat template.
 

@@ -10,6 +10,7 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.lm.hub import Files
 from dpjax.lm.tokenizer import Tokenizer
+from dpjax.privacy.precision import matmul
 
 DEFAULT_MASKED = "distilbert/distilroberta-base"
 _PARTS = ("dense.weight", "dense.bias", "layer_norm.weight", "layer_norm.bias", "bias")
@@ -46,5 +47,6 @@ load_masked = functools.lru_cache(maxsize=1)(Masked)
 @jax.jit
 def _chances(x: jax.Array, table: jax.Array, epsilon: float, *head: jax.Array) -> jax.Array:
     weight, bias, scale, shift, prior = head
-    x = jax.nn.standardize(jax.nn.gelu(x @ weight.T + bias, approximate=False), epsilon=epsilon)
-    return jax.nn.softmax((x * scale + shift) @ table.T + prior)
+    x = jax.nn.gelu(matmul(x, weight.T) + bias, approximate=False)
+    x = jax.nn.standardize(x, epsilon=epsilon)
+    return jax.nn.softmax(matmul(x * scale + shift, table.T) + prior)

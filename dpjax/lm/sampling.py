@@ -4,19 +4,22 @@ One layer is compiled, and called for each. A scan would copy every layer's weig
 """
 
 import functools
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import PartitionSpec
 
 from dpjax.errors import InputError, count, real
 from dpjax.lm.cache import empty_caches
 from dpjax.lm.decoder import Decoder
 
 _LONG, _SHORT = 256, 64  # prompt tokens in one pass
+_UNSEEN = 16  # tokens that an accelerator draws before the host looks for a stop
 
 
 class Generation:
@@ -49,18 +52,20 @@ class Generation:
             raise InputError(f"tokens must be from 0 to {decoder.shape.vocabulary - 1}")
         self._ends, *self._layers = map(_flat, [decoder.ends, *decoder.layers])
         self._caches = empty_caches(decoder.shape, len(prompts), size + max_tokens, sharding)
-        self._padding, self._used = jax.device_put(size - lengths, sharding), 0
-        self._max_tokens = max_tokens
-        while left := size - self._used:
-            self.feed(tokens[:, self._used :][:, : _LONG if left >= _LONG else _SHORT])
+        self._padding, self._max_tokens = jax.device_put(size - lengths, sharding), max_tokens
+        self._everywhere = sharding and sharding.update(spec=PartitionSpec())
+        self._used = jax.device_put(np.int32(0), self._everywhere)
+        while left := tokens.shape[1]:
+            fed, tokens = np.hsplit(tokens, [_LONG if left >= _LONG else _SHORT])
+            self.feed(jax.device_put(fed, sharding))
 
     def feed(self, tokens: Any) -> None:
         """Add (batch, new) tokens."""
-        start = np.int32(self._used)
-        x, turns = _embed(*self._ends, tokens, start, self._padding)
+        start = self._used
+        x, turns, self._used = _embed(*self._ends, tokens, start, self._padding)
         for i, layer in enumerate(self._layers):
             x, self._caches[i] = _extend(*layer, self._caches[i], x, turns, start, self._padding)
-        self._last, self._used = x, self._used + tokens.shape[1]
+        self._last = x
 
     def logits(self) -> jax.Array:
         """Of each sequence's next token."""
@@ -75,16 +80,25 @@ class Generation:
         """
         replies: list[list[int]] = [[] for _ in range(len(self._padding))]
         going = list(range(len(replies)))
-        for step in range(self._max_tokens):
-            drawn = np.asarray(_draw(key, step, self.logits(), temperature, top_p), np.int32)
-            tokens = drawn.tolist()
-            for row in going:
-                replies[row].append(tokens[row])
-            going = [row for row in going if tokens[row] not in stop]
-            if not going or step + 1 == self._max_tokens:
-                break
-            self.feed(drawn[:, None])
+        draws = self.draws(
+            *jax.device_put((key, np.int32(0), temperature, top_p), self._everywhere)
+        )
+        # On a CPU a look is free, and a token past the stop is not.
+        unseen = 1 if jax.default_backend() == "cpu" else _UNSEEN
+        while going and (drawn := jax.device_get(list(itertools.islice(draws, unseen)))):
+            for tokens in np.hstack(drawn).T.tolist():
+                for row in going:
+                    replies[row].append(tokens[row])
+                going = [row for row in going if tokens[row] not in stop]
         return replies
+
+    def draws(self, key: jax.Array, step: jax.Array, *settings: jax.Array) -> Iterator[jax.Array]:
+        """Each step's (batch, 1) tokens. Nothing goes to the host, and nothing comes from it."""
+        for left in reversed(range(self._max_tokens)):
+            tokens, step = _draw(key, step, self.logits(), *settings)
+            yield tokens
+            if left:
+                self.feed(tokens)
 
 
 def generate(
@@ -108,7 +122,7 @@ def generate(
 def heads_at(decoder: Decoder, tokens: np.ndarray, layer: int, offset: int) -> Any:
     """One layer's Q, K and V for (batch, length) tokens, whose positions start at `offset`."""
     ends, *layers = map(_flat, [decoder.ends, *decoder.layers[: layer + 1]])
-    x, turns = _embed(*ends, tokens, np.int32(offset), np.zeros(len(tokens), np.int32))
+    x, turns, _ = _embed(*ends, tokens, np.int32(offset), np.zeros(len(tokens), np.int32))
     for below in layers[:-1]:
         x = _call(*below, "__call__", x, turns)
     return _call(*layers[-1], "heads", x, turns)
@@ -131,8 +145,8 @@ def sample(key: jax.Array, logits: jax.Array, temperature: float, top_p: float) 
 
 
 @jax.jit
-def _draw(key: jax.Array, step: int, *arguments: Any) -> jax.Array:
-    return sample(jax.random.fold_in(key, step), *arguments)
+def _draw(key: jax.Array, step: jax.Array, *arguments: Any) -> tuple[jax.Array, jax.Array]:
+    return sample(jax.random.fold_in(key, step), *arguments)[:, None].astype(jnp.int32), step + 1
 
 
 def _flat(module: nnx.Module) -> tuple[Any, list[jax.Array]]:
@@ -149,7 +163,8 @@ def _builder(graph: Any, tree: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _embed(build: Any, leaves: Any, tokens: jax.Array, start: jax.Array, padding: jax.Array) -> Any:
-    return build(leaves).embed(tokens, start + jnp.arange(tokens.shape[1]) - padding[:, None])
+    positions = start + jnp.arange(tokens.shape[1]) - padding[:, None]
+    return *build(leaves).embed(tokens, positions), start + tokens.shape[1]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)

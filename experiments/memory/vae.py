@@ -73,15 +73,15 @@ def _train(graph: Any, weights: Any, images: np.ndarray, epochs: int) -> Any:
         return (misfit + kl_weight * kl) / len(batch)
 
     @jax.jit
-    def step(weights: Any, state: Any, number: int, batch: jax.Array) -> Any:
-        key = jax.random.fold_in(seeded_key(1), number)
+    def step(weights: Any, state: Any, number: jax.Array, images: Any, order: Any) -> Any:
+        key, batch = jax.random.fold_in(seeded_key(1), number), images[order[number]]
         kl_weight = jnp.minimum((number + 1) / (_WARM_UP * epochs * batches), 1)
         updates, state = optimiser.update(jax.grad(loss)(weights, key, batch, kl_weight), state)
-        return optax.apply_updates(weights, updates), state
+        return optax.apply_updates(weights, updates), state, number + 1
 
     state, rng = optimiser.init(weights), np.random.default_rng(0)
-    for epoch in range(epochs):
-        order = rng.permutation(len(images))[: batches * _BATCH].reshape(batches, _BATCH)
-        for number, rows in enumerate(order, epoch * batches):
-            weights, state = step(weights, state, number, images[rows])
+    order = [rng.permutation(len(images))[: batches * _BATCH] for _ in range(epochs)]
+    number, data = jax.device_put((0, (images, np.reshape(order, (-1, _BATCH)))))
+    for _ in range(epochs * batches):
+        weights, state, number = step(weights, state, number, *data)
     return weights

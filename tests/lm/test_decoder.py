@@ -86,6 +86,29 @@ def test_greedy_generation_stops_each_row_alone(decoder, tiny):
     assert generate(KEY, decoder, prompts, 6, temperature=0, stop={stop}) == cut
 
 
+def test_an_accelerator_gets_the_same_replies_and_is_sent_no_token(decoder, monkeypatch):
+    prompts = [TOKENS[:9], TOKENS[:4]]
+    stop = {generate(KEY, decoder, prompts, 20)[0][2]}
+    expected = generate(KEY, decoder, prompts, 20, stop=stop)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.transfer_guard("disallow"):
+        assert generate(KEY, decoder, prompts, 20, stop=stop) == expected
+    assert len(expected[0]) <= 2 < len(expected[1])
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision", "said"),
+    [("gpu", None, "TF32"), ("tpu", None, "bfloat16"), ("gpu", "highest", "you set, highest")],
+)
+def test_it_names_its_precision_on_an_accelerator(tiny, monkeypatch, backend, precision, said):
+    lines = []
+    monkeypatch.setattr("dpjax.lm.decoder.log.info", lambda *parts: lines.append(parts[-1]))
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    with jax.default_matmul_precision(precision):
+        load_decoder(tiny)
+    assert said in lines[0]
+
+
 def test_temperature_and_top_p():
     chances = np.array([0.05, 0.5, 0.15, 0.3])
     drawn = sample(KEY, np.tile(0.7 * np.log(chances), (20_000, 1)), 0.7, 0.9)

@@ -124,3 +124,13 @@ def test_lora_learns_and_merges_into_a_plain_model(tiny, tmp_path):
     np.testing.assert_allclose(plain_log_probs(merged, TURNS), learner.log_probs(TURNS), atol=1e-4)
     for name, array in start.weights().items():
         assert (merged.weights()[name] != array).any() == name.endswith("_proj.weight")
+
+
+@pytest.mark.slow
+@pytest.mark.guards
+def test_an_update_moves_nothing_between_the_host_and_the_devices(tiny, monkeypatch):
+    learner, reads, get = learner_of(tiny), [], jax.device_get
+    monkeypatch.setattr(jax, "device_get", lambda x: reads.append(x) or get(x))
+    with jax.transfer_guard("disallow"):  # which lets only device_put and device_get through
+        assert learner.learn(TURNS, 1e-3, updates=3)["gradient_norm"] > 0
+    assert len(reads) == 1

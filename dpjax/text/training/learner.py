@@ -110,19 +110,26 @@ class Learner:
             self._log_probs(self._reference, batch) if self.objective.kl else blank
             for batch in batches
         ]
-        olds = [blank] * len(batches)
-        for update in range(updates):
-            total, divergence = self._zeros, 0.0
+        count, rate, first, later = jax.device_put((tokens, lr, True, False), self._everywhere)
+        accumulate = _compiled(self._graph, self.objective, self.sharding)[1]
+        trained, moments, olds, norms = self._trained, self._moments, [blank] * len(batches), []
+        for is_first in [first] + [later] * (updates - 1):
+            total, divergences = self._zeros, []
             for i, batch in enumerate(batches):
-                total, olds[i], kl = _compiled(self._graph, self.objective, self.sharding)[1](
-                    total, self._trained, self._frozen, batch, references[i], olds[i], not update
+                total, olds[i], kl = accumulate(
+                    total, trained, self._frozen, batch, references[i], olds[i], is_first
                 )
-                divergence += float(kl)  # waiting here also bounds the memory in use
-            stepped, moments, norm = _step(total, tokens, self._trained, self._moments, lr)
-            if not np.isfinite(norm):
-                raise FloatingPointError("the gradient is not finite; lower lr")
-            self._trained, self._moments = stepped, moments
-        return {"kl": divergence / float(tokens), "gradient_norm": float(norm)}
+                divergences.append(jax.block_until_ready(kl))  # which bounds the memory in use
+            trained, moments, norm = _step(total, count, trained, moments, rate)
+            norms.append(norm)
+        divergences, norms = jax.device_get((divergences, norms))
+        if not np.isfinite(norms).all():
+            raise FloatingPointError("the gradient is not finite; lower lr")
+        self._trained, self._moments = trained, moments
+        return {
+            "kl": sum(map(float, divergences)) / float(tokens),
+            "gradient_norm": float(norms[-1]),
+        }
 
     def _log_probs(self, trained: Any, batch: _Batch) -> jax.Array:
         return _compiled(self._graph, self.objective, self.sharding)[0](
@@ -177,7 +184,7 @@ def _compiled(graph: Any, objective: Objective, rows: NamedSharding) -> tuple[An
 
 
 @jax.jit
-def _step(total: Any, tokens: jax.Array, trained: Any, moments: Any, lr: float) -> Any:
+def _step(total: Any, tokens: jax.Array, trained: Any, moments: Any, lr: jax.Array) -> Any:
     gradient = optax.tree.scale(1 / tokens, total)
     direction, moments = _ADAM.update(gradient, moments)
     return optax.tree.add_scale(trained, -lr, direction), moments, optax.tree.norm(gradient)
