@@ -14,6 +14,7 @@ import math
 import os
 import platform
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -21,9 +22,11 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))  # for its tiny models
 
 import jax
 import numpy as np
+from tiny import write_encoder, write_model
 
 from dpjax import attention, memory, noisyhead, text
 from dpjax.privacy import seeded_key
@@ -85,11 +88,34 @@ def text_call(method: str, epsilon: float) -> Call:
     return lambda: built(key, tokens)
 
 
+def lm_call(method: str, _: float) -> Call:
+    """Tiny random models, with float32 products: the decoder's default would round by more."""
+    from dpjax.lm.decoder import load_decoder  # only this family needs the tokenizers package
+    from dpjax.lm.encoder import load_encoder
+    from dpjax.lm.sampling import Generation
+
+    tokens = np.random.default_rng(0).integers(64, size=(4, 100), dtype=np.int32)
+    with tempfile.TemporaryDirectory() as folder:
+        if method == "encoder":
+            encoder = load_encoder(write_encoder(Path(folder)))
+        else:
+            decoder = load_decoder(write_model(Path(folder)))
+
+    @jax.default_matmul_precision("highest")
+    def call() -> jax.Array:
+        if method == "encoder":
+            return encoder(tokens, np.ones(tokens.shape, bool))
+        return Generation(decoder, tokens, 1).logits()
+
+    return call
+
+
 FAMILIES = {
     "noisyhead": (noisyhead.METHODS, noisyhead_call),
     "attention": (attention.METHODS, attention_call),
     "memory": (memory.METHODS, memory_call),
     "text": (text.METHODS, text_call),
+    "lm": (("decoder", "encoder"), lm_call),
 }
 
 
@@ -156,7 +182,7 @@ def describe(row: dict[str, Any]) -> str:
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help="by default all four")
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help="by default all, and lm")
     parser.add_argument("--out", type=Path, default=Path("runs/check_device.json"))
     args, start = parser.parse_args(argv), time.monotonic()
     if unknown := set(args.families) - set(FAMILIES):
@@ -171,7 +197,7 @@ def main(argv: list[str] | None = None) -> int:
         (rank, family, method, epsilon)
         for family in set(args.families or FAMILIES)
         for rank, method in enumerate(FAMILIES[family][0])
-        for epsilon in EPSILONS
+        for epsilon in (EPSILONS if family != "lm" else [math.inf])
     )
     rows: list[dict[str, Any]] = [
         {"family": family, "method": method, "epsilon": f"{epsilon:g}", "status": "not run"}

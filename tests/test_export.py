@@ -4,23 +4,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
+from small import SMALL, write_inputs
+from tiny import write_encoder
 
+from dpjax import noisyhead
 from dpjax.audit.methods import hardest
 from dpjax.experiments import audits
 from dpjax.lm.decoder import load_decoder
+from dpjax.lm.encoder import load_encoder
+from dpjax.lm.sampling import Generation
 from dpjax.lm.scoring import reply_log_probs
 from dpjax.privacy import seeded_key
+from dpjax.sweep.compute.job import data_arguments
+from dpjax.sweep.compute.trials import freeze, stages
+from dpjax.sweep.define.points import prepare_points
+from dpjax.sweep.define.request import read_request
 
 # These factorise one small matrix: with LAPACK on a CPU, and elsewhere with the device's solver.
 FACTORISE = [f"noisyhead.{x}" for x in ("moments", "ridge", "shrunk", "mixed", "pooled")]
 
 
+def assert_lowers(function, *arguments):
+    """`jax.export` refuses a callback, and tracing refuses any other read by the host."""
+    exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments)
+    text = exported.mlir_module()
+    assert "f64" not in text, "float64"
+    return text
+
+
 def assert_portable(function, *arguments, factorises=False):
     """LAPACK is sought in the CPU's code, since JAX puts it in no other platform's."""
-    jitted = jax.jit(function)
-    text = jax.export.export(jitted, platforms=["cuda", "tpu"])(*arguments).mlir_module()
-    assert "f64" not in text, "float64"
-    on_cpu = jax.export.export(jitted, platforms=["cpu"])(*arguments).mlir_module()
+    assert_lowers(function, *arguments)
+    on_cpu = jax.export.export(jax.jit(function), platforms=["cpu"])(*arguments).mlir_module()
     assert ("@lapack_" in on_cpu) == factorises, "LAPACK"
 
 
@@ -35,6 +51,65 @@ def test_a_mechanism(name):
         data,
         factorises=name in FACTORISE,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in SMALL if not name.startswith("text")])
+def test_an_experiments_trials(dpjax, name):
+    """Those of `rates` and `utility` with every method of the family, the rest with their own."""
+    write_inputs()
+    words = [f"experiment={name}", *SMALL[name].split(), "epsilon=2"]
+    experiment = read_request(words, None).experiment
+    if not experiment.jit:
+        pytest.skip("it calls mechanisms from plain Python")
+    if name.endswith(("rates", "utility")):
+        words.append(f"method={','.join(experiment.family.methods)}")
+    configs = {config.method: config for config in read_request(words, None).configs()}
+    points, failures = prepare_points(experiment, configs.values(), "")
+    assert (len(points), failures) == (len(configs), [])
+    data, trial = stages(experiment)
+    for point in points:
+        assert_lowers(
+            lambda key, inputs, args: trial(key, data(key, None, inputs), args),
+            seeded_key(0),
+            data_arguments(experiment, point),
+            freeze(point.setup.args),
+        )
+
+
+@pytest.mark.slow
+def test_training_a_flax_model():
+    class Model(nnx.Linear):
+        def __call__(self, x, y, query, mask):
+            return jnp.mean(y * (super().__call__(x) @ query), where=mask)
+
+    problem = noisyhead.Problem(N=64, L=4, D=2, epsilon=1, delta=1e-5)
+    mechanism = noisyhead.train(problem, Model(2, 2, rngs=nnx.Rngs(0)), T=3, batch_size=8)
+    prompts = noisyhead.sample_prompts(seeded_key(0), N=64, L=4, D=2)
+    assert_portable(lambda *inputs: mechanism(*inputs).params, seeded_key(1), prompts)
+
+
+@pytest.mark.slow
+@pytest.mark.guards
+@pytest.mark.parametrize("kind", ["bert", "mpnet"])
+def test_the_encoder(tmp_path, kind):
+    encoder, tokens = load_encoder(write_encoder(tmp_path, kind)), np.zeros((2, 5), np.int32)
+    assert_portable(lambda t: encoder(t, t == 0), tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.guards
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_decoding_stays_on_the_device_at_the_precision_that_jax_is_set_to(tiny, precision):
+    decoder = load_decoder(tiny)
+    with jax.default_matmul_precision(precision):
+        text = assert_lowers(
+            lambda *inputs: list(Generation(decoder, [[1, 2]], 3).draws(*inputs)),
+            *(seeded_key(0), 0, 1.0, 0.9),
+        )
+    products = [line for line in text.splitlines() if "dot_general" in line and "tensor<" in line]
+    assert {"HIGHEST" in line for line in products} == {precision == "highest"}
+    assert not any("bf16" in line for line in products)
 
 
 def test_the_decoder(tiny):
