@@ -29,33 +29,32 @@ plugins:
             filters: ["!^_", "^__call__$"]
 nav:
   - Start: index.md
+  - Tutorial: tutorial.md
+  - How to:
+      - Add a method and make a figure: methods.md
+      - Release a model from a table: tables.md
+      - Release slots from texts: embeddings.md
+      - Find a bug in a mechanism: audit.md
+      - Ask about a confidential PDF: protect.md
+      - Run and resume sweeps: sweeps.md
+      - Use devices and clusters: scale.md
+      - Add an experiment or a claim: experiments.md
+      - Add a family: families.md
+      - Train a reader: training.md
   - Families:
       - NoisyHead: noisyhead.md
-      - Transformers and tasks: in-context.md
-      - NoisyHead on your table: tables.md
-      - Files and limits: files.md
       - Private attention: attention.md
-      - "Embeddings: slots and stores": embeddings.md
       - Associative memory: memory.md
-      - BRACE's proof: memory-proof.md
       - Question answering: text.md
-      - Hiding names and numbers: protect.md
-      - Training a memory policy: training.md
-  - Trust:
-      - Guarantees and their limits: privacy.md
-      - Audits: audit.md
-      - How strong an audit is: auditor.md
+  - Evidence:
+      - Results: results.md
       - Claims: claims.md
-  - Experiments:
-      - Sweeps and results: sweeps.md
-      - From an idea to a figure: paper.md
-      - Devices and clusters: scale.md
       - Performance: performance.md
-  - Your own:
-      - Adding a method: methods.md
-      - Adding an experiment: experiments.md
-      - Adding a family: families.md
   - Reference:
+      - Guarantees and their limits: privacy.md
+      - What a method gets and returns: contracts.md
+      - Files and limits: files.md
+      - Stored formats: formats.md
+      - BRACE's proof: memory-proof.md
       - API: api.md
-      - Architecture: architecture.md
       - Development: development.md

@@ -1,115 +1,140 @@
-"""Run the sweeps behind every figure in the docs, and draw them again.
+"""Run the sweeps behind the manual's pictures and verdicts, and write them again.
 
     python scripts/draw_figures.py [NAME ...] [--out runs/figures]
 
-Sweeps resume, so what OUT already holds is not run again. `claims` also runs the controls, and
-writes the verdicts into docs/claims.md.
+NAME is `utility`, the README's picture; `claims`, which runs every claim and its control; one
+claim's name; or `wording`, which runs nothing and writes docs/claims.md from the claims' present
+words and their stored measurements. Sweeps resume, so what OUT already holds is not run again.
 """
 
 import argparse
+import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+from matplotlib.figure import Figure
 from pages import DOCS, write_part
 from PIL import Image
 
 from dpjax import cli
 from dpjax.falsify import page, verdicts
-from dpjax.falsify.catalog import CONTROL
-from dpjax.falsify.claim import OURS, PUBLISHED
+from dpjax.falsify.catalog import CONTROL, Case, find_cases
+from dpjax.falsify.claim import INCONCLUSIVE, OURS, PUBLISHED, REFUTED, SUPPORTED
 
-# For each of docs/NAME.png: the sweep's settings, and which figure of its report it is.
-FIGURES = {
-    "low_dim": (
-        "experiment=noisyhead_low_dim",
-        "excess_risk_against_N",
-    ),
-    "utility": (
-        "experiment=noisyhead_utility method=shrunk,scalar,noisyhead,moments,dpsgd,ridge,zero "
-        "N=1000,4000,16000 epsilon=1 tasks=isotropic,anisotropic trials=20",
-        "test_risk_against_N",
-    ),
-    "depth": ("experiment=noisyhead_transformer N=16000 epsilon=1", "test_risk_against_layers"),
-    "attention_llm": ("experiment=attention_llm", "against_mean_against_epsilon"),
-    "ablation": ("experiment=text_policy_ablation", "Ablation"),
+UTILITY = "experiment=noisyhead_utility N=1000,4000,16000 epsilon=1 tasks=anisotropic trials=20"
+LINES = {  # each method's label, colour and style
+    "zero": ("predicting zero", "#777777", ":"),
+    "mine:scalar": ("your own method, in 20 lines", "#D55E00", "o-"),
+    "noisyhead": ("the paper's algorithm", "#0072B2", "s-"),
+    "shrunk": ("ours, shrunk", "#009E73", "^-"),
+    "ridge": ("without privacy", "#222222", "--"),
 }
-TABLES = {PUBLISHED: "The papers' claims", OURS: "Our own tests"}
-COLUMNS = ["Claim", "Kind", "Verdict", "Read it with"]
-
-
-def row(entry: dict[str, Any], control: dict[str, Any]) -> str:
-    failure = "" if control["flipped"] else " **Its control fails to flip it.**"
-    cells = [
-        f"[{entry['claim']}](#{entry['claim'].replace('.', '')})",
-        entry["kind"],
-        "**refuted**" if entry["verdict"] == "refuted" else entry["verdict"],
-        entry["caveat"] + failure,
-    ]
-    return f"| {' | '.join(cells)} |"
-
-
-def section(entry: dict[str, Any], control: dict[str, Any]) -> str:
-    name = entry["claim"]
-    runs = (
-        f"| {title} | {run['statistic']} | {page.measurement(run)} | {page.allowed(run)} "
-        f"| {run['verdict']} |\n"
-        for title, run in (("Claim", entry), ("Control", control))
-    )
-    return (
-        f"### {name}\n\n> {entry['statement']} ({entry['source']})\n\n"
-        f"**{entry['verdict'].capitalize()}; {entry['kind']}.** {entry['caveat']}".rstrip()
-        + f"\n\n{entry['rule']} {entry['limits']}\n\n"
-        "| Run | Statistic | Measured [95% interval] | Allowed | Verdict |\n|---|---|---|---|---|\n"
-        f"{''.join(runs)}\n![The measurement for {name}](claims/{name}.png)\n"
-    )
+MEASURED = DOCS / "claims" / "measured.json"
+KINDS = {PUBLISHED: "Published claims", OURS: "Our own questions"}
 
 
 def copy(figure: Path, target: Path) -> None:
     """With few colours, so that the repository stays small."""
-    target.parent.mkdir(exist_ok=True)
     Image.open(figure).convert("RGB").quantize(96).save(target, optimize=True)
 
 
-def draw_claims(out: Path) -> int:
-    for words in ([], ["control=true"]):
-        if status := cli.main(["falsify", *words, f"out={out}", "wandb.mode=disabled"]):
-            return status
+def run(out: Path, *words: str) -> None:
+    if status := cli.main([*words, f"out={out}", "wandb.mode=disabled"]):
+        sys.exit(status)
+
+
+def draw_utility(out: Path) -> None:
+    """The manual's own example of a method, beside ours."""
+    method = re.findall(r"```python\n(.*?)```", (DOCS / "methods.md").read_text("utf-8"), re.S)[0]
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "mine.py").write_text(method, "utf-8")
+    methods = f"method={','.join(LINES)}"
+    run(out / "sweep", "run", "--config-dir", str(out), methods, *UTILITY.split())
+
+    points = pd.read_csv(out / "sweep" / "summary.csv").sort_values("N")
+    figure = Figure(figsize=(7.2, 2.6), layout="constrained")
+    axes = figure.subplots()
+    for name, (label, colour, style) in LINES.items():
+        line = points[points.method == name]
+        axes.loglog(line.N, line.test_risk, style, color=colour)
+        axes.fill_between(line.N, line.test_risk_low, line.test_risk_high, color=colour, alpha=0.1)
+        axes.text(1.06 * line.N.max(), line.test_risk.iloc[-1], label, color=colour, va="center")
+    axes.set_xticks(line.N, [f"{N:,}" for N in line.N])
+    axes.set_yticks([0.03, 0.1, 0.3, 1], ["0.03", "0.1", "0.3", "1"])
+    axes.set(xlabel="private training prompts, at ε=1", ylabel="squared error", xmargin=0.02)
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "utility.png", dpi=110)
+
+
+def measure(name: str, out: Path) -> None:
+    """Run a claim and its control, and store its figure and its measurement."""
+    run(out, "falsify", name)
+    run(out, "falsify", name, "control=true")
     entries = {entry["claim"]: entry for entry in verdicts.read(out)}
-    claims = [entry for name, entry in entries.items() if not name.endswith(CONTROL)]
-    for name in (f"{entry['claim']}.png" for entry in claims):
-        copy(out / "figures" / name, DOCS / "claims" / name)
-    pairs = [(entry, entries[entry["claim"] + CONTROL]) for entry in claims]
-    lines = [page.tally(list(entries.values())), ""]
-    for kind, title in TABLES.items():
-        lines += [f"### {title}", "", f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|"]
-        lines += [row(entry, control) for entry, control in pairs if entry["kind"] == kind]
-        lines += [""]
-    lines += ["## Each claim", "", *(section(*pair) for pair in pairs)]
-    write_part(DOCS / "claims.md", "\n".join(lines))
-    return 0
+    copy(out / "figures" / f"{name}.png", DOCS / "claims" / f"{name}.png")
+    stored = json.loads(MEASURED.read_text("utf-8"))
+    stored[name] = {
+        "verdict": entries[name]["verdict"],
+        "statistic": entries[name]["statistic"],
+        "measured": page.measurement(entries[name]),
+        "allowed": page.allowed(entries[name]),
+        "flipped": entries[name + CONTROL]["flipped"],
+    }
+    MEASURED.write_text(json.dumps(stored, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
 
-def draw(name: str, out: Path) -> int:
-    if name == "claims":
-        return draw_claims(out)
-    settings, figure = FIGURES[name]
-    if status := cli.main(["run", *settings.split(), f"out={out}", "wandb.mode=disabled"]):
-        return status
-    copy(out / "figures" / f"{figure}.png", DOCS / f"{name}.png")
-    return 0
+def section(case: Case, found: dict[str, Any]) -> str:
+    claim = case.claim
+    notes = [claim.caveat]
+    if found["verdict"] == REFUTED or not claim.caveat:  # a refutation is unfair without them
+        notes.append(claim.limits)
+    needs = found["allowed"].replace("≤", "at most").replace("≥", "at least")
+    if not found["flipped"]:
+        notes.append("**Its control fails to get the opposite verdict.**")
+    paragraphs = [
+        f"### {case.name}",
+        f"> {claim.statement} ({claim.source})",
+        " ".join(filter(None, notes)),
+        f"We measured the [{found['statistic']}](claims/{case.name}.png), and got "
+        f"{found['measured']}. The claim needs {needs}.",
+    ]
+    return "\n\n".join(filter(None, paragraphs))
 
 
-def main() -> int:
-    known = [*FIGURES, "claims"]
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"only these: {', '.join(known)}")
+def write_claims(cases: list[Case]) -> None:
+    stored, parts = json.loads(MEASURED.read_text("utf-8")), []
+    for kind, title in KINDS.items():
+        for verdict in (REFUTED, SUPPORTED, INCONCLUSIVE):
+            sections = [
+                section(case, stored[case.name])
+                for case in cases
+                if (case.claim.kind, stored[case.name]["verdict"]) == (kind, verdict)
+            ]
+            if sections:
+                parts += [f"## {title}: {len(sections)} {verdict}", *sections]
+    write_part(DOCS / "claims.md", "\n\n".join(parts))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", default=["utility", "claims"])
     parser.add_argument("--out", type=Path, default=Path("runs/figures"), help="for the sweeps")
-    args = parser.parse_args()
-    if strange := set(args.names).difference(known):
-        parser.error(f"unknown figure {strange.pop()}")
-    return max(draw(name, args.out / name) for name in args.names or known)
+    args, cases = parser.parse_args(), find_cases([], None)
+    if strange := set(args.names) - {"utility", "claims", "wording", *(c.name for c in cases)}:
+        parser.error(f"unknown name {strange.pop()}")
+    if "utility" in args.names:
+        draw_utility(args.out / "utility")
+    for case in cases:
+        if {"claims", case.name} & set(args.names):
+            measure(case.name, args.out / "claims")
+    write_claims(cases)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

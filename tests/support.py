@@ -17,7 +17,11 @@ def blocks(page, language):
 
 def commands(page):
     """The arguments of each `dpjax` command on a page."""
-    return [shlex.split(line)[1:] for block in blocks(page, "sh") for line in block.splitlines()]
+    return [words[1:] for block in blocks(page, "sh") for words in shell_lines(block)]
+
+
+def shell_lines(block):
+    return [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()]
 
 
 def rows_of(out):

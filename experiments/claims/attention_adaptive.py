@@ -75,7 +75,7 @@ claim = falsify.Claim(
     statement="The median of independent copies keeps its error bound under adaptive queries.",
     source="arXiv 2407.14717, the adaptive structure",
     kind="ours",
-    caveat="Tests our repaired tree, against a bound that we chose.",
+    caveat="This tests our repaired tree, against a bound that we chose.",
     rule=(
         "Refuted if, in more than the failure probability of releases, the worst of 144 queries "
         "misses by three of one copy's standard deviations."

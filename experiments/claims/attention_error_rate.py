@@ -44,7 +44,7 @@ claim = falsify.Claim(
     statement="The error of private attention falls as 1/N.",
     source="arXiv 2407.14717, the softmax structure's additive error over its normaliser",
     kind="ours",
-    caveat="Tests our stand-ins: the sketch, and trees of 16 cells where the paper has N.",
+    caveat="This tests our own versions: the sketch, and trees of 16 cells where the paper has N.",
     rule=(
         "Refuted if any method's error falls with an exponent above −0.8. It is not supported "
         "unless each ends under half the error of answering with the mean of V."

@@ -11,11 +11,14 @@ claim = falsify.Claim(
     ),
     source="arXiv 2407.14717, its first versions",
     kind="published",
-    caveat="Of the paper's first versions. Noising two more sums and the normaliser repairs it.",
+    caveat=(
+        "This is about the paper's first versions. Adding noise to two more sums and the "
+        "normaliser repairs it."
+    ),
     rule=_audited.RULE,
     limits=(
         "The audit sees the whole data structure, which the proof treats as released. The control "
-        "is the repair, the method tree. Later versions are not tested."
+        "is the repaired method, tree. Later versions of the paper are not tested."
     ),
     trials=1,
     grid={"method": "published"},

@@ -9,7 +9,7 @@ claim = falsify.Claim(
     statement="At equal noise, the correction gives less error than naive retrieval.",
     source="arXiv 2610.11218, the mode-switching experiment",
     kind="published",
-    caveat="Both walks have naive's noise, so neither is private.",
+    caveat="Both sides use the noise of the method naive, so neither is private.",
     rule=_corrected.RULE,
     limits=(
         "The paper shows one chosen instance, with the noise shared; this is the mean over "

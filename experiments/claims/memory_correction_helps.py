@@ -10,14 +10,14 @@ claim = falsify.Claim(
     source="Our certificate, in the mode-switching experiment of arXiv 2610.11218",
     kind="ours",
     caveat=(
-        "Measures our loose certificate. The correction itself helps: see "
+        "The cause is our loose bound. The correction itself helps: see "
         "memory.correction_equal_noise."
     ),
     rule=_corrected.RULE,
     limits=(
         "Our certificate is an upper bound on the paper's exact smooth sensitivity, which we "
-        "cannot compute. Once the correction can fire, it puts Δ near 2r, and a tighter one might "
-        "do better. The control takes naive's noise in its place."
+        "cannot compute. Once the correction can fire, the bound nears its worst case of 2r, and "
+        "a tighter one might do better. The control uses the noise of naive."
     ),
     trials=1000,
     grid={"method": "published", **_corrected.GRID},

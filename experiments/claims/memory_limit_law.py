@@ -72,7 +72,10 @@ claim = falsify.Claim(
     ),
     source="arXiv 2610.11218, the limit law",
     kind="published",
-    caveat="With our certificate, capped to set m̂, and our estimate of the covariance.",
+    caveat=(
+        "This uses our bound on the sensitivity, capped to set m̂, and our estimate of the "
+        "covariance."
+    ),
     rule=(
         "Refuted if, in any regime, the 95% region covers under 0.90 or over 0.99 at the largest "
         "N, or the exponent of N·error is over 0.2 from max(0, 1 − 2·growth)."

@@ -56,7 +56,7 @@ claim = falsify.Claim(
     statement="The worst-case squared error is of order r² for fixed T, and T²r² on long chains.",
     source="arXiv 2610.11218, the minimax rates",
     kind="published",
-    caveat="A bound on all methods, tried on two.",
+    caveat="The claim is about all methods, and we tried two.",
     rule="Refuted if any error is under T²r²/20, or grows in T with an exponent above 2.4.",
     limits=(
         "The chain is our own construction, with N ≥ 2^(T+2) − 3 as the paper asks. The 1/20 is "

@@ -9,11 +9,11 @@ claim = falsify.Claim(
     statement="Noise scaled to Δ = 2r/m, where m is the gate's count, is (ε, δ)-private.",
     source="The baseline of arXiv 2610.11218, read as a private method",
     kind="ours",
-    caveat="The paper only compares with this, and does not call it private.",
+    caveat="The paper only compares with this method, and does not call it private.",
     rule=_audited.RULE,
     limits=(
-        "It is a tempting shortcut. It is audited at ε=1, as no number of runs that we can make "
-        "could refute the paper's ε of 16 to 128."
+        "It is audited at ε=1, since no audit that we can run could refute the paper's ε of 16 to "
+        "128."
     ),
     trials=1,
     grid={"method": "naive"},

@@ -28,7 +28,10 @@ claim = falsify.Claim(
     statement="Depth helps under privacy: at ε=1, three layers have at most half the risk of one.",
     source="Our answer to a question that arXiv 2504.16000 leaves open",
     kind="ours",
-    caveat="On linear tasks without noise, which least squares within the prompt solves exactly.",
+    caveat=(
+        "The tasks are linear and have no noise, so least squares within the prompt solves them "
+        "exactly."
+    ),
     rule="Supported if the ratio of test risks is under 0.5 for linear and for softmax attention.",
     limits=(
         "N=16,000, L=20 and D=5, with the method's defaults. Where half of each label is noise, "

@@ -92,7 +92,10 @@ claim = falsify.Claim(
     statement="Excess risk is U-shaped in T, so that stopping early helps.",
     source="arXiv 2504.16000, the early-stopping experiment",
     kind="published",
-    caveat="Nothing is learnt at the paper's λ: the fall is the random start being forgotten.",
+    caveat=(
+        "Nothing is learnt at the paper's λ. The risk falls only because the random start is "
+        "forgotten."
+    ),
     rule="Supported if, in the paper's setting at each N, both ends are 1.2 times the lowest risk.",
     limits=(
         "The paper also puts the lowest risk at T ≍ log N. The figure gives that T, but sizes "

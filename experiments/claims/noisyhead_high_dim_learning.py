@@ -30,7 +30,7 @@ claim = falsify.Claim(
     statement="The rate D²/(N·L·ε)² carries over to a λ at which the head learns.",
     source="Our extension of arXiv 2504.16000's high-dimensional rate",
     kind="ours",
-    caveat="Our default method, at a λ for which the paper claims no rate.",
+    caveat="This tests our default method, at a λ for which the paper claims no rate.",
     rule=(
         "Refuted if risk over rate grows in N with an exponent above 0.2. It is not supported "
         "unless the test risk is under 0.75 of that of predicting zero, which is halfway to the "

@@ -23,7 +23,7 @@ claim = falsify.Claim(
     statement="With λ = N/D, excess risk ≲ D²/(N·L·ε)², up to logarithms.",
     source="arXiv 2504.16000, the high-dimensional rate",
     kind="published",
-    caveat="Holds only because nothing is learnt at this λ. See noisyhead.high_dim_learning.",
+    caveat="It holds only because nothing is learnt at this λ. See noisyhead.high_dim_learning.",
     rule=(
         "Refuted if risk over rate grows in N with an exponent above 0.2, after dividing out every "
         "logarithmic factor of the noise's variance."

@@ -16,7 +16,7 @@ claim = falsify.Claim(
     statement="One bad prompt moves a private head that has learnt less than it moves ridge.",
     source="Our extension of arXiv 2504.16000's poisoning experiment",
     kind="ours",
-    caveat="Our default method, at λ=0.002.",
+    caveat="This tests our default method, at λ=0.002.",
     rule=(
         "Refuted if, at any strength of poison, the change reaches ridge's. It is not supported "
         "unless the test risk is under half that of predicting zero."

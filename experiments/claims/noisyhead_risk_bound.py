@@ -33,15 +33,14 @@ claim = falsify.Claim(
     statement="Excess risk ≲ G²[(1 − ηλ)^T·R² + σ²η²·D·T²·ln(2T/δ)/(Nε)²].",
     source="arXiv 2504.16000, Theorem 4.1",
     kind="published",
-    caveat="Shares its cause with noisyhead.feature_norm: one fault, and not a second.",
+    caveat="It has the same cause as noisyhead.feature_norm, so the two are one fault.",
     rule="Refuted if risk over bound grows with an exponent above 0.2 in any of N, L, D and T.",
     limits=(
-        "No constant is given, so only growth can refute it. The step size meets the theorem's "
-        "condition (step_factor=0.3). T is long enough to forget the start: before that the "
-        "bound's first term is slack, and the ratio rises as that slack fades, which is no fault. "
-        "The bound's leading G² stands for E‖Z‖². With a G that does not shrink with L, the "
-        "control, it holds. G is that of the authors' code, and their runs tie L to √N, where the "
-        "growth is slow to show."
+        "The bound's leading G² stands for E‖Z‖², but G shrinks as L grows and E‖Z‖² does not. "
+        "With a fixed G, the control, the bound holds. G is that of the authors' code, and their "
+        "runs tie L to √N, where the growth is slow to show. Our step size meets the theorem's "
+        "condition. T is long enough to forget the start, before which the ratio rises through no "
+        "fault of the bound."
     ),
     trials=64,
     grid={

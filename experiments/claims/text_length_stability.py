@@ -29,7 +29,7 @@ claim = falsify.Claim(
     statement="With chunked reading and a memory, accuracy holds as the context grows.",
     source="arXiv 2610.13132, the needle results",
     kind="ours",
-    caveat="Tests our extractive reader, a stand-in for the paper's trained 7B model.",
+    caveat="This tests our extractive reader, in place of the paper's trained 7B model.",
     rule=(
         "Refuted if SubEM falls by over 10 points from the shortest context to the longest. It is "
         "not supported unless half the needles are found in the shortest."

@@ -34,7 +34,7 @@ claim = falsify.Claim(
     statement="Restoring the answer's spans from the clean text raises SubEM.",
     source="arXiv 2610.13132, the ablation",
     kind="ours",
-    caveat="Tests our extractive reader, a stand-in for the paper's trained 7B model.",
+    caveat="This tests our extractive reader, in place of the paper's trained 7B model.",
     rule="Supported if, on the same answers, it adds a point of SubEM or more at each ε.",
     limits=(
         "The needles are single. That reader copies exactly, which suits restoration; a model that "

@@ -44,8 +44,11 @@ def test_the_control_flips_the_verdict(dpjax, name, request):
 def test_the_manual_and_the_readme_give_each_claims_kind_and_verdict():
     manual, counts = (ROOT / "docs" / "claims.md").read_text("utf-8"), collections.Counter()
     for case in find_cases([], None):
-        claim, found = case.claim, "**refuted**" if case.name in REFUTED else "supported"
-        assert f"{case.name.replace('.', '')}) | {claim.kind} | {found} | {claim.caveat}" in manual
+        claim, (before, after) = case.claim, manual.split(f"### {case.name}\n")
+        heading = before.split("\n## ")[-1].splitlines()[0]
+        assert heading.startswith("Published") == (claim.kind == "published")
+        assert heading.endswith("refuted" if case.name in REFUTED else "supported")
+        assert all(part in after.split("\n##")[0] for part in (claim.statement, claim.caveat))
         counts[claim.kind, case.name in REFUTED] += 1
     refuted, others = counts["published", True], counts["published", False]
     sentence = f"Of {refuted + others} published claims put on trial, {refuted} are refuted"

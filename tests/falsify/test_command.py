@@ -6,13 +6,12 @@ import re
 from pathlib import Path
 
 import pytest
-from support import assert_refused
+from support import assert_refused, blocks
 
 from dpjax import InputError
 from dpjax.falsify import Claim, check
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "claims.md").read_text()
-CLAIM = re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1]
+CLAIM = blocks("docs/experiments.md", "python")[1]
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ def exponential(problem): return text.FAMILY.methods["exponential"](problem)
 def mine(dpjax):
     """The manual's methods, each in the module of its name, and `wrap`, which wraps ours."""
     Path("my code").mkdir()
-    scalar, _, *others = blocks("docs/methods.md", "python")
+    (scalar,), (_, *others) = (blocks(f"docs/{p}.md", "python") for p in ("methods", "contracts"))
     for name, code in zip(
         ("head", "attend", "recall", "noise", "thrifty"), (scalar, *others), strict=True
     ):

@@ -1,4 +1,4 @@
-"""The figures that docs/in-context.md and docs/tables.md promise."""
+"""NoisyHead's figures in docs/results.md."""
 
 import pytest
 from support import rows_of
