@@ -20,7 +20,7 @@ def follow(dpjax, monkeypatch):
         monkeypatch.syspath_prepend(Path.cwd())
         outcomes, scope, text = [], {"__name__": "example"}, (ROOT / "docs" / page).read_text()
         for prose, language, code in re.findall(r"(.*?)```(\w+)\n(.*?)```", text, re.DOTALL):
-            if name := re.search(r"Save this.*? as `(\S+)`", prose, re.DOTALL):
+            if name := re.search(r"Save\sthis.*?\sas\s`(\S+)`", prose, re.DOTALL):
                 Path(name[1]).write_text(code)
             elif language == "python":
                 exec(code, scope)
