@@ -14,8 +14,8 @@ from dpjax.attention import outer
 from dpjax.attention.blocks import check_size
 from dpjax.attention.domains import from_unit
 from dpjax.attention.problem import Problem, budget_of, spec_of
-from dpjax.attention.spec import Spec, check_context, check_queries
-from dpjax.errors import InputError, unknown
+from dpjax.attention.spec import Spec, check_context, check_outside, check_queries
+from dpjax.errors import InputError
 from dpjax.privacy import Guarantee, Mechanism, calibrate
 from dpjax.privacy.accounting import check_sampling
 from dpjax.privacy.advice import swamped
@@ -73,8 +73,7 @@ class Slots:
         Returns:
             The answers, (..., Dv), within the bound on the values.
         """
-        if outside not in ("error", "clip"):
-            raise unknown("value of outside", outside, ("error", "clip"))
+        check_outside(outside)
         return _attend(self, check_queries(self.spec, Q))
 
 

@@ -89,6 +89,11 @@ def check_queries(spec: Spec, Q: ArrayLike, axes: str = "... D") -> jax.Array:
     return as_float(Sizes(D=spec.D).check("Q", Q, axes, allow_empty=True), "Q")
 
 
+def check_outside(outside: str) -> None:
+    if outside not in ("error", "clip"):
+        raise unknown("value of outside", outside, ("error", "clip"))
+
+
 def within_reach(spec: Spec, Q: ArrayLike, outside: str) -> jax.Array:
     """Queries on which the polynomial holds.
 
@@ -96,8 +101,7 @@ def within_reach(spec: Spec, Q: ArrayLike, outside: str) -> jax.Array:
     where nothing can be raised, made NaN.
     """
     queries = check_queries(spec, Q)
-    if outside not in ("error", "clip"):
-        raise unknown("value of outside", outside, ("error", "clip"))
+    check_outside(outside)
     excess = spec.reach_of(queries) / spec.reach
     if outside == "clip":
         return queries / jnp.maximum(excess, 1)
