@@ -38,6 +38,11 @@ SMALL = {
 }
 
 
+def methods_of(experiment):
+    """All but `centroids`, which needs labels, and `causal`, which no experiment takes."""
+    return [name for name in experiment.family.methods if name not in ("centroids", "causal")]
+
+
 def write_inputs():
     rng = np.random.default_rng(0)
     visits().to_csv("visits.csv", index=False)

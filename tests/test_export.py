@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from small import SMALL, write_inputs
+from small import SMALL, methods_of, write_inputs
 from tiny import write_encoder
 
 from dpjax import noisyhead
@@ -63,7 +63,7 @@ def test_an_experiments_trials(dpjax, name):
     if not experiment.jit:
         pytest.skip("it calls mechanisms from plain Python")
     if name.endswith(("rates", "utility")):
-        words.append(f"method={','.join(experiment.family.methods)}")
+        words.append(f"method={','.join(methods_of(experiment))}")
     configs = {config.method: config for config in read_request(words, None).configs()}
     points, failures = prepare_points(experiment, configs.values(), "")
     assert (len(points), failures) == (len(configs), [])

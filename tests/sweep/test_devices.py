@@ -6,14 +6,13 @@ import sys
 
 import pandas as pd
 import pytest
-from small import SMALL, write_inputs
+from small import SMALL, methods_of, write_inputs
 from support import rows_of
 
 from dpjax.sweep.define.request import read_request
 
 pytestmark = pytest.mark.slow
 
-# Each family's own, and those that add a store.
 EVERY_METHOD = ["noisyhead_utility", "attention_rates", "memory_rates", "text_privacy"]
 OF_THEIR_OWN = {"memory_store": "method=store", "attention_intents": "method=store,slots,centroids"}
 
@@ -33,7 +32,7 @@ def assert_same_rows(*words):
 def test_a_familys_methods(dpjax, tiny, name):
     words = [f"experiment={name}", *SMALL[name].format(tiny=tiny).split(), "trials=8"]
     experiment = read_request(words, None).experiment
-    key, methods = experiment.method_key, experiment.family.methods
+    key, methods = experiment.method_key, methods_of(experiment)
     assert set(assert_same_rows(*words, f"{key}={','.join(methods)}")[key]) == set(methods)
 
 
