@@ -18,6 +18,7 @@ from dpjax.privacy.split import Split
 MOST_MEMORIES, MOST_DIMENSIONS = 2**27, 2**16  # beyond these the sums are no longer exact
 ROUNDOFF = 2.0**-24
 _LOW_BITS = 24
+_LOW = 2**_LOW_BITS - 1
 _ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves the nearest whole number in the last bits
 
 
@@ -43,7 +44,7 @@ def gate(
 ) -> Gate:
     """The closed ball of radius r − margin. A row that is not finite is in no gate."""
     r = jnp.asarray(r, centre.dtype)
-    step = jnp.ldexp(jnp.ones_like(r), jnp.frexp(r)[1] - 21)
+    step = step_of(r)
     radii = [r] if margin is None else [r - margin, r + margin]
     limits = [jnp.where(radius >= 0, radius * radius, -1) for radius in radii]
 
@@ -52,18 +53,35 @@ def gate(
         inside = [squares <= limit for limit in limits]
 
         def whole_steps(offset: jax.Array) -> jax.Array:
-            shifted = (offset * (1 / step)).astype(jnp.float32) + _ROUNDER
-            return jnp.where(inside[0], shifted.view(jnp.int32) - _ROUNDER.view(np.int32), 0)
+            return jnp.where(inside[0], nearest_whole(offset * (1 / step)), 0)
 
         steps, counts = offset_sums(
             block, centre, whole_steps, [mask.astype(jnp.int32) for mask in inside]
         )
-        count, outer, high, low = carry
-        low += steps % 2**_LOW_BITS
-        high += (steps >> _LOW_BITS) + (low >> _LOW_BITS)
-        return (count + counts[0], outer + counts[-1], high, low % 2**_LOW_BITS), None
+        count, outer, total = carry
+        return (count + counts[0], outer + counts[-1], add_steps(total, steps)), None
 
     zero, zeros = jnp.int32(0), jnp.zeros(centre.shape, jnp.int32)
-    count, outer, high, low = jax.lax.scan(add, (zero, zero, zeros, zeros), blocks)[0]
-    total = high.astype(r.dtype) * (step * 2**_LOW_BITS), low.astype(r.dtype) * step
-    return Gate(count, total, outer)
+    count, outer, total = jax.lax.scan(add, (zero, zero, (zeros, zeros)), blocks)[0]
+    return Gate(count, as_lengths(total, step), outer)
+
+
+def step_of(r: jax.Array) -> jax.Array:
+    """The power of two that offsets are rounded to."""
+    return jnp.ldexp(jnp.ones_like(r), jnp.frexp(r)[1] - 21)
+
+
+def nearest_whole(numbers: jax.Array) -> jax.Array:
+    """As int32, for numbers within ±2²². Unlike a cast, it vectorises on a CPU."""
+    return (numbers.astype(jnp.float32) + _ROUNDER).view(jnp.int32) - _ROUNDER.view(np.int32)
+
+
+def add_steps(total: Split, steps: jax.Array) -> Split:
+    """Add to a whole number that is kept as two int32s."""
+    high, low = total[0], total[1] + (steps & _LOW)
+    return high + (steps >> _LOW_BITS) + (low >> _LOW_BITS), low & _LOW
+
+
+def as_lengths(total: Split, step: jax.Array) -> Split:
+    high, low = (part.astype(step.dtype) for part in total)
+    return high * (step * 2**_LOW_BITS), low * step

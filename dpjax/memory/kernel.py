@@ -50,8 +50,8 @@ class Diagnostics(NamedTuple):
 @jax.jit
 def run(plan: Plan, key: jax.Array, data: Any) -> Retrieval:
     """`data` is the bank and the queries."""
-    blocks, queries = _inputs(plan, data)
-    states, extras = plan.run(plan, key, blocks, queries)
+    bank, queries = _inputs(plan, data)
+    states, extras = plan.run(plan, key, bank, queries)
     return Retrieval(_path(queries, states), jnp.asarray(plan.r), method=plan.method, **extras)
 
 
@@ -96,11 +96,11 @@ def plan_of(kernel: Any) -> Plan:
 
 @jax.jit
 def trace(plan: Plan, key: jax.Array, data: Any) -> Diagnostics:
-    blocks, queries = _inputs(plan, data)
-    states, steps = walks(plan, key, blocks, queries)
+    bank, queries = _inputs(plan, data)
+    states, steps = walks(plan, key, bank, queries)
     return Diagnostics(
         _path(queries, states),
-        _path(queries, over_queries(clean_walk, plan, blocks, queries)),
+        _path(queries, over_queries(clean_walk, plan, bank, queries)),
         steps.size,
         2 * plan.r / steps.sensitivity,
         plan.noise * steps.sensitivity,
@@ -109,12 +109,12 @@ def trace(plan: Plan, key: jax.Array, data: Any) -> Diagnostics:
     )
 
 
-def walks(plan: Plan, key: jax.Array, blocks: jax.Array, queries: jax.Array) -> Any:
+def walks(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
     if plan.public_scale:
         each = draws(key, (len(queries), plan.T), plan.D, queries.dtype)
     else:
         each = standard_normal(key, (len(queries), plan.T, plan.D), queries.dtype)
-    return over_queries(walk, plan, blocks, queries, each)
+    return over_queries(walk, plan, bank, queries, each)
 
 
 def _inputs(plan: Plan, data: Any) -> tuple[jax.Array, jax.Array]:
@@ -127,11 +127,11 @@ def _inputs(plan: Plan, data: Any) -> tuple[jax.Array, jax.Array]:
     if (need := 32 * len(queries) * plan.T * plan.D) > memory_limit():
         raise InputError(f"the paths cannot fit in memory: they need {need / 2**30:,.0f} GiB")
     dtype = jnp.result_type(bank, queries)
-    return in_blocks(bank.astype(dtype)), queries.astype(dtype)
+    return bank.astype(dtype), queries.astype(dtype)
 
 
-def over_queries(walk: Callable[..., Any], plan: Plan, blocks: jax.Array, *each: jax.Array) -> Any:
-    size = max(1, _HELD // ((plan.K + 1) * working_size(plan.D)))
+def over_queries(walk: Callable[..., Any], plan: Plan, bank: jax.Array, *each: jax.Array) -> Any:
+    blocks, size = in_blocks(bank), max(1, _HELD // ((plan.K + 1) * working_size(plan.D)))
     return jax.lax.map(lambda one: walk(plan, blocks, *one), each, batch_size=size)
 
 

@@ -23,7 +23,7 @@ class Plan:
     """Its numbers are traced, so that sweeps over β, ε and κ share compiled code."""
 
     method: str = static_field()  # the name that its releases carry
-    run: Callable[..., Any] = static_field()  # (plan, key, blocks, queries) to states and extras
+    run: Callable[..., Any] = static_field()  # (plan, key, bank, queries) to states and extras
     N: int = static_field()
     D: int = static_field()
     M: int = static_field()

@@ -39,11 +39,11 @@ def endpoint(problem: Problem) -> Mechanism:
     return kernel.planned(plan, guarantee, z=z)
 
 
-def _clean(plan: Plan, key: jax.Array, blocks: jax.Array, queries: jax.Array) -> Any:
-    return kernel.over_queries(clean_walk, plan, blocks, queries), {}
+def _clean(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+    return kernel.over_queries(clean_walk, plan, bank, queries), {}
 
 
-def _lse(plan: Plan, key: jax.Array, blocks: jax.Array, queries: jax.Array) -> Any:
+def _lse(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
     def walk(plan: Plan, blocks: jax.Array, query: jax.Array) -> jax.Array:
         def step(state: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
             state += _softmax_shift(blocks, state, plan.r)
@@ -51,12 +51,12 @@ def _lse(plan: Plan, key: jax.Array, blocks: jax.Array, queries: jax.Array) -> A
 
         return jax.lax.scan(step, query, length=plan.T)[1]
 
-    return kernel.over_queries(walk, plan, blocks, queries), {}
+    return kernel.over_queries(walk, plan, bank, queries), {}
 
 
-def _endpoints(plan: Plan, key: jax.Array, blocks: jax.Array, queries: jax.Array) -> Any:
+def _endpoints(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
     each = draws(key, (len(queries),), plan.D, queries.dtype)
-    return kernel.over_queries(_endpoint, plan, blocks, queries, each), {}
+    return kernel.over_queries(_endpoint, plan, bank, queries, each), {}
 
 
 def _endpoint(plan: Plan, blocks: jax.Array, query: jax.Array, draw: jax.Array) -> jax.Array:

@@ -129,8 +129,8 @@ def _plan(problem: Problem, name: str, bound: Any, max_count: float | None, **mo
     return plan_for(problem, method=name, run=_run, bound=bound, floor=floor, **more)
 
 
-def _run(plan: Plan, key: jax.Array, blocks: jax.Array, queries: jax.Array) -> Any:
-    return kernel.walks(plan, key, blocks, queries)[0], {}
+def _run(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+    return kernel.walks(plan, key, bank, queries)[0], {}
 
 
 def _worst(plan: Plan, count: jax.Array) -> jax.Array:

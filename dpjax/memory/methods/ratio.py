@@ -1,5 +1,6 @@
 """The method `ratio`: release each gate's sum and count, and move by their ratio."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,8 +9,8 @@ import jax.numpy as jnp
 import scipy.special
 
 from dpjax.errors import InputError, real, unknown
-from dpjax.memory import kernel
-from dpjax.memory.gate import gate, reach_factor
+from dpjax.memory import kernel, shared_pass
+from dpjax.memory.gate import Gate, gate, reach_factor
 from dpjax.memory.neighbours import ANY, LONE, SMALL, neighbours
 from dpjax.memory.plan import UNIT, Plan, Retrieval
 from dpjax.memory.problem import Problem, budget_of, plan_for
@@ -37,29 +38,46 @@ def ratio(problem: Problem) -> Mechanism:
     return kernel.planned(plan, guarantee, z=z, **advice)
 
 
-def _run(plan: Plan, key: jax.Array, blocks: jax.Array, queries: jax.Array) -> Any:
+def _run(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
     each = draws(key, (len(queries), plan.T), plan.D + 1, queries.dtype)
-    states, sums, counts = kernel.over_queries(_walk, plan, blocks, queries, each)
+    apart = functools.partial(kernel.over_queries, _walk, plan)
+    if shared_pass.pays(plan.N, plan.D, len(queries), plan.T):
+        # An accelerator is slow to add many rows to one bin.
+        together = functools.partial(_walk_together, plan)
+        walks = jax.lax.platform_dependent(bank, queries, each, cpu=together, default=apart)
+    else:
+        walks = apart(bank, queries, each)
+    states, sums, counts = walks
     return states, {"sums": sums, "counts": counts, "std": jnp.asarray(plan.noise)}
 
 
-def _walk(
-    plan: Plan, blocks: jax.Array, query: jax.Array, each: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _walk(plan: Plan, blocks: jax.Array, query: jax.Array, each: jax.Array) -> Any:
     """One query's states, noisy sums and noisy counts. `each` has a draw for each step."""
-    count_std = _count_std(plan.noise, plan.r)
-    stds = jnp.append(jnp.full(plan.D, plan.noise), count_std)
 
     def step(state: jax.Array, draw: jax.Array) -> Any:
-        here = gate(blocks, state, plan.r)
-        high, low = map(jnp.append, here.total, from_grid(here.size, 1))
-        noisy = with_noise((high, low), draw, stds)
-        total, count = noisy[:-1], noisy[-1]
-        moves = (count >= 3 * count_std) & (count > 0)
-        state += jnp.where(moves, clip_norm(total / jnp.where(moves, count, 1), plan.r), 0)
-        return state, (state, total, count)
+        return _step(plan, state, gate(blocks, state, plan.r), draw)
 
     return jax.lax.scan(step, query, each)[1]
+
+
+def _walk_together(plan: Plan, bank: jax.Array, queries: jax.Array, each: jax.Array) -> Any:
+    """The same for all queries, which share each step's pass over the bank."""
+    gates = shared_pass.shared_gates(bank, queries, jnp.asarray(plan.r, bank.dtype))
+
+    def step(states: jax.Array, draws: jax.Array) -> Any:
+        return jax.vmap(_step, (None, 0, 0, 0))(plan, states, gates(states), draws)
+
+    return [x.swapaxes(0, 1) for x in jax.lax.scan(step, queries, each.swapaxes(0, 1))[1]]
+
+
+def _step(plan: Plan, state: jax.Array, here: Gate, draw: jax.Array) -> Any:
+    count_std = _count_std(plan.noise, plan.r)
+    high, low = map(jnp.append, here.total, from_grid(here.size, 1))
+    noisy = with_noise((high, low), draw, jnp.append(jnp.full(plan.D, plan.noise), count_std))
+    total, count = noisy[:-1], noisy[-1]
+    moves = (count >= 3 * count_std) & (count > 0)
+    state += jnp.where(moves, clip_norm(total / jnp.where(moves, count, 1), plan.r), 0)
+    return state, [state, total, count]
 
 
 def error_bars(
