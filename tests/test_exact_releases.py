@@ -155,11 +155,9 @@ def test_text_has_its_law(strong_key, wrap):
 
 def test_with_a_fresh_key_any_token_can_be_drawn(strong_key, monkeypatch):
     """The far token's weight is e^−400, which is zero in float32."""
-    rows, exact = [], text.inversion.exact
-    monkeypatch.setattr(text.inversion, "exact", lambda row, *x: rows.append(row) or exact(row, *x))
-    text.mechanism(embeddings=ROWS, epsilon=2)(strong_key(), np.arange(4))
-    assert np.shape(rows) == (4, 4)
-    assert np.min(rows) > 0
+    monkeypatch.setattr(text.inversion, "LEAST_WEIGHT", np.float32(2.0**-4))  # so that it shows
+    noisy = text.mechanism(embeddings=ROWS, epsilon=2)(strong_key(), np.arange(2000) % 4)
+    assert len(np.unique(4 * (np.arange(2000) % 4) + noisy)) == 16
 
 
 @pytest.mark.parametrize("spread", [1e-6, 0.08, 1])
@@ -179,13 +177,14 @@ def test_the_stated_delta_covers_the_seeded_sampler():
     """Its chances are counted over all 2⁵³ uniforms, by bisection."""
     rows = np.arange(0, 60, 5, dtype=np.float32)[:, None]
     weights = np.exp(-np.abs(rows[:, 0] - rows[0, 0]))
+    sums = text.inversion.chunk_sums(weights[None])
 
     def below(token):
         low, high = 0, 2**53
         while low < high:
             middle = (low + high) // 2
             bits = np.uint32([[middle >> 21, middle % 2**21 << 11]])
-            drawn = text.inversion.on_host(weights, bits)[0]
+            drawn = text.inversion.on_host(weights[None], sums, np.zeros(1, int), bits)[0]
             low, high = (middle + 1, high) if drawn < token else (low, middle)
         return low
 

@@ -1,13 +1,13 @@
 """Guessing the clean tokens from noisy ones: each alone, or with a masked language model."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from dpjax.lm.masked import Masked, load_masked
-from dpjax.text.methods import discrete
+from dpjax.text.rows import each_row
 from dpjax.text.vocabulary import Vocabulary
 
 Law = Callable[[Any], Any]  # from tokens to their rows of the mechanism's weights
@@ -29,7 +29,7 @@ def likeliest(law: Law, counts: np.ndarray, noisy: np.ndarray) -> np.ndarray:
     (sent, places), prior = np.unique(noisy, return_inverse=True), public_prior(counts)
     candidates = np.union1d(np.flatnonzero(counts), sent)
     best, guesses = np.zeros(len(sent)), sent.copy()
-    for token, weights in zip(candidates, _rows(law, candidates, len(prior)), strict=True):
+    for token, weights in zip(candidates, each_row(law, candidates, len(prior)), strict=True):
         posterior = prior[token] * weights[sent] / weights.sum(dtype=float)
         guesses[posterior > best], best = token, np.maximum(best, posterior)
     return guesses[places]
@@ -70,18 +70,14 @@ def _guess(
 def _likelihoods(law: Law, counts: np.ndarray, noisy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The candidates, and the chance that each gives each noisy token, (length, candidates)."""
     (sent, places), V = np.unique(noisy, return_inverse=True), len(counts)
-    near = [np.argpartition(row, -_NEAREST)[-_NEAREST:].copy() for row in _rows(law, sent, V)]
+    near = [np.argpartition(row, -_NEAREST)[-_NEAREST:].copy() for row in each_row(law, sent, V)]
     candidates = np.unique(np.concatenate([np.flatnonzero(counts), sent, *near]))
-    chances = [row[sent] / row.sum() for row in _rows(law, candidates, V)]
+    chances = [row[sent] / row.sum() for row in each_row(law, candidates, V)]
     return candidates, np.stack(chances, 1)[places]
 
 
 def _normalised(rows: Any) -> np.ndarray:
     return np.asarray(rows / rows.sum(1, keepdims=True))
-
-
-def _rows(law: Law, tokens: np.ndarray, V: int) -> Iterator[np.ndarray]:
-    return discrete.each_row(law, tokens, V, len(tokens))
 
 
 def _masked_text(

@@ -1,4 +1,5 @@
 import bisect
+import dataclasses
 import itertools
 import shutil
 
@@ -13,7 +14,7 @@ from dpjax.privacy import seeded_key
 from dpjax.text import inversion
 from dpjax.text.methods import discrete, laplace
 from dpjax.text.prose import public_prose
-from dpjax.text.table import distances, make_table
+from dpjax.text.table import distances, make_table, narrow_table
 
 KEY = seeded_key(0)
 POINTS = np.random.default_rng(0).normal(size=(12, 3))
@@ -43,11 +44,12 @@ def test_discrete_draws_follow_the_exact_distribution_and_the_bound(method, cap)
 def test_a_token_of_chance_under_float32s_step_can_be_drawn():
     row = np.float32([0, 1, 1e-12, 0])
     bits = np.uint32([[0, 0], [2**32 - 1, 0], [2**32 - 1, 2**32 - 1]])
-    assert inversion.on_host(row, bits).tolist() == [1, 1, 2]
+    sums = inversion.chunk_sums(row[None])
+    assert inversion.on_host(row[None], sums, np.zeros(3, int), bits).tolist() == [1, 1, 2]
     assert inversion.compiled(np.tile(row, (3, 1)), bits).tolist() == [1, 1, 2]
 
 
-def test_the_compiled_draw_matches_exact_integers():
+def test_the_draws_match_exact_integers():
     rng = np.random.default_rng(0)
     rows = np.float32(np.exp(-rng.exponential(12, (300, 5000)) * rng.random((300, 1))))
     rows[:, 0] = 1
@@ -59,6 +61,8 @@ def test_the_compiled_draw_matches_exact_integers():
         cdf = list(itertools.accumulate(int(weight * 2**60) for weight in row))
         expected.append(bisect.bisect_right(cdf, (high << 28 | low >> 4) * cdf[-1] >> 60))
     assert jax.jit(inversion.compiled)(rows, bits).tolist() == expected
+    sums = inversion.chunk_sums(rows)
+    assert inversion.on_host(rows, sums, np.arange(300), bits).tolist() == expected
     assert len(set(expected[:100])) > 10
 
 
@@ -67,6 +71,60 @@ def test_near_twins_keep_their_distance():
     rows[1] = rows[0] + np.float32(1e-4) * rows[2]
     expected = scipy.spatial.distance.cdist(rows[:3], rows)
     np.testing.assert_allclose(distances(make_table(rows), np.arange(3)), expected, rtol=1e-3)
+
+
+def stored_narrow(points, drawable=None):
+    """A vocabulary of the points in bfloat16, and their distances in float64."""
+    points = points.astype(jax.numpy.bfloat16).astype(np.float32)
+    table = make_table(points, drawable)
+    vocabulary = text.Vocabulary("", "", None, table, narrow_table(points, table))
+    return vocabulary, scipy.spatial.distance.cdist(points, points)
+
+
+def test_a_long_text_is_drawn_as_float64_would_with_twins_and_special_tokens(strong_key):
+    points, drawable = np.random.default_rng(0).normal(size=(700, 16)), np.arange(700) != 9
+    points[600] = points[3] * 1.01
+    vocabulary, gaps = stored_narrow(points, drawable)
+    tokens, done = np.r_[np.arange(700), [3, 9, 650] * 3000], []
+    exact = np.exp(-gaps) * drawable
+    exact /= exact.sum(1, keepdims=True)
+    built = text.mechanism(embeddings=vocabulary, epsilon=2)
+    uniforms = np.asarray(jax.random.bits(KEY, (len(tokens), 2), np.uint32))[:, :1] / 2**32
+    expected = (exact.cumsum(1)[tokens] <= uniforms).sum(1)
+    assert np.mean(built.kernel(KEY, tokens, done.append) != expected) < 0.001
+    assert sum(done) == len(tokens)
+
+    noisy = np.asarray(built(key := strong_key(), tokens))
+    for token in (3, 9, 650):
+        tenths = np.bincount(noisy[tokens == token] // 70)
+        chances = exact[token].reshape(10, 70).sum(1)
+        assert scipy.stats.chisquare(tenths, chances * 3001).pvalue > 0.001
+    assert 9 not in noisy
+    with pytest.raises(InputError, match="rounding"):
+        text.mechanism(embeddings=vocabulary.table, epsilon=2)(key, tokens)
+
+
+@pytest.mark.parametrize("epsilon", [0.1, 7, 30, 1000])
+def test_the_stated_delta_covers_a_bfloat16_table(epsilon):
+    """Nearly as far off centre as is allowed, in clusters as tight as is left to the product."""
+    rng = np.random.default_rng(0)
+    centre, offset = rng.normal(size=(2, 256))
+    points = np.vstack([[centre] * 100, [-centre] * 100]) + 0.17 * rng.normal(size=(200, 256))
+    vocabulary, gaps = stored_narrow((points + 0.85 * offset) / 8)
+    table = vocabulary.narrow.table
+    ours = np.asarray(discrete.quick_weights(table, epsilon, np.inf, np.arange(200)))
+    shares = [x / x.sum(1, float)[:, None] for x in (ours, np.exp(-epsilon / 2 * gaps))]
+    off = np.abs(shares[0] - shares[1]).sum(1).max() / 2
+    assert off <= text.mechanism(embeddings=vocabulary, epsilon=epsilon).guarantee.delta / 4
+
+
+def test_a_table_is_narrowed_only_without_loss():
+    assert narrow_table(np.float32(POINTS), make_table(POINTS)) is None
+    assert stored_narrow(POINTS + 5)[0].narrow is None
+    problem = text.Problem(table=stored_narrow(POINTS)[0], epsilon=1)
+    assert dataclasses.replace(problem, epsilon=2).narrow
+    doubled = problem.table._replace(rows=2 * problem.table.rows)
+    assert dataclasses.replace(problem, table=doubled).narrow is None
 
 
 def test_laplace_has_a_gamma_radius_and_takes_the_nearest_token():
