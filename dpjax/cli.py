@@ -1,6 +1,6 @@
 """The `dpjax` command. Each command imports what it needs, so that help answers at once."""
 
-import contextlib
+import atexit
 import gc
 import logging
 import os
@@ -8,7 +8,7 @@ import shlex
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from dpjax.commands.flags import commands_of, make_parser
@@ -42,6 +42,8 @@ class _Notes(logging.StreamHandler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 on success, 1 if work failed, 2 on bad input and 130 on Ctrl-C."""
+    if argv is None:
+        _collect_seldom()
     argv = list(sys.argv[1:] if argv is None else argv)
     notes = _set_up_output()
     sys.unraisablehook = _interrupt_again
@@ -107,10 +109,9 @@ def _run(args: Any, settings: list[str], command: str) -> int:
 
         return reproduce(settings)
     elif args.command == "release":
-        with _without_collection():
-            from dpjax.commands.release import release
+        from dpjax.commands.release import release
 
-            print(release(args.family, settings))
+        print(release(args.family, settings))
     elif args.command == "predict":
         from dpjax.commands.predict import predict
 
@@ -134,15 +135,17 @@ def _run(args: Any, settings: list[str], command: str) -> int:
     return 0
 
 
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def _collect_seldom() -> None:
     """Imports and tracing make a million objects that all stay, and searching them is slow."""
-    usual = gc.get_threshold()
+
+    def keep_them(*_: Any) -> None:
+        gc.callbacks.remove(keep_them)
+        gc.freeze()
+        gc.set_threshold(20_000)
+
+    gc.callbacks.append(keep_them)
     gc.set_threshold(10**6)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
+    atexit.register(gc.freeze)
 
 
 def _set_up_output() -> _Notes:

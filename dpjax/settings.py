@@ -54,7 +54,12 @@ class Interval:
 
 def field_types(config: type) -> dict[str, tuple[type, bool]]:
     """Each field's type, and whether it may be None."""
-    hints, found = _type_hints(config), {}
+    return dict(_field_types(config))
+
+
+@functools.cache
+def _field_types(config: type) -> dict[str, tuple[type, bool]]:
+    hints, found = typing.get_type_hints(config), {}
     for field in dataclasses.fields(config):
         hint = hints[field.name]
         union = typing.get_origin(hint) in (types.UnionType, typing.Union)
@@ -148,6 +153,8 @@ def coerce(key: str, value: Any, kind: type, optional: bool = False) -> Any:
     """`value` as `kind`: 1e5 may be a count, and "1/1000" or "inf" a number."""
     if value is None and optional:
         return None
+    if type(value) is kind is int and abs(value) < 2**63:
+        return value
     if isinstance(value, Interval):
         raise InputError(f"{key}={value} is a range to search, for dpjax tune or dpjax solve")
     try:
@@ -206,6 +213,3 @@ def _parser() -> OverridesParser:
     parser = OverridesParser.create()
     parser.functions.functions["range"] = _range
     return parser
-
-
-_type_hints = functools.cache(typing.get_type_hints)

@@ -16,7 +16,7 @@ from dpjax.lm.encoder import load_encoder
 from dpjax.lm.sampling import Generation
 from dpjax.lm.scoring import reply_log_probs
 from dpjax.privacy import seeded_key
-from dpjax.sweep.compute.job import data_arguments
+from dpjax.sweep.compute.share import data_arguments
 from dpjax.sweep.compute.trials import freeze, stages
 from dpjax.sweep.define.points import prepare_points
 from dpjax.sweep.define.request import read_request

@@ -13,7 +13,8 @@ from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.files.atomic import check_writable, write_atomic
 from dpjax.sweep.compute import devices
-from dpjax.sweep.compute.sweep import check, list_failures, publish, run_sweep
+from dpjax.sweep.compute.publish import publish
+from dpjax.sweep.compute.sweep import check, list_failures, run_sweep
 from dpjax.sweep.define.catalog import CONF
 from dpjax.sweep.define.engine import read_engine
 from dpjax.sweep.define.request import read_request

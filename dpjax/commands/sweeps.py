@@ -10,13 +10,13 @@ from omegaconf import OmegaConf
 from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.sweep.compute import devices, hosts
+from dpjax.sweep.compute.publish import publish
 from dpjax.sweep.compute.sweep import (
     Outcome,
     check,
     check_agreement,
     list_failures,
     print_plan,
-    publish,
     run_sweep,
 )
 from dpjax.sweep.define.engine import composed

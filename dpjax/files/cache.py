@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,9 +23,23 @@ def until_edited(function: Callable[..., T]) -> Callable[..., T]:
 def file_states(value: Any) -> Any:
     """Something hashable that changes with any file that `value` names."""
     if isinstance(value, Path):
-        return value.exists() and (value.stat().st_ino, value.stat().st_ctime_ns)
+        return value.exists() and _state(value.stat())
     parts = tuple(vars(value).values()) if dataclasses.is_dataclass(value) else value
     return tuple(map(file_states, parts)) if isinstance(parts, tuple) else None
+
+
+def folder_state(folder: Path, without: Collection[str] = ()) -> list[Any]:
+    """Something that changes with any file under `folder`, but for those with these names."""
+    with os.scandir(folder) as found:
+        entries = [entry for entry in found if entry.name not in without]
+    return [
+        (e.name, folder_state(Path(e), without) if e.is_dir() else _state(e.stat()))
+        for e in sorted(entries, key=lambda entry: entry.name)
+    ]
+
+
+def _state(stat: os.stat_result) -> tuple[int, ...]:
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def top_files(folder: Path) -> tuple[Path, ...]:

@@ -12,7 +12,8 @@ from typing import Any
 from dpjax import settings
 from dpjax.errors import InputError, real
 from dpjax.files.code import PYTHON, Provided, looking_in, providing
-from dpjax.sweep.compute.sweep import Outcome, check, publish, run_sweep
+from dpjax.sweep.compute.publish import publish
+from dpjax.sweep.compute.sweep import Outcome, check, run_sweep
 from dpjax.sweep.define import passed
 from dpjax.sweep.define.experiment import Experiment
 from dpjax.sweep.define.function import as_experiment

@@ -11,7 +11,8 @@ import numpy as np
 from benchmarks import numpy_noisyhead
 from benchmarks.measure import Baseline, Case, Work, timed
 from dpjax import noisyhead
-from dpjax.sweep.compute.job import Sweep, run_job
+from dpjax.sweep.compute.job import run_jobs
+from dpjax.sweep.compute.share import Sweep
 from dpjax.sweep.compute.trials import batched, trial_keys
 from dpjax.sweep.define.points import prepare_points
 from dpjax.sweep.define.request import read_request
@@ -31,7 +32,7 @@ def job(name: str, settings: str, target: float, N: int) -> Work:
             Store(sweep.out).open(
                 {"experiment": name, "code": sweep.code, "inputs": {}, "commands": []}
             )
-            if failures := run_job(request.experiment, points, sweep):
+            if failures := run_jobs(request.experiment, [points], sweep):
                 raise RuntimeError(failures[0].trace)
 
     def theirs() -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -44,21 +44,30 @@ def choose_batching(need: int, trials: int) -> Batching:
     return Batching(devices, 2 ** int(math.log2(max(wanted, 1))), on_cpu and need > _CORE_CACHE)
 
 
-def trial_bytes(experiment: Experiment, job: Sequence[Point], data_args: Any) -> int:
-    """About the most that one trial of the job holds at once. Refuses one that cannot fit.
+class Needs(NamedTuple):
+    """What tracing a stage shows. One that cannot be traced fails its points when it runs."""
 
-    A stage that cannot be traced counts for nothing here; it fails its points when it runs.
-    """
+    size: int = 0  # about the most bytes that it holds at once
+    outputs: Any = None  # their shapes
+    jaxpr: Any = None
+
+
+def trial_bytes(experiment: Experiment, job: Sequence[Point], data_args: Any) -> int:
+    """About the most that one trial of the job holds at once. Refuses one that cannot fit."""
     if not experiment.jit:
         return 1
     data_stage, trial_stage = stages(experiment)
-    need, data = _stage_bytes(data_stage, *_shapes((None, data_args)))
+    need, data, _ = stage_needs(data_stage, None, data_args)
     _check_fit(job[0], need)
     for point in job if need else ():
-        own, _ = _stage_bytes(trial_stage, *_shapes((data, freeze(point.setup.args))))
+        own = stage_needs(trial_stage, data, freeze(point.setup.args)).size
         _check_fit(point, own)
         need = max(need, own)
     return max(need, 1)
+
+
+def stage_needs(stage: Any, data: Any, args: Any) -> Needs:
+    return _needs(stage, *shapes_of((data, args)))
 
 
 def _check_fit(point: Point, need: int) -> None:
@@ -69,23 +78,30 @@ def _check_fit(point: Point, need: int) -> None:
         )
 
 
-def _shapes(args: Any) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
+def shapes_of(args: Any) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
     """Equal for arguments that share compiled code."""
     leaves, tree = jax.tree.flatten(args)
     types = map(jax.typeof, leaves)
     return tree, tuple(jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
 
 
+def key_shape() -> Any:
+    return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+
+
+def forget_traces() -> None:
+    jax.clear_caches()
+    _needs.cache_clear()
+
+
 @functools.cache
-def _stage_bytes(stage: Any, tree: Any, shapes: Sequence[Any]) -> tuple[int, Any]:
-    """The stage's need, and the shapes that it returns."""
-    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+def _needs(stage: Any, tree: Any, shapes: Sequence[Any]) -> Needs:
     try:
-        traced = stage.trace(key, *jax.tree.unflatten(tree, shapes))
+        traced = stage.trace(key_shape(), *jax.tree.unflatten(tree, shapes))
     except InputError:
         raise
     except Exception:
-        return 0, None
+        return Needs()
     jaxpr, limit = traced.jaxpr.jaxpr, memory_limit()
     held = sum(map(variable_bytes, [*jaxpr.invars, *jaxpr.outvars]))
     largest = max(intermediate_bytes(jaxpr), default=0)
@@ -93,4 +109,4 @@ def _stage_bytes(stage: Any, tree: Any, shapes: Sequence[Any]) -> tuple[int, Any
     if limit / 8 < need < 64 * limit:  # near enough to ask the compiler, which knows what it fuses
         usage = traced.lower().compile().memory_analysis()
         need = held + usage.temp_size_in_bytes if usage else need
-    return need, traced.out_info
+    return Needs(need, traced.out_info, traced.jaxpr)

@@ -1,46 +1,24 @@
 """Running a job: draw each batch of trials' data once, and run every point on it."""
 
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-import jax
-import numpy as np
-
-from dpjax.errors import InputError
 from dpjax.files.code import all_provided
 from dpjax.sweep.compute import hosts
-from dpjax.sweep.compute.batching import Batching, choose_batching, trial_bytes
-from dpjax.sweep.compute.recorder import Recorder, check_outputs
-from dpjax.sweep.compute.trials import DataConfig, batched, freeze, replicate, stages, trial_keys
-from dpjax.sweep.compute.workspace import open_workspace
+from dpjax.sweep.compute.batching import Batching, forget_traces
+from dpjax.sweep.compute.compiling import compiling
+from dpjax.sweep.compute.recorder import Recorder
+from dpjax.sweep.compute.share import Share, Sweep
 from dpjax.sweep.define.experiment import Experiment
-from dpjax.sweep.define.fingerprint import input_hash
 from dpjax.sweep.define.points import Failure, Point
 from dpjax.sweep.store.folder import Store
 
 _SAVE_EVERY = 15.0  # seconds of work that a kill can cost
+_AHEAD = 8  # jobs that may be compiled before their turn
 _compiled_from: dict[str, str] = {}
-
-
-@dataclasses.dataclass(frozen=True)
-class Sweep:
-    """What a sweep's jobs share, as plain values that another process can take."""
-
-    name: str
-    out: Path
-    code: str
-    trials: int
-    wandb: Mapping[str, Any]
-
-
-def data_arguments(experiment: Experiment, point: Point) -> Any:
-    """What follows the key in a call of the data stage."""
-    config = DataConfig.of(experiment, point.config)
-    return freeze((config, experiment.load(config)) if experiment.load else (config,))
 
 
 def forget_edited(points: Iterable[Point], name: str, code: str) -> None:
@@ -51,17 +29,45 @@ def forget_edited(points: Iterable[Point], name: str, code: str) -> None:
     # A function that is new here may call one that the user has compiled and then edited.
     passed = {f"passed {name}": each.digest for name, each in all_provided().items()}
     if edited or not passed.items() <= _compiled_from.items():
-        jax.clear_caches()
+        forget_traces()
     _compiled_from.update(sources | passed)
 
 
-def run_job(
+def run_jobs(
     experiment: Experiment,
-    job: Sequence[Point],
+    jobs: Sequence[Sequence[Point]],
     sweep: Sweep,
     advance: Callable[[int], None] = lambda _: None,
 ) -> list[Failure]:
     """Bring each point to the sweep's trials. `advance` hears of trials done, or given up."""
+    failures, begun = [], 0
+
+    def compile_from(number: int, share: Share, points: Collection[Point]) -> None:
+        """This job's programs, and those of the next ones while there are threads to spare."""
+        nonlocal begun
+        share.compile(compiler, points)
+        begun, needed = max(begun, number + 1), compiler.pending()
+        # A job that loads its data would hold it too early.
+        last = number if experiment.load else min(number + _AHEAD, len(jobs) - 1)
+        while begun <= last and compiler.has_room_before(needed):
+            with contextlib.suppress(Exception):  # it fails its points when they run
+                Share(experiment, jobs[begun], sweep).compile(compiler, set(jobs[begun]))
+            begun += 1
+
+    with compiling() as compiler:
+        for number, job in enumerate(jobs):
+            ready = functools.partial(compile_from, number)
+            failures += _run_job(experiment, job, sweep, advance, ready)
+    return failures
+
+
+def _run_job(
+    experiment: Experiment,
+    job: Sequence[Point],
+    sweep: Sweep,
+    advance: Callable[[int], None],
+    ready: Callable[[Share, Collection[Point]], None],
+) -> list[Failure]:
     store, trials, failures = Store(sweep.out), sweep.trials, []
     counts = hosts.from_first(lambda: [store.count(point.id) for point in job])
     active = dict.fromkeys(
@@ -84,9 +90,11 @@ def run_job(
     if not active:
         return []
     try:
-        share = hosts.on_each(lambda: _Share(experiment, job, sweep))
+        share = hosts.on_each(lambda: Share(experiment, job, sweep))
         devices, each, in_turn = hosts.from_first(lambda: [*dataclasses.astuple(share.batching)])
         share.batching = Batching(devices, each, bool(in_turn))
+        if experiment.jit:
+            hosts.on_each(lambda: ready(share, {recorder.point for recorder in active}))
     except Exception as error:
         fail(list(active), error)
         return failures
@@ -95,6 +103,7 @@ def run_job(
     size = share.batching.size * hosts.total()
     first = min(recorder.done for recorder in active) // size * size
     next_save = time.monotonic() + _SAVE_EVERY
+    order = {point: place for place, point in enumerate(share.programs)}  # by program
     try:
         while active:
             starts, stop = (
@@ -105,7 +114,8 @@ def run_job(
                 hosts.on_each(functools.partial(share.draw, starts[hosts.number()]))
             except Exception as error:
                 fail(list(active), error)
-            for recorder in [recorder for recorder in active if recorder.done < stop]:
+            due = [recorder for recorder in active if recorder.done < stop]
+            for recorder in sorted(due, key=lambda recorder: order.get(recorder.point, 0)):
                 before = recorder.done
                 try:
                     results = hosts.together(functools.partial(share.run, recorder.point, before))
@@ -126,57 +136,3 @@ def run_job(
         save_all()
         raise
     return failures
-
-
-class _Share:
-    """This host's trials of each batch, which is all of them if it is alone."""
-
-    def __init__(self, experiment: Experiment, job: Sequence[Point], sweep: Sweep) -> None:
-        self.experiment, self.sweep, self.seed = experiment, sweep, job[0].config.seed
-        self.data_args, self.batching = data_arguments(experiment, job[0]), Batching()
-        _check_inputs(job)
-        if experiment.jit:
-            need = trial_bytes(experiment, job, self.data_args)
-            self.batching = choose_batching(need, -(-sweep.trials // hosts.total()))
-
-    def draw(self, first: int) -> None:
-        self.first, self.data, stage = first, None, stages(self.experiment)[0]
-        data_keys, self.keys = trial_keys(self.seed, first, self.batching.size)
-        if first >= self.sweep.trials:
-            return
-        if self.experiment.jit:
-            self.data_args = replicate(self.data_args, self.batching.devices)
-            draw = batched(stage, self.batching.devices, self.batching.draws_in_turn)
-            self.data = draw(data_keys, None, self.data_args)
-        else:
-            self.data = stage(data_keys[0], None, self.data_args)
-
-    def run(self, point: Point, done: int) -> hosts.Arrays:
-        """The outputs with the trials along their first axis, or none if no trial is wanted."""
-        if self.first >= self.sweep.trials or self.first + self.batching.size <= done:
-            return {}
-        stage, args = stages(self.experiment)[1], freeze(point.setup.args)
-        if self.experiment.jit:
-            outputs = jax.device_get(
-                batched(stage, self.batching.devices)(self.keys, self.data, args)
-            )
-        else:
-            outputs = self._run_one(functools.partial(stage, self.keys[0], self.data, args), point)
-            if isinstance(outputs, Mapping):
-                outputs = {name: np.asarray(value)[None] for name, value in outputs.items()}
-        check_outputs(self.experiment, outputs)
-        return outputs
-
-    def _run_one(self, trial: Callable[..., Any], point: Point) -> Any:
-        if not self.experiment.workspace:
-            return trial()
-        store, sweep = Store(self.sweep.out), self.sweep
-        with open_workspace(store, point, self.first, sweep.name, sweep.wandb) as workspace:
-            return trial(workspace)
-
-
-def _check_inputs(job: Sequence[Point]) -> None:
-    """A file edited since the sweep began must not give rows under its old hash."""
-    for path, digest in {(getattr(p.config, k), h) for p in job for k, h in p.inputs.items()}:
-        if input_hash(path) != digest:
-            raise InputError(f"{path} changed during the sweep; run it again")

@@ -21,7 +21,8 @@ from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.files.code import Provided, all_provided, looking_in, providing
 from dpjax.sweep.compute import devices
-from dpjax.sweep.compute.job import Sweep, forget_edited, run_job
+from dpjax.sweep.compute.job import forget_edited, run_jobs
+from dpjax.sweep.compute.share import Sweep
 from dpjax.sweep.define import catalog
 from dpjax.sweep.define.engine import composed
 from dpjax.sweep.define.fingerprint import code_hash
@@ -127,9 +128,7 @@ def _run_points(work: _Work, task: dict[str, dict[str, Any]]) -> list[Failure]:
     forget_edited(points, work.sweep.name, work.sweep.code)
     if any(point.id not in task for point in points):
         raise InputError("this worker's code or input differs from the launching process's")
-    for job in group_jobs(experiment, points):
-        failures += run_job(experiment, job, work.sweep)
-    return failures
+    return failures + run_jobs(experiment, group_jobs(experiment, points), work.sweep)
 
 
 def _watch(work: _Work, advance: Callable[[int], None], finished: threading.Event) -> None:

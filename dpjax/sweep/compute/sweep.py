@@ -1,8 +1,7 @@
-"""A sweep: check everything, run what is missing, and report."""
+"""A sweep: check everything, and run what is missing."""
 
 import contextlib
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,15 +13,18 @@ import numpy as np
 from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.files.atomic import write_atomic
+from dpjax.files.cache import file_states
 from dpjax.sweep.compute import hosts
 from dpjax.sweep.compute.batching import trial_bytes
-from dpjax.sweep.compute.job import Sweep, data_arguments, forget_edited, run_job
+from dpjax.sweep.compute.job import forget_edited, run_jobs
 from dpjax.sweep.compute.progress import progress_bar
 from dpjax.sweep.compute.recorder import input_hashes
+from dpjax.sweep.compute.share import Sweep, data_arguments
 from dpjax.sweep.define.fingerprint import code_hash, source_hash
 from dpjax.sweep.define.points import Failure, Point, group_jobs, label, prepare_points
 from dpjax.sweep.define.request import Request, config_keys
 from dpjax.sweep.store.folder import Store
+from dpjax.sweep.store.receipt import Receipt, recall
 
 log = logging.getLogger("dpjax")
 
@@ -77,27 +79,22 @@ class Outcome:
     points: list[str]
     is_new: bool
     failures: list[Failure]
+    asked: Any = None  # all that its report depends on besides the folder, if that is known
+    receipt: Receipt | None = None  # if nothing has changed since it was last published
 
 
 def run_sweep(checked: Checked, command: str) -> Outcome:
-    ids = [point.id for point in checked.points]
-    return Outcome(checked.request, ids, *complete(checked, command))
-
-
-def publish(outcome: Outcome, is_command: bool) -> int:
-    """Write the folder's report, and log to W&B. Returns 1 if the summary stage failed."""
-    request, store = outcome.request, Store(outcome.request.out)
-    if not store.ids():
-        return 0
-    from dpjax.sweep.report.upload import track, track_sweep  # pandas and matplotlib are slow
-    from dpjax.sweep.report.write import announce, write_report
-
-    report = write_report(store, request.experiment.summary)
-    if is_command:
-        announce(report)
-    content = functools.partial(track_sweep, report, outcome.points)
-    track(request.out, request.engine.wandb, outcome.is_new, content, is_command)
-    return report.status
+    request, ids = checked.request, [point.id for point in checked.points]
+    manifest = _manifest(request, command) | _hashes(checked)
+    # A summary that was passed as a value is in no file, so an edit to it would not show.
+    is_sealed = isinstance(request.source, Path) or request.experiment.summary is None
+    asked = [ids, request.trials, manifest, request.engine.wandb, file_states(request.source)]
+    if not is_sealed or checked.failures or request.search or hosts.total() > 1:
+        return Outcome(request, ids, *complete(checked, command))
+    if kept := recall(request.out, asked):
+        log.info("%s", _status(request, checked.points, dict.fromkeys(ids, request.trials)))
+        return Outcome(request, ids, False, [], asked, kept)
+    return Outcome(request, ids, *complete(checked, command), asked)
 
 
 def print_plan(checked: Checked) -> int:
@@ -140,13 +137,17 @@ def _check_memory(request: Request, jobs: Sequence[Sequence[Point]]) -> None:
 def _compute(
     request: Request, jobs: Sequence[Sequence[Point]], code: str, advance: Callable[[int], None]
 ) -> list[Failure]:
-    sweep = Sweep(request.name, request.out, code, request.trials, request.engine.wandb)
+    # Other seeds and later rounds would run the same programs again.
+    hasty = request.quick and not request.search and len(request.grid.get("seed", ())) < 2
+    # Where the keys that differ change from job to job, sharing would cost more compilations.
+    shares = not (hasty or request.vary or request.search)
+    wandb = request.engine.wandb
+    sweep = Sweep(request.name, request.out, code, request.trials, wandb, shares, hasty)
     if not request.engine.in_process:
         from dpjax.sweep.compute.launch import launch
 
         return launch(request, jobs, sweep, advance)
-    runs = (run_job(request.experiment, job, sweep, advance) for job in jobs)
-    return [failure for failures in runs for failure in failures]
+    return run_jobs(request.experiment, jobs, sweep, advance)
 
 
 def _status(request: Request, points: Sequence[Point], done: Mapping[str, int]) -> str:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from dpjax.compiler import hasty_options
 from dpjax.privacy.keys import seed_words
 from dpjax.pytrees import Static
 from dpjax.sweep.define.experiment import Experiment
@@ -53,7 +54,6 @@ def thaw(args: Any) -> Any:
     )
 
 
-@jax.jit
 def _keys(words: jax.Array, trials: jax.Array) -> tuple[jax.Array, jax.Array]:
     root = jax.random.wrap_key_data(words, impl="threefry2x32")
     pairs = jax.vmap(lambda trial: jax.random.split(jax.random.fold_in(root, trial)))(trials)
@@ -62,7 +62,14 @@ def _keys(words: jax.Array, trials: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def trial_keys(seed: int, first: int, size: int) -> tuple[jax.Array, jax.Array]:
     """The data stage's keys and the trial stage's, from the seed and the trial's number alone."""
-    return _keys(seed_words(seed), np.arange(first, first + size, dtype=np.uint32))
+    return _quick_keys()(seed_words(seed), np.arange(first, first + size, dtype=np.uint32))
+
+
+@functools.cache
+def _quick_keys() -> Any:
+    return jax.jit(
+        _keys, compiler_options=hasty_options() if jax.default_backend() == "cpu" else {}
+    )
 
 
 @functools.cache
@@ -84,7 +91,9 @@ def _mesh(devices: int) -> Mesh:
 
 
 @functools.cache
-def batched(stage: Callable[..., Any], devices: int, in_turn: bool = False) -> Any:
+def batched(
+    stage: Callable[..., Any], devices: int, in_turn: bool = False, hasty: bool = False
+) -> Any:
     """`stage` over a batch of trials, each device running its share alone: at once, or in turn."""
 
     def one_by_one(keys: jax.Array, data: Any, args: Any) -> Any:
@@ -98,6 +107,7 @@ def batched(stage: Callable[..., Any], devices: int, in_turn: bool = False) -> A
         options["xla_cpu_prefer_vector_width"] = 512  # where there is AVX-512, a sixth faster
         if devices > 1:  # trials fill the cores, and splitting loops too costs up to half again
             options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        options |= hasty_options() if hasty else {}
     shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
     return jax.jit(sharded, in_shardings=shardings, compiler_options=options)
 

@@ -23,25 +23,26 @@ _PURE = re.compile(r"\b(jit|dataclass|register_dataclass|cache|lru_cache|brings)
 
 
 def file_hash(path: Path) -> str:
+    """It is read again only once it has changed."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file")
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return _file_hash(path.absolute(), file_states(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
+@functools.cache
+def _file_hash(path: Path, state: Any) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def input_hash(name: Path | str) -> str:
-    """Of a file, or of the folder that a text names. A model's large files are hashed once."""
+    """Of a file, or of the folder that a text names."""
     if isinstance(name, Path):
         return file_hash(name)
     files = top_files(Path(name).expanduser())
-    return _folder_hash(files, file_states(files))
-
-
-@functools.cache
-def _folder_hash(files: tuple[Path, ...], states: Any) -> str:
     return hashlib.sha256(repr([(f.name, file_hash(f)) for f in files]).encode()).hexdigest()
 
 
@@ -77,7 +78,7 @@ def source_hash(name: str) -> str | None:
         return passed.digest
     if name == READERS:
         files = sorted(file for folder in _READERS for file in folder.glob("*.py"))
-        return _digest([ast.unparse(_without_docstrings(ast.parse(f.read_bytes()))) for f in files])
+        return _digest([_read_ours(file, file.read_bytes())[0] for file in files])
     try:
         if (path := file_of(name)) is None:
             return None
@@ -102,13 +103,18 @@ def _texts(trees: dict[Path, ast.Module], *more: Path) -> list[str]:
                 texts[path], found = _read_ours(path, path.read_bytes())
             else:
                 texts[path], found = _read(path, trees.get(path) or ast.parse(path.read_bytes()))
-            waiting += found
+            waiting += set(found)
     return sorted(texts.values())
 
 
 def _read(path: Path, tree: ast.Module) -> tuple[str, list[Path]]:
-    found = [p for p in _imported(tree, path) if not any(map(p.is_relative_to, _TOOLS))]
+    found = [file for file in _imported(tree, path) if not _is_tool(file)]
     return ast.unparse(_without_docstrings(tree)), found
+
+
+@functools.cache
+def _is_tool(path: Path) -> bool:
+    return any(map(path.is_relative_to, _TOOLS))
 
 
 @functools.cache
@@ -152,7 +158,7 @@ def _binds(node: ast.stmt) -> set[str]:
 
 
 def _imported(tree: ast.Module, path: Path) -> Iterator[Path]:
-    for node in ast.walk(tree):
+    for node in _statements(tree):
         if isinstance(node, ast.Import):
             names, level = [alias.name for alias in node.names], 0
         elif isinstance(node, ast.ImportFrom):
@@ -171,8 +177,16 @@ def _imported(tree: ast.Module, path: Path) -> Iterator[Path]:
                 yield from (file for file in files if file and (own or not is_library(file)))
 
 
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """`ast.walk` without the expressions, which are most of a tree."""
+    yield node
+    for part in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, part, ()):
+            yield from _statements(child)
+
+
 def _without_docstrings(tree: ast.Module) -> ast.Module:
-    for node in ast.walk(tree):
+    for node in _statements(tree):
         kinds = (ast.Module, ast.ClassDef, ast.FunctionDef)
         if isinstance(node, kinds) and ast.get_docstring(node) is not None:
             node.body = node.body[1:]

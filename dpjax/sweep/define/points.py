@@ -56,11 +56,11 @@ def prepare_points(
     for config in configs:
         _check_shared_keys(vars(config))
         _check_limits(config)
-    hash_once, source_once = functools.cache(file_hash), functools.cache(source_hash)
+    source_once = functools.cache(source_hash)
     points: dict[str, Point] = {}
     failures = []
     for asked in configs:
-        inputs = {key: hash_once(v) for key, v in vars(asked).items() if isinstance(v, Path)}
+        inputs = {key: file_hash(v) for key, v in vars(asked).items() if isinstance(v, Path)}
         try:
             setup = experiment.prepare(asked) if experiment.prepare else Setup(asked)
             config = _resolve(asked, setup)

@@ -36,6 +36,7 @@ class Request:
     engine: Engine
     given: frozenset[str] = frozenset()  # the keys that the user set
     search: str | None = None  # tune or solve, whose folders hold nothing else
+    quick: bool = False
 
     def cells(self) -> Iterator[dict[str, Any]]:
         """The grid's values; with `vary`, those of the grid with each of its keys in turn."""
@@ -98,10 +99,10 @@ def build_request(
     """The spec's grid, changed by the settings that were given."""
     named = frozenset(_as_method(given, experiment))
     out = settings.coerce("out", given.pop("out", f"runs/{name}"), Path)
-    quick = spec.quick if settings.coerce("quick", given.pop("quick", False), bool) else {}
+    quick = settings.coerce("quick", given.pop("quick", False), bool)
     given, family = _as_method(given, experiment), experiment.family
     texts = {key: given.pop(key) for key in list(given) if family and options.is_option(key)}
-    changes = _lists(quick) | _parse(given, experiment)
+    changes = _lists(spec.quick if quick else {}) | _parse(given, experiment)
     trials, *more = changes.pop("trials", [spec.trials])
     if more:
         raise InputError("trials takes one value; a larger one later adds the missing trials")
@@ -128,7 +129,7 @@ def build_request(
             for key in filter(options.is_option, [*grid, *vary]):
                 options.check_option(family, request.methods(), key)
     _note_unread(request, given)
-    return dataclasses.replace(request, given=named)
+    return dataclasses.replace(request, given=named, quick=quick)
 
 
 def _parse(given: Mapping[str, Any], experiment: Experiment) -> dict[str, list[Any]]:

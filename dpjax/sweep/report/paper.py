@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import matplotlib
 import pandas as pd
-import pypdf
 from matplotlib.figure import Figure
 
 from dpjax.errors import InputError
@@ -125,6 +124,8 @@ def save_summary_figure(figure: Figure, path: Path, style: Style) -> None:
 
 
 def _scaled(pdf: bytes, factor: float) -> bytes:
+    import pypdf  # few reports need it
+
     writer, buffer = pypdf.PdfWriter(clone_from=io.BytesIO(pdf)), io.BytesIO()
     writer.pages[0].scale_by(factor)
     writer.write(buffer)

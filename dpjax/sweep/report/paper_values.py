@@ -1,5 +1,8 @@
 """A paper's values, matched to the points that ran at the paper's settings."""
 
+import functools
+from typing import Any
+
 import pandas as pd
 
 from dpjax.sweep.store.results import AUTO, Results
@@ -12,16 +15,19 @@ def matched_reference(results: Results) -> pd.DataFrame:
     """
     usual = {k: AUTO if v is None else v for k, v in results.manifest["defaults"].items()}
     del usual["seed"]
-    found = []
+    found, points = [], results.points
+
+    @functools.cache
+    def having(key: str, value: Any, named: bool) -> set[str]:
+        column = (points if named else results.asked)[key]
+        return set(column.index[(column == value).fillna(False)])
+
     for entry in results.spec.reference:
-        match = pd.Series(True, results.points.index)
-        for key in results.keys:
-            if key in entry:
-                match &= (results.points[key] == entry[key]).fillna(False)
-            elif key in usual:
-                match &= results.asked.loc[match.index, key] == usual[key]
+        wanted = usual | entry
+        sets = (having(key, wanted[key], key in entry) for key in results.keys if key in wanted)
+        match = points.index[points.index.isin(set(points.index).intersection(*sets))]
         metrics = [metric for metric in results.metrics if metric in entry]
-        found += [(point, name, entry[name]) for point in match.index[match] for name in metrics]
+        found += [(point, name, entry[name]) for point in match for name in metrics]
     return pd.DataFrame(found, columns=["point", "metric", "paper"])
 
 

@@ -13,7 +13,14 @@ from typing import Any
 import pandas as pd
 
 from dpjax.sweep.report.write import Report
-from dpjax.sweep.store.wandb_client import is_address, tolerated, wandb_run
+from dpjax.sweep.store.wandb_client import (
+    Process,
+    is_address,
+    is_awaited,
+    launch,
+    tolerated,
+    wandb_run,
+)
 
 log = logging.getLogger("dpjax")
 
@@ -34,11 +41,12 @@ def track(
     is_new: bool,
     content: Callable[[], Tracked],
     is_command: bool = True,
-) -> None:
-    """Results that are not new get no second offline run. A failure here is only a warning."""
+    process: Process | None = None,
+) -> bool:
+    """Results that are not new get no second run. Returns False if W&B failed, with a warning."""
     if options["mode"] == "disabled":
-        return
-    awaited = is_command and "WANDB_RUN_ID" in os.environ
+        return True
+    awaited = is_awaited(is_command)
     if awaited and "WANDB_SWEEP_ID" in os.environ and options["mode"] == "offline":
         log.warning("this run is offline, so wandb agent cannot see it; set WANDB_MODE=online")
     with tolerated():
@@ -46,9 +54,14 @@ def track(
         # Asking for other points, or under another name, is another run.
         asked = json.dumps([options, tracked.config], default=str).encode()
         logged = out / "wandb" / f"logged-{hashlib.sha256(asked).hexdigest()[:16]}"
-        if is_new or awaited or options["mode"] == "online" or not logged.exists():
-            _log_run(out, options, tracked, is_command)
+        if is_new or awaited or not logged.exists():
+            logged.unlink(missing_ok=True)  # so that a failure is tried again
+            process = process or launch(options, options["name"] or tracked.name, is_command)
+            _log_run(process, out, tracked)
+            logged.parent.mkdir(exist_ok=True)
             logged.touch()
+        return True
+    return False
 
 
 def track_sweep(report: Report, own: Collection[str]) -> Tracked:
@@ -82,8 +95,8 @@ def _distinct(column: pd.Series) -> Any:
     return values if len(values) > 1 else next(iter(values), None)
 
 
-def _log_run(out: Path, options: Mapping[str, Any], tracked: Tracked, is_main: bool) -> None:
-    with wandb_run(out, options, options["name"] or tracked.name, tracked.config, is_main) as add:
+def _log_run(process: Process, out: Path, tracked: Tracked) -> None:
+    with wandb_run(process, out, tracked.config) as add:
         for record in tracked.tables["points"].to_dict("records"):
             add({key: value for key, value in record.items() if not pd.isna(value)})
         images = {f"figures/{path.stem}": path for path in tracked.figures}

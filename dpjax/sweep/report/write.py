@@ -1,6 +1,8 @@
 """A sweep's report: one self-contained page, with its figures and tables beside it."""
 
 import dataclasses
+import functools
+import hashlib
 import logging
 import re
 import traceback
@@ -8,20 +10,23 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
 from dpjax.errors import InputError
 from dpjax.files.atomic import write_atomic
+from dpjax.files.cache import file_states, folder_state
 from dpjax.files.code import looking_in
 from dpjax.sweep.define import catalog
 from dpjax.sweep.report import draw, paper, tables
-from dpjax.sweep.report.html import render, save_figure
+from dpjax.sweep.report.html import render, save_figure, save_unless_kept
 from dpjax.sweep.report.lines import Chart, build_chart, choose_plots, custom_plot, slope_table
 from dpjax.sweep.report.paper_values import comparison, matched_reference
 from dpjax.sweep.report.results import Results
 from dpjax.sweep.report.style import SCREEN, Style
 from dpjax.sweep.store.folder import Store
+from dpjax.sweep.store.receipt import Receipt
 
 log = logging.getLogger("dpjax")
 
@@ -36,6 +41,23 @@ class Report:
     summary_tables: dict[str, pd.DataFrame]
     slopes: pd.DataFrame
     status: int  # 1 if the summary stage failed
+
+    @property
+    def receipt(self) -> Receipt:
+        results, warnings = self.results, []
+        if results.not_finite:
+            warnings.append(f"{results.not_finite} values in the trials are NaN or infinite")
+        if results.has_inputs:
+            warnings.append(
+                "these results are not private: an experiment also reads your files without noise"
+            )
+        if results.search and len(results.found):
+            lines = [tables.aligned(results.found), *results.search["notes"]]
+        else:
+            lines = [tables.to_text(results)]
+        return Receipt(
+            "\n".join([*lines, f"Report: {results.store.out / 'report.html'}"]), warnings
+        )
 
 
 def report(out: Path, config_dir: Path | None, style: Style, **asked: str | None) -> int:
@@ -53,7 +75,7 @@ def report(out: Path, config_dir: Path | None, style: Style, **asked: str | None
     made = write_report(
         store, summary if manifest and manifest["has_summary"] else None, style, **asked
     )
-    announce(made)
+    made.receipt.show(printing=True)
     if style.paper:
         print(f"Figures, their data and tables for a paper: {out / 'paper'}")
     return made.status
@@ -97,7 +119,8 @@ def write_report(
     for chart in charts:
         title = f"{chart.plot.y} against {chart.plot.x}"
         name = _file_name(title, names)
-        image = save_figure(draw.draw(chart, reference), out, name, made.plots)
+        drawing = functools.partial(draw.draw, chart, reference)
+        image = save_unless_kept(drawing, _drawn_from(chart, reference), out, name, made.plots)
         if style.paper:
             figure, stem = draw.draw(chart, reference, style), out / "paper" / name
             for suffix in (".pdf", ".png"):
@@ -119,22 +142,7 @@ def write_report(
     sections.append({"title": "Points", "table": tables.to_cells(tables.varying(results))})
 
     write_atomic(out / "report.html", _page(results, sections).encode(errors="replace"))
-    if results.not_finite:
-        log.warning("%d values in the trials are NaN or infinite", results.not_finite)
-    if results.has_inputs:
-        log.warning(
-            "these results are not private: an experiment also reads your files without noise"
-        )
     return made
-
-
-def announce(report: Report) -> None:
-    results = report.results
-    if results.search and len(results.found):
-        print(tables.aligned(results.found), *results.search["notes"], sep="\n")
-    else:
-        print(tables.to_text(results))
-    print(f"Report: {results.store.out / 'report.html'}")
 
 
 def _run_summary(summary: Summary | None, results: Results) -> tuple[dict[str, Any], int]:
@@ -177,6 +185,18 @@ def _failures(out: Path) -> list[str]:
     path = out / "failures.log"
     lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
     return [line for line in lines if line.startswith("failed: ")]
+
+
+def _drawn_from(chart: Chart, reference: pd.DataFrame) -> str:
+    """A digest of all that a plot shows, and of the code and the settings that draw it."""
+    lines = [vars(line) | {"points": line.points.to_csv()} for line in chart.lines]
+    code = (
+        folder_state(Path(__file__).parent, ["__pycache__"]),
+        file_states(catalog.CONF / "style.yaml"),
+    )
+    library = matplotlib.__version__, dict.items(matplotlib.rcParams)
+    shown = vars(chart) | {"lines": lines}, reference.to_csv()
+    return hashlib.sha256(repr((shown, code, library)).encode(errors="replace")).hexdigest()
 
 
 def _caption(chart: Chart) -> str:

@@ -13,6 +13,8 @@ from typing import Any
 
 log = logging.getLogger("dpjax")
 
+Process = subprocess.Popen[str]
+
 _ONE_RUNS = ("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH")
 
 
@@ -31,13 +33,14 @@ def tolerated() -> Iterator[None]:
         log.warning("W&B failed, and the results are safe: %s", " ".join(str(error).split()))
 
 
-@contextlib.contextmanager
-def wandb_run(
-    out: Path, options: Mapping[str, Any], name: str, config: dict[str, Any], is_main: bool = False
-) -> Iterator[Callable[..., None]]:
-    """Yields `log(values, images, tables)`.
+def is_awaited(is_command: bool) -> bool:
+    """Whether `wandb agent` or the user has named a run, which must then be logged."""
+    return is_command and "WANDB_RUN_ID" in os.environ
 
-    W&B keeps one state for a whole process, so ours is another: no run of the user's is touched.
+
+def launch(options: Mapping[str, Any], name: str, is_main: bool = False) -> Process:
+    """W&B keeps one state for a whole process, so ours is another: no run of the user's is touched.
+
     Only a command's main run takes the id that `wandb agent` or WANDB_RUN_ID gives.
     """
     environment = dict(os.environ, WANDB_ERROR_REPORTING="false")  # it connects even when offline
@@ -48,9 +51,31 @@ def wandb_run(
     for key, value in {**options, "name": name}.items():
         environment.pop(variable := f"WANDB_{key.upper()}", None)
         environment |= {variable: str(value)} if value else {}
-    script = [sys.executable, "-P", Path(__file__).with_name("wandb_process.py")]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen(script, env=environment, text=True, **pipes)  # type: ignore[call-overload]
+    script = [sys.executable, "-P", str(Path(__file__).with_name("wandb_process.py"))]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(script, env=environment, text=True, **pipes)
+
+
+@contextlib.contextmanager
+def starting(
+    options: Mapping[str, Any], name: str, is_main: bool, now: bool
+) -> Iterator[Process | None]:
+    """A process that loads W&B while the report is drawn. If it is given no run, it ends."""
+    process = None
+    if now and options["mode"] != "disabled":
+        with contextlib.suppress(OSError):  # the run then tries again, and says why it failed
+            process = launch(options, options["name"] or name, is_main)
+    try:
+        yield process
+    finally:
+        if process and process.returncode is None:
+            process.kill()
+            process.communicate()
+
+
+@contextlib.contextmanager
+def wandb_run(process: Process, out: Path, config: dict[str, Any]) -> Iterator[Callable[..., None]]:
+    """Yields `log(values, images, tables)`."""
 
     def send(**content: Any) -> None:
         print(json.dumps(content, default=_plain), file=process.stdin, flush=True)
@@ -85,7 +110,7 @@ def live_curves(
         if working:
             working = False
             with tolerated(), contextlib.suppress(BrokenPipeError):
-                send = send or stack.enter_context(wandb_run(out, options, name, config))
+                send = send or stack.enter_context(wandb_run(launch(options, name), out, config))
                 send(figures)
                 working = True
 

@@ -3,12 +3,18 @@
 It is run as a file, and imports nothing of dpjax.
 """
 
+import gc
 import json
 import os
 import sys
 from typing import Any
 
-import wandb
+gc.disable()  # it frees next to nothing here, and takes a fifth of the import
+
+import wandb  # noqa: E402
+
+gc.freeze()
+gc.enable()
 
 
 def _start(**described: Any) -> Any:

@@ -1,0 +1,54 @@
+"""What a finished sweep printed, kept so that asking for it again reads and draws nothing.
+
+It holds only while the request, dpjax's own files and every file in the folder stay as they were.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from dpjax.files.atomic import write_atomic
+from dpjax.files.cache import folder_state
+from dpjax.files.code import PACKAGE
+
+log = logging.getLogger("dpjax")
+
+_FORMAT = 1
+_NAME = ".finished.json"
+_UNREAD = (_NAME, ".lock", "stale", "launcher", "work", "__pycache__")
+
+
+@dataclasses.dataclass(frozen=True)
+class Receipt:
+    printed: str
+    warnings: list[str]
+
+    def show(self, printing: bool) -> None:
+        for warning in self.warnings:
+            log.warning("%s", warning)
+        if printing:
+            print(self.printed)
+
+
+def keep(out: Path, asked: Any, receipt: Receipt) -> None:
+    content = {"format": _FORMAT, "seal": _seal(out, asked), **vars(receipt)}
+    with contextlib.suppress(OSError):  # without it, the next run only takes longer
+        write_atomic(out / _NAME, json.dumps(content).encode())
+
+
+def recall(out: Path, asked: Any) -> Receipt | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        content = json.loads((out / _NAME).read_bytes())
+        if content["format"] == _FORMAT and content["seal"] == _seal(out, asked):
+            return Receipt(content["printed"], content["warnings"])
+    return None
+
+
+def _seal(out: Path, asked: Any) -> str:
+    logged = sorted(path.name for path in out.glob("wandb/logged-*"))
+    states = [folder_state(folder, (*_UNREAD, "wandb")) for folder in (out, PACKAGE)]
+    return hashlib.sha256(json.dumps([asked, logged, states], default=str).encode()).hexdigest()
