@@ -11,15 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.random import threefry2x32_p
 
 from dpjax.errors import count
+from dpjax.noisyhead.normals import normal_pair
 from dpjax.noisyhead.prompts import Features, Prompts
 from dpjax.privacy.checks import check_key, using
 
 _BLOCK = 2**15  # numbers in one example of each of a block's prompts
-_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(6)]
-_COSINE = [(-1) ** k / math.factorial(2 * k) for k in range(7)]
 
 Example = tuple[jax.Array, jax.Array, jax.Array]  # x/scale (D, n), scale (n,), y (n,)
 
@@ -80,7 +78,7 @@ def sample_clipped(
     def contexts(w: jax.Array, seeds: jax.Array) -> list[jax.Array]:
         def add_pair(sums: list[jax.Array], step: Any) -> tuple[list[jax.Array], None]:
             seed, wanted = step
-            for i, (direction, scale, y) in enumerate(_two_examples(seed, w, tau)):
+            for i, (direction, scale, y) in enumerate(_two_examples(seed, w, tau, wanted[0])):
                 sums = [
                     total + jnp.clip(y, -bound, bound) * scale * wanted[i] * direction
                     for total, bound in zip(sums, label_bounds, strict=True)
@@ -93,25 +91,6 @@ def sample_clipped(
 
     means, query, target = _in_blocks(contexts, key, N, L, D, tau)
     return [Features(query, context, target, L) for context in means]
-
-
-def normal_pair(seed: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Two independent float32 normal arrays from two random words.
-
-    It runs at twice the rate of `jax.random.normal`, which uses one word of each hash. Box-Muller
-    uses both, with series for the sine and cosine, which XLA does not vectorise on a CPU.
-    """
-    counter = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
-    first, second = (
-        jax.lax.bitcast_convert_type(word >> 9 | jnp.uint32(0x3F800000), jnp.float32)  # in [1, 2)
-        for word in threefry2x32_p.bind(seed[0], seed[1], jnp.zeros_like(counter), counter)
-    )
-    # Half a step keeps the radius off zero, so that x has a direction in one dimension too.
-    radius = jnp.sqrt(-2 * jnp.log(jnp.minimum(2 - first, 1 - 2.0**-24)))
-    half_angle = (second - 1.5) * math.pi
-    sine = half_angle * _series(_SINE, half_angle * half_angle)
-    cosine = _series(_COSINE, half_angle * half_angle)
-    return radius * (1 - 2 * sine * sine), 2 * radius * sine * cosine
 
 
 def _in_blocks(
@@ -134,8 +113,10 @@ def _in_blocks(
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:N], jax.lax.map(block, seeds))
 
 
-def _two_examples(seed: jax.Array, w: jax.Array, tau: float) -> list[Example]:
-    drawn = zip(normal_pair(seed[0], w.shape), _noises(seed[1], w.shape[1], tau), strict=True)
+def _two_examples(
+    seed: jax.Array, w: jax.Array, tau: float, true: jax.Array | None = None
+) -> list[Example]:
+    drawn = zip(normal_pair(seed[0], w.shape, true), _noises(seed[1], w.shape[1], tau), strict=True)
     return [_example(direction, w, noise) for direction, noise in drawn]
 
 
@@ -153,10 +134,3 @@ def _example(direction: jax.Array, w: jax.Array, noise: jax.Array | float) -> Ex
     )
     scale = jax.lax.rsqrt(square + 1e-30)
     return direction, scale, product * scale + noise
-
-
-def _series(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
-    total = coefficients[-1] * x + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        total = total * x + coefficient
-    return total

@@ -4,7 +4,8 @@ import pytest
 import scipy.stats
 
 from dpjax import InputError, noisyhead
-from dpjax.noisyhead.sampling import normal_pair, sample_clipped
+from dpjax.noisyhead.normals import normal_pair
+from dpjax.noisyhead.sampling import sample_clipped
 from dpjax.privacy import seeded_key
 
 

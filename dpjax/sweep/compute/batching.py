@@ -31,6 +31,11 @@ class Batching:
     def size(self) -> int:
         return self.devices * self.per_device
 
+    def spills(self, arrays: Any) -> bool:
+        """Whether trials that keep reading a batch of these had better take turns in the cache."""
+        size = sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(arrays))
+        return self.draws_in_turn and size > self.size * _CORE_CACHE / 2
+
 
 def choose_batching(need: int, trials: int) -> Batching:
     """Free memory plays no part, so that a resumed sweep batches and rounds as it did before."""

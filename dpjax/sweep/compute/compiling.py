@@ -1,6 +1,7 @@
 """Compiling in threads while other work goes on, and knowing when not to optimise."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -49,7 +50,7 @@ class Compiler:
 
     def _submit(self, lowered: Any) -> Future[Any]:
         """The same code under other static values waits, and then finds it in the disk cache."""
-        text = hash(lowered.as_text())
+        text = _digest(lowered.compiler_ir())
         earlier = [self.by_text[text]] if text in self.by_text else []
 
         def compiled() -> Any:
@@ -58,6 +59,11 @@ class Compiler:
 
         self.by_text[text] = future = self.pool.submit(compiled)
         return future
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(module: Any) -> int:
+    return hash(str(module))
 
 
 @contextlib.contextmanager

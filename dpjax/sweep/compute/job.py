@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 
@@ -115,10 +116,12 @@ def _run_job(
             except Exception as error:
                 fail(list(active), error)
             due = [recorder for recorder in active if recorder.done < stop]
-            for recorder in sorted(due, key=lambda recorder: order.get(recorder.point, 0)):
+            due.sort(key=lambda recorder: order.get(recorder.point, 0))
+            for recorder, following in itertools.zip_longest(due, [r.point for r in due[1:]]):
                 before = recorder.done
                 try:
-                    results = hosts.together(functools.partial(share.run, recorder.point, before))
+                    run = functools.partial(share.run, recorder.point, before, following)
+                    results = hosts.together(run)
                 except Exception as error:
                     fail([recorder], error)
                     continue

@@ -1,5 +1,6 @@
 """One host's share of a job: drawing a batch of trials' data, and running a point on it."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -82,10 +83,11 @@ class Share:
         for alike in (each for each in _by_shapes(self.job) if any(p in points for p in each)):
             args = [freeze(point.setup.args) for point in alike]
             needs, differs = stage_needs(trial, drawn.outputs, args[0]), sharing.differing(args)
-            if sweep.shares and sharing.pays(needs, differs):
+            if sweep.shares and sharing.pays(needs.jaxpr, differs, needs.size):
                 first, rest = sharing.halves(trial, differs)
                 shared, carried = start(first, data, args[0], False)
-                program = _Program(start(rest, (data, carried), args[0], False)[0], shared)
+                own, _ = start(rest, (data, carried), args[0], False, self.batching.spills(carried))
+                program = _Program(own, shared)
             else:
                 hasty = sweep.hasty and is_brief(needs.jaxpr, args, sweep.trials)
                 program = _Program(start(trial, data, args[0], hasty)[0])
@@ -94,6 +96,7 @@ class Share:
     def draw(self, first: int) -> None:
         self.first, self.data, stage = first, None, stages(self.experiment)[0]
         self.shared: tuple[_Program | None, Any] = None, None
+        self.begun: dict[Point, Any] = {}  # so that the devices work while the host saves
         data_keys, self.keys = trial_keys(self.job[0].config.seed, first, self.batching.size)
         if first >= self.sweep.trials:
             return
@@ -103,29 +106,33 @@ class Share:
         else:
             self.data = stage(data_keys[0], None, self.data_args)
 
-    def run(self, point: Point, done: int) -> hosts.Arrays:
+    def run(self, point: Point, done: int, following: Point | None) -> hosts.Arrays:
         """The outputs with the trials along their first axis, or none if no trial is wanted."""
         if self.first >= self.sweep.trials or self.first + self.batching.size <= done:
             return {}
-        stage, args = stages(self.experiment)[1], freeze(point.setup.args)
         if self.experiment.jit:
-            program = self.programs[point]
-            outputs = jax.device_get(program.own(self.keys, self._data_for(program, args), args))
+            outputs = self.begun.pop(point) if point in self.begun else self._begin(point)
+            if following and self.batching.per_device > 1:  # so there is memory for both
+                with contextlib.suppress(Exception):  # it is met again in that point's turn
+                    self.begun[following] = self._begin(following)
+            outputs = jax.device_get(outputs)
         else:
+            stage, args = stages(self.experiment)[1], freeze(point.setup.args)
             outputs = self._run_one(functools.partial(stage, self.keys[0], self.data, args), point)
             if isinstance(outputs, Mapping):
                 outputs = {name: np.asarray(value)[None] for name, value in outputs.items()}
         check_outputs(self.experiment, outputs)
         return outputs
 
-    def _data_for(self, program: _Program, args: Any) -> Any:
+    def _begin(self, point: Point) -> Any:
         """Only the last program's shared part is kept, so its points should run in a row."""
+        program, args = self.programs[point], freeze(point.setup.args)
         if program.shared is None:
-            return self.data
+            return program.own(self.keys, self.data, args)
         if self.shared[0] is not program:
             self.shared = None, None
             self.shared = program, program.shared(self.keys, self.data, args)
-        return self.data, self.shared[1]
+        return program.own(self.keys, (self.data, self.shared[1]), args)
 
     def _run_one(self, trial: Callable[..., Any], point: Point) -> Any:
         if not self.experiment.workspace:

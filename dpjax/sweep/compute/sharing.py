@@ -14,7 +14,6 @@ import numpy as np
 from jax.extend import core
 
 from dpjax.memory_limit import intermediate_bytes, variable_bytes
-from dpjax.sweep.compute.batching import Needs
 
 Stage = Callable[[jax.Array, Any, Any], Any]
 
@@ -44,14 +43,15 @@ def differing(points_args: Sequence[Any]) -> tuple[bool, ...]:
     return tuple(not all(_same(first, other) for other in rest) for first, *rest in leaves)
 
 
-def pays(trial: Needs, differs: tuple[bool, ...]) -> bool:
-    """Whether there is work to share, and its results fit in what the trial needs anyway."""
-    if not any(differs) or trial.jaxpr is None or trial.jaxpr.effects:
+@functools.lru_cache(maxsize=256)
+def pays(trial: core.ClosedJaxpr | None, differs: tuple[bool, ...], need: int) -> bool:
+    """Whether there is work to share, and its results fit in the trial's `need` of bytes."""
+    if not any(differs) or trial is None or trial.effects:
         return False
-    cut = _cut(trial.jaxpr, differs)
+    cut = _cut(trial, differs)
     work = sum(size for step in cut.shared for size in intermediate_bytes(step.jaxpr))
     kept = sum(map(variable_bytes, cut.carried.values()))
-    return work >= _LEAST_BYTES and kept <= trial.size
+    return work >= _LEAST_BYTES and kept <= need
 
 
 @functools.cache
