@@ -22,6 +22,7 @@ from benchmarks import (
     memory,
     noise,
     noisyhead,
+    released,
     text,
     training,
 )
@@ -44,9 +45,10 @@ HEAD = [
 ]
 
 
-def in_a_process(*words: object) -> dict[str, Any]:
-    command = [sys.executable, __file__, *sys.argv[1:], "--child", *map(str, words)]
-    quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
+def in_a_process(*words: object, source: Path = released.ROOT) -> dict[str, Any]:
+    script = source / "scripts" / "benchmark.py"
+    command = [sys.executable, str(script), *sys.argv[1:], "--child", *map(str, words)]
+    quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONPATH": str(source)}
     quiet.pop("JAX_NUM_CPU_DEVICES", None)  # each case chooses its own
     done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=quiet)
     return json.loads(done.stdout.splitlines()[-1])
@@ -74,6 +76,11 @@ def cost(result: dict[str, Any], with_peak: bool) -> list[str]:
 def row(name: str, rates: dict[str, float]) -> tuple[str, bool]:
     """Its line of the table, and whether it missed a target."""
     usual, scales, ratios, missed = in_a_process(name, 1), bool(CASES[name].size), [], False
+    if name in released.TARGETS:
+        before = in_a_process(name, 1, source=released.checkout())["seconds"]
+        usual["baselines"].append(
+            (released.RELEASE, before / usual["seconds"], released.TARGETS[name])
+        )
     for baseline, ratio, target in usual["baselines"]:
         short = target is not None and ratio < target
         goal = "" if target is None else f" ({target:.3g}×{', **missed**' if short else ''})"

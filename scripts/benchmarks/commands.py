@@ -1,12 +1,16 @@
-"""Whole commands, with their start-up, report and W&B, on points that compute almost nothing."""
+"""Whole commands, with their start-up, report and W&B."""
 
 import functools
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from pathlib import Path
 
-from benchmarks.measure import Case, Work
+from benchmarks.measure import Baseline, Case, Work, timed
+from benchmarks.released import RELEASE, ROOT, checkout
 
 TINY = ["experiment=noisyhead_low_dim", "method=noisyhead", "N=16", "T=1", "trials=2"]
 
@@ -15,24 +19,60 @@ def dpjax(*words: str) -> None:
     subprocess.run([sys.executable, "-m", "dpjax", *words], check=True, capture_output=True)
 
 
-def sweep(key: str, resuming: bool, points: int) -> Work:
+def runner(source: Path, fresh: list[str]) -> Callable[..., None]:
+    """`dpjax run` from this source, in a folder of its own, after deleting the `fresh` ones."""
     folder = tempfile.TemporaryDirectory()
+    places = {"PYTHONPATH": str(source), "XDG_CACHE_HOME": f"{folder.name}/cache"}
+    fonts = {"MPLCONFIGDIR": f"{folder.name}/fonts", "PYTHONDONTWRITEBYTECODE": ""}
 
-    def run(points: int = points) -> None:
-        if not resuming:
-            shutil.rmtree(folder.name, ignore_errors=True)
-        grid = [f"{key}=range(1,{points + 1})", *(["epsilon=1"] if key == "seed" else [])]
-        dpjax("run", *TINY, *grid, f"out={folder.name}")
+    def run(*words: str) -> None:
+        for name in fresh:
+            shutil.rmtree(Path(folder.name, name), ignore_errors=True)
+        command = [sys.executable, "-m", "dpjax", "run", *words, "out=out"]
+        environment = os.environ | places | fonts
+        subprocess.run(command, check=True, capture_output=True, cwd=folder.name, env=environment)
 
-    return Work(run, warm_up=run if resuming else lambda: run(2))
+    return run
+
+
+def work(words: list[str], fresh: list[str], target: float | None = None) -> Work:
+    """With a target, the release runs the same command in turn."""
+    sides = [runner(source, fresh) for source in ([ROOT, checkout()] if target else [ROOT])]
+    ours, *theirs = (functools.partial(side, *words) for side in sides)
+    baselines = [Baseline(RELEASE, timed(each), target) for each in theirs]
+    first = TINY if fresh else words
+
+    def warm_up() -> None:
+        for side in sides:
+            side(*first)
+
+    return Work(ours, baselines, warm_up=warm_up, least_rounds=3 if target else 1)
+
+
+def tiny(key: str, points: int, fresh: list[str], target: float | None = None) -> Work:
+    grid = [f"{key}=range(1,{points + 1})", *(["epsilon=1"] if key == "seed" else [])]
+    return work([*TINY, *grid], fresh, target)
+
+
+def first_run(name: str, target: float | None) -> Case:
+    words = [f"experiment={name}", "quick=true"]
+    title = f"`{name} quick=true`, with nothing cached"
+    return Case(title, 0, lambda _: work(words, ["out", "cache"], target))
+
+
+def again(points: int) -> Case:
+    title = f"Running a finished sweep of {points:,} points again"
+    return Case(title, 0, lambda _: tiny("epsilon", points, [], 4))
 
 
 CASES = {
-    "points": Case(
-        "A sweep of {} points in one job", 200, functools.partial(sweep, "epsilon", False)
-    ),
-    "jobs": Case("A sweep of {} points, each a job", 200, functools.partial(sweep, "seed", False)),
-    "resume": Case("Resuming {} finished points", 200, functools.partial(sweep, "epsilon", True)),
+    "first_utility": first_run("noisyhead_utility", None),
+    "first_low_dim": first_run("noisyhead_low_dim", 2),
+    "first_rates": first_run("noisyhead_rates", 2),
+    "points": Case("A sweep of {} points in one job", 200, lambda n: tiny("epsilon", n, ["out"])),
+    "jobs": Case("A sweep of {} points, each a job", 200, lambda n: tiny("seed", n, ["out"])),
+    "resume": again(200),
+    "resume_large": again(2000),
     "help": Case("`dpjax --help`", 0, lambda _: Work(lambda: dpjax("--help"))),
     "list": Case("`dpjax list`", 0, lambda _: Work(lambda: dpjax("list"))),
 }

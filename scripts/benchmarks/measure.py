@@ -34,6 +34,7 @@ class Work:
     flops: float = 0
     draws: float = 0
     warm_up: Callable[[], Any] | None = None  # where a whole run would be a waste
+    least_rounds: int = 1  # however long they take
 
 
 class Case(NamedTuple):
@@ -73,7 +74,8 @@ def measure(work: Work, with_baselines: bool) -> dict[str, Any]:
         rounds[0] += [side() for side in sides[1:]]
         slow = time.perf_counter() - start + rounds[0][0] > 3 * _ENOUGH
         rounds, start = rounds if slow else [], time.perf_counter()  # that round compiled them
-        while not slow and (len(rounds) < 3 or time.perf_counter() < start + _ENOUGH):
+        least, until = (work.least_rounds, start) if slow else (3, start + _ENOUGH)
+        while len(rounds) < least or time.perf_counter() < until:
             rounds.append([side() for side in sides])
     ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
     return {

@@ -71,8 +71,8 @@ def _case(title: str, N: int, *arguments: Any) -> Case:
 
 CASES = {
     "low_dim": _case("low dim", 4000, "low_dim", "L=63 T=39 epsilon=1", 1.5),
-    "low_dim_sweep": _case("low dim at five ε", 4000, "low_dim", "L=63 T=39", 5),
+    "low_dim_sweep": _case("low dim at five ε", 4000, "low_dim", "L=63 T=39", 30),
     "high_dim": _case("high dim", 2100, "high_dim", "L=45 D=45 epsilon=1", 4),
-    "high_dim_sweep": _case("high dim at five ε", 2100, "high_dim", "L=45 D=45", 15),
+    "high_dim_sweep": _case("high dim at five ε", 2100, "high_dim", "L=45 D=45", 30),
     "prompts": Case("Drawing four sets of {} prompts a core", 4000, drawing, None),
 }

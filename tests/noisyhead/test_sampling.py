@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,6 +14,12 @@ def test_normal_pairs_are_independent_normals():
     a, b = (np.asarray(x, float) for x in normal_pair(jnp.array([1, 2], jnp.uint32), (300_000,)))
     for draws in (a, b, (a + b) / 2**0.5, (a[1:] - b[:-1]) / 2**0.5):
         assert scipy.stats.kstest(draws, "norm").pvalue > 1e-3
+
+
+def test_the_quicker_hash_of_a_cpu_is_jaxs_own():
+    seed, shape = jnp.array([2**32 - 1, 7], jnp.uint32), (3, 41)
+    quicker = jax.jit(normal_pair, static_argnums=1)(seed, shape, True)
+    np.testing.assert_allclose(quicker, normal_pair(seed, shape), atol=1e-5)
 
 
 def test_prompts_follow_the_model():

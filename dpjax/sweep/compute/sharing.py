@@ -46,7 +46,7 @@ def differing(points_args: Sequence[Any]) -> tuple[bool, ...]:
 @functools.lru_cache(maxsize=256)
 def pays(trial: core.ClosedJaxpr | None, differs: tuple[bool, ...], need: int) -> bool:
     """Whether there is work to share, and its results fit in the trial's `need` of bytes."""
-    if not any(differs) or trial is None or trial.effects:
+    if not any(differs) or trial is None or _has_effects(trial.jaxpr):
         return False
     cut = _cut(trial, differs)
     work = sum(size for step in cut.shared for size in intermediate_bytes(step.jaxpr))
@@ -74,6 +74,12 @@ def halves(trial: Stage, differs: tuple[bool, ...]) -> tuple[Stage, Stage]:
         return jax.tree.unflatten(jax.tree.structure(shapes), [values[n] for n in cut.outputs])
 
     return shared, own
+
+
+def _has_effects(jaxpr: core.Jaxpr) -> bool:
+    """Printing, or writing in place: a step then does more than return its result."""
+    inner = (each for equation in jaxpr.eqns for each in core.jaxprs_in_params(equation.params))
+    return any(equation.effects for equation in jaxpr.eqns) or any(map(_has_effects, inner))
 
 
 def _same(first: Any, other: Any) -> bool:

@@ -10,7 +10,7 @@ from dpjax.errors import InputError, unknown
 from dpjax.sweep.define.options import PREFIX, is_option
 from dpjax.sweep.define.spec import Plot
 from dpjax.sweep.report.comparison import Comparison
-from dpjax.sweep.report.lines import Chart, Line, choose_plots, describe, is_numeric
+from dpjax.sweep.report.lines import Chart, Line, choose_plots, describe, is_numeric, possible_scale
 from dpjax.sweep.report.results import NOT_PRIVATE, Results
 from dpjax.sweep.store.pairs import Pairing, contrasts, pair_points
 
@@ -121,13 +121,8 @@ def _chart(
                 Line(where, points.loc[own].sort_values(x), False, None, None, method_key=method)
             )
     like = next((plot.scale for plot in plots if (plot.x, plot.y) == (x, y)), "loglog")
-    log_x = (
-        bool(xs)
-        and like in ("loglog", "semilogx")
-        and all((ln.points[x] > 0).all() for ln in lines)
-    )
-    log_y = like in ("loglog", "semilogy") and all((line.points[y] > 0).all() for line in lines)
-    scale = [["linear", "semilogy"], ["semilogx", "loglog"]][log_x][log_y]
+    positive_x = bool(xs) and all((line.points[x] > 0).all() for line in lines)
+    scale = possible_scale(like, positive_x, all((line.points[y] > 0).all() for line in lines))
     return Chart(Plot(x, y, method, scale), lines, bool(xs), 0, bool(a.method_key))
 
 

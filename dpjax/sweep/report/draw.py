@@ -2,40 +2,21 @@
 
 import itertools
 import math
-import re
 import textwrap
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, NullLocator
 
-from dpjax.sweep.report.lines import MOST_PANELS, SYMBOL, Chart, Line, describe
+from dpjax.sweep.report.legend import Entry, add_legend
+from dpjax.sweep.report.lines import MOST_PANELS, Chart, Line, describe
+from dpjax.sweep.report.scales import scale_x, scale_y
 from dpjax.sweep.report.style import INCHES, SCREEN, Style, StyledFigure, method_looks, value_looks
 
-_MOST_LEGEND = 16
-_MOST_TICKS = 8
 _PLAIN = {"color": "#222222", "marker": "o", "linestyle": "-"}
-
-
-class _Entry(NamedTuple):
-    """Of the legend: one for the lines that have its name, in all panels."""
-
-    handle: Any
-    lines: list[Line]
-
-
-class _PlainNumbers(LogFormatter):
-    """0.6 in place of 6×10⁻¹, which is also far quicker to lay out."""
-
-    def __call__(self, x: float, pos: int | None = None) -> str:
-        low, high = self.axis.get_view_interval()  # type: ignore[union-attr]
-        if 5 < high / low < 300:  # matplotlib would label the powers of ten alone
-            return f"{x:g}" if f"{x:.0e}"[0] in ("125" if high / low < 50 else "13") else ""
-        return f"{x:g}" if super().__call__(x, pos) else ""
 
 
 def panels(chart: Chart, style: Style = SCREEN) -> dict[str, list[Line]]:
@@ -69,7 +50,7 @@ def draw(chart: Chart, reference: pd.DataFrame | None = None, style: Style = SCR
     if reference is not None:
         paper = dict(reference.loc[reference["metric"] == chart.plot.y, ["point", "paper"]].values)
     ticks = sorted({x for ls in shown.values() for line in ls for x in line.points[chart.plot.x]})
-    looks, entries = _looks(chart), dict[str, _Entry]()
+    looks, entries = _looks(chart), dict[str, Entry]()
     with style.settings():
         figure = StyledFigure(layout="constrained")
         figure.style = style
@@ -77,21 +58,21 @@ def draw(chart: Chart, reference: pd.DataFrame | None = None, style: Style = SCR
             first = figure.axes[0] if number else None
             axes = figure.add_subplot(rows, columns, number + 1, sharex=first, sharey=first)
             for name, handle, line in _draw_panel(axes, chart, lines, ticks, looks, paper, style):
-                entries.setdefault(name, _Entry(handle, [])).lines.extend([line] if line else [])
+                entries.setdefault(name, Entry(handle, [])).lines.extend([line] if line else [])
             axes.set_title(
-                _text(textwrap.fill(title, int(panel * (16 if style.paper else 12))), style)
+                style.literal(textwrap.fill(title, int(panel * (16 if style.paper else 12))))
             )
             axes.grid(alpha=0.25, linewidth=0.5)
             axes.spines[["top", "right"]].set_visible(False)
             left, bottom = number % columns == 0, number + columns >= len(shown)
             axes.tick_params(which="both", labelleft=left, labelbottom=bottom)
-            axes.set_xlabel(_text(style.label(chart.plot.x), style) * bottom)
-            axes.set_ylabel(_text(style.label(chart.plot.y), style) * left)
-        _scale_y(figure.axes, chart)
-        slanted = _scale_x(figure.axes, chart, ticks, panel * (1.25 if style.paper else 1), style)
+            axes.set_xlabel(style.literal(style.label(chart.plot.x)) * bottom)
+            axes.set_ylabel(style.literal(style.label(chart.plot.y)) * left)
+        scale_y(figure.axes, chart)
+        slanted = scale_x(figure.axes, chart, ticks, panel * (1.25 if style.paper else 1), style)
         height = min(0.72 * panel, 2.0) if style.paper else 2.9
         figure.set_size_inches(
-            width, rows * (height + 0.2) + 0.2 + slanted + _legend(figure, entries, width)
+            width, rows * (height + 0.2) + 0.2 + slanted + add_legend(figure, entries, width)
         )
     return figure
 
@@ -178,103 +159,6 @@ def _styled(
         yield line, f"{name} ({caveat})" if name and caveat else name or caveat, look
 
 
-def _scale_y(every: list[Axes], chart: Chart) -> None:
-    axes, top = every[0], chart.plot.top
-    if chart.plot.scale in ("loglog", "semilogy"):
-        axes.set_yscale("log")
-        axes.yaxis.set(major_formatter=_PlainNumbers(), minor_formatter=_PlainNumbers())
-    low, high = min(a.dataLim.y0 for a in every), max(a.dataLim.y1 for a in every)
-    if top is not None and low < top < high:
-        axes.set_ylim(low - 0.1 * abs(low), top)
-
-
-def _scale_x(
-    every: list[Axes], chart: Chart, ticks: list[Any], inches: float, style: Style
-) -> float:
-    """Returns the inches that slanted labels take."""
-    axes, plot = every[0], chart.plot
-    if not chart.numeric:
-        private = {
-            x for ln in chart.lines for x in ln.points.dropna(subset="epsilon_certified")[plot.x]
-        }
-        marked = {x for x in ticks if chart.compares_privacy and x not in private}
-        names = [_text(_clipped(str(x)) + "†" * (x in marked), style) for x in ticks]
-        step = math.ceil(len(ticks) / (6 * inches))
-        crowded = max(map(len, names)) * len(names[::step]) > 10 * inches
-        axes.set_xticks(range(0, len(ticks), step), names[::step])
-        axes.set_xlim(-0.5, len(ticks) - 0.5)
-        for each in every:
-            if marked and each.get_xlabel():
-                each.set_xlabel(f"{each.get_xlabel()} († not private)")
-            for name in each.get_xticklabels() if crowded else ():
-                name.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
-        return 0.04 * max(map(len, names)) * crowded
-    if plot.scale in ("loglog", "semilogx"):
-        axes.set_xscale("log")
-        if ticks[-1] <= 1e6 * ticks[0]:
-            texts = {x: f"{x:.8g}" if x >= 1e3 else f"{x:.3g}" for x in ticks}
-            fit = min(max(8 * inches / (max(map(len, texts.values())) + 1), 1.01), _MOST_TICKS)
-            spaced, gap = ticks[-1:], math.log(ticks[-1] / ticks[0]) / fit
-            for tick in ticks[-2::-1]:
-                spaced += [tick] if math.log(spaced[-1] / tick) > gap else []
-            axes.set_xticks(spaced, [texts[tick] for tick in spaced])
-        axes.xaxis.set_minor_locator(NullLocator())
-    return 0
-
-
-def _clipped(name: str) -> str:
-    return name if len(name) <= 28 else f"{name[:14]}…{name[-13:]}"
-
-
-def _legend(figure: StyledFigure, entries: dict[str, _Entry], width: float) -> float:
-    """Draws it under the panels, and returns its height in inches."""
-    style, names = figure.style, sorted(entries, key=lambda name: not entries[name].lines)
-    if len(names) > _MOST_LEGEND:
-        names = names[:: math.ceil(len(names) / _MOST_LEGEND)]
-    if not names:
-        return 0
-    letters = int(width * (19 if style.paper else 14))  # in a row
-    texts = [name + ("" if style.paper else _slopes(entries[name].lines)) for name in names]
-    texts = [textwrap.fill(text, letters - 8) for text in texts]
-    fits = (n for n in range(len(texts), 0, -1) if _letters(texts, n) <= letters)
-    columns = next(fits, 1)
-    handles = [entries[name].handle for name in names]
-    figure.legend(
-        handles,
-        [_text(text, style) for text in texts],
-        loc="outside lower center",
-        ncols=columns,
-        frameon=False,
-        columnspacing=1.2,
-        handlelength=2.2,
-        handletextpad=0.5,
-        labelspacing=0.3,
-    )
-    rows = math.ceil(len(texts) / columns) + sum(text.count("\n") for text in texts)
-    return rows * (0.15 if style.paper else 0.18)
-
-
-def _letters(texts: list[str], columns: int) -> int:
-    return sum(int(part.max()) + 9 for part in np.array_split([*map(len, texts)], columns))
-
-
-def _slopes(lines: list[Line]) -> str:
-    slopes = [line.slope for line in lines if line.slope and math.isfinite(line.slope.value)]
-    if len(slopes) == 1 and math.isfinite(slopes[0].low):
-        return f": slope {slopes[0].value:z.2f} [{slopes[0].low:z.2f}, {slopes[0].high:z.2f}]"
-    values = sorted(slope.value for slope in slopes)
-    ends = dict.fromkeys(f"{value:z.2f}" for value in values[:1] + values[-1:])
-    return ": slope " + " to ".join(ends) if ends else ""
-
-
 def _coincide(first: Line, second: Line, y: str) -> bool:
     a, b = first.points[y].to_numpy(), second.points[y].to_numpy()
     return a.shape == b.shape and np.allclose(a, b, rtol=1e-4, atol=0)
-
-
-def _text(text: str, style: Style) -> str:
-    """Users' text stays text, where two dollar signs would start a formula. Symbols are italic."""
-    text = text.replace("$", r"\$")
-    if style.paper and "\\" not in text:
-        text = re.sub(SYMBOL, r"$\1$", text)
-    return text

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from dpjax.sweep.report.lines import SYMBOL
+from dpjax.sweep.report.style import SYMBOL
 from dpjax.sweep.report.tables import show
 
 _LETTERS = {"column": 46, "page": 102}  # digits that fit across, at 10 points

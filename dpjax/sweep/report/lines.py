@@ -17,7 +17,6 @@ from dpjax.sweep.store.results import AUTO, Estimate, Results
 
 _LONGEST = 48  # characters of a value in a label
 MOST_PANELS = 12
-SYMBOL = r"(?:^|(?<=, ))([A-Za-z])(?= = |$)"  # a key of one letter, as `describe` prints it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,14 +105,11 @@ def build_chart(results: Results, plot: Plot) -> Chart:
     drawable = np.isfinite(points[plot.y]) & points[plot.x].notna()
     if numeric:
         drawable &= np.isfinite(points[plot.x].astype(float))
-    log_x = (
-        numeric and plot.scale in ("loglog", "semilogx") and (points[plot.x][drawable] > 0).all()
-    )
     ys = points[plot.y][drawable]
-    log_y = plot.scale in ("loglog", "semilogy") and (ys >= 0).all() and (ys > 0).any()
-    if log_y:
+    has_logs = (ys >= 0).all() and (ys > 0).any()
+    scale = possible_scale(plot.scale, numeric and (points[plot.x][drawable] > 0).all(), has_logs)
+    if log_y := scale in ("loglog", "semilogy"):
         drawable &= points[plot.y] > 0
-    scale = [["linear", "semilogy"], ["semilogx", "loglog"]][int(log_x)][int(log_y)]
     by = plot.by if plot.by in others else next(iter(others), None)
     plot = dataclasses.replace(plot, by=by, scale=scale)
 
@@ -130,6 +126,13 @@ def build_chart(results: Results, plot: Plot) -> Chart:
             across = points.loc[[point, point]].assign(**{plot.x: ends})
             lines.append(dataclasses.replace(line, points=across, level=True))
     return Chart(plot, lines, numeric, int((~drawable).sum()), compares_privacy(results))
+
+
+def possible_scale(wanted: str, positive_x: bool, positive_y: bool) -> str:
+    """An axis is logarithmic only if it is wanted so, and its values allow it."""
+    log_x = positive_x and wanted in ("loglog", "semilogx")
+    log_y = positive_y and wanted in ("loglog", "semilogy")
+    return [["linear", "semilogy"], ["semilogx", "loglog"]][int(log_x)][int(log_y)]
 
 
 def compares_privacy(results: Results) -> bool:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from dpjax.sweep.define.catalog import CONF
 from dpjax.sweep.define.options import PREFIX
 
 INCHES = {"column": 3.25, "page": 6.75}  # ICML's, and within those of most two-column classes
+SYMBOL = r"(?:^|(?<=, ))([A-Za-z])(?= = |$)"  # a key of one letter, as `describe` prints it
 _TABLE = yaml.safe_load((CONF / "style.yaml").read_bytes())
 _OURS = {name: look for look in _TABLE["methods"] for name in look["names"]}
 _USERS_COLOURS = ["#b2182b", "#14246e", "#006d70", "#e0009d", "#2f6d0b", "#000000", "#7b2ff2"]
@@ -71,6 +73,11 @@ class Style:
 
     def label(self, key: str) -> str:
         return label(key) if self.paper else key
+
+    def literal(self, text: str) -> str:
+        """Users' text stays text, though two dollar signs start a formula. Symbols are italic."""
+        text = text.replace("$", r"\$")
+        return re.sub(SYMBOL, r"$\1$", text) if self.paper and "\\" not in text else text
 
 
 SCREEN = Style()
