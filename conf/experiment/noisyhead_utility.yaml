@@ -7,8 +7,8 @@ grid:
   epsilon: [0.25, 1, 4]
 quick:
   trials: 8
-  N: [2000, 16000]
-  epsilon: 1
+  method: [shrunk, scalar, noisyhead, published, ridge, zero]
+  N: 4000
 baselines: [ridge, least_squares, zero]
 plots:
   - {x: N, y: test_risk, by: method}
