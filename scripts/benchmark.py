@@ -19,10 +19,13 @@ from benchmarks import (
     commands,
     embeddings,
     encoder,
+    heads,
     memory,
     noise,
     noisyhead,
+    protection,
     released,
+    tables,
     text,
     training,
 )
@@ -32,10 +35,10 @@ from pages import DOCS, read_part, write_part
 from dpjax.sweep.compute import devices
 
 PAGE = DOCS / "performance.md"
-FAMILIES = noisyhead, training, attention, embeddings, memory
+FAMILIES = noisyhead, heads, training, attention, embeddings, memory
 CASES = {
     name: case
-    for part in (*FAMILIES, noise, audit, text, encoder, commands)
+    for part in (*FAMILIES, noise, audit, text, protection, encoder, tables, commands)
     for name, case in part.CASES.items()
 }
 HEAD = [

@@ -1,6 +1,8 @@
-"""Retrieval against a NumPy loop and the non-private baseline, and from a large bank."""
+"""Retrieval against a NumPy loop and the non-private baseline, from a large bank, and a store."""
 
 import functools
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -59,7 +61,23 @@ def large_bank(N: int, D: int = 64, M: int = 100, T: int = 3) -> Work:
     return Work(run, [naive], flops=M * T * N * (4 * D + 2))
 
 
+def store(N: int, D: int = 64, M: int = 100, T: int = 3) -> Work:
+    """On disk, with its budgets, its exact noise and its sync."""
+    bank = np.random.default_rng(0).standard_normal((N, D), np.float32)
+    options: dict[str, Any] = {"r": 10, "T": T, "epsilon": 8, "delta": 1e-7}
+    folder, queries = tempfile.TemporaryDirectory(), bank[:M] / 2
+    opened = memory.Store(Path(folder.name, "store.db"), D=D, queries=10**6, **options)
+    opened.insert(range(N), bank)
+    once = timed(lambda: memory.retrieve(fixed_key(), bank, queries, **options))
+    return Work(
+        lambda: opened.query(queries) if folder else None,  # which keeps the folder
+        [Baseline("`ratio` on a fixed bank", once)],
+        flops=M * T * N * (4 * D + 2),
+    )
+
+
 CASES = {
     "brace": Case("`brace`, 8,192 retrievals from {} memories in D=2", 1000, mnist_size),
     "ratio": Case("`ratio`, 100 queries on {} memories in D=64", 10**5, large_bank),
+    "memory_store": Case("100 queries to a store of {} memories in D=64", 20_000, store),
 }
