@@ -11,6 +11,7 @@ from tiny import write_encoder
 from dpjax import noisyhead
 from dpjax.audit.methods import hardest
 from dpjax.experiments import audits
+from dpjax.experiments.memory import vae
 from dpjax.lm.decoder import load_decoder
 from dpjax.lm.encoder import load_encoder
 from dpjax.lm.sampling import Generation
@@ -87,6 +88,13 @@ def test_training_a_flax_model():
     mechanism = noisyhead.train(problem, Model(2, 2, rngs=nnx.Rngs(0)), T=3, batch_size=8)
     prompts = noisyhead.sample_prompts(seeded_key(0), N=64, L=4, D=2)
     assert_portable(lambda *inputs: mechanism(*inputs).params, seeded_key(1), prompts)
+
+
+@pytest.mark.slow
+def test_training_the_vae():
+    graph, start = nnx.split(vae.VAE(nnx.Rngs(0)))
+    images = np.zeros((2 * vae._BATCH, 784), np.float32)
+    assert_portable(lambda x: jax.tree.leaves(vae._train(graph, start, x, epochs=1)), images)
 
 
 @pytest.mark.slow
