@@ -47,12 +47,12 @@ def offset_sums(
     """Over the rows: the sum of `term(x − centre)` for each coordinate, and of each of `others`."""
     D = len(centre)
     if D <= _NARROW:
-        totals = _sums([*map(term, _offsets(block, centre)), *others])
+        totals = sums_of([*map(term, _offsets(block, centre)), *others])
         return jnp.stack(totals[:D]), totals[D:]
     parts = jax.lax.map(
-        lambda part: jnp.stack(_sums([*map(term, _offsets(*part))])), _groups(block, centre)
+        lambda part: jnp.stack(sums_of([*map(term, _offsets(*part))])), _groups(block, centre)
     )
-    return parts.reshape(-1)[:D], _sums(others)
+    return parts.reshape(-1)[:D], sums_of(others)
 
 
 def _offsets(block: jax.Array, centre: jax.Array) -> list[jax.Array]:
@@ -65,7 +65,7 @@ def _groups(block: jax.Array, centre: jax.Array) -> tuple[jax.Array, jax.Array]:
     return padded, jnp.pad(centre, (0, spare)).reshape(-1, _GROUP)
 
 
-def _sums(terms: Sequence[jax.Array]) -> list[jax.Array]:
+def sums_of(terms: Sequence[jax.Array]) -> list[jax.Array]:
     """One reduction of many operands. On a CPU it is 30 to 60 times as fast as a sum for each."""
     zeros = [term.dtype.type(0) for term in terms]
     return jax.lax.reduce(list(terms), zeros, lambda a, b: list(map(jnp.add, a, b)), (0,))

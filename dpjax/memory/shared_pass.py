@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 
 from dpjax.memory import sieve
-from dpjax.memory.blocks import BLOCK
+from dpjax.memory.blocks import BLOCK, sums_of
 from dpjax.memory.gate import Gate, add_steps, as_lengths, nearest_whole, step_of
 from dpjax.memory.sieve import TEAM
 
-SPAN = 8 * BLOCK  # rows in a product: enough that handing it to other threads pays
+SPAN = 4 * BLOCK  # rows in a product: enough that handing it to other threads pays
 _CROWD = 28  # teams in a pass, so that their bins stay in the cache
 
 
@@ -45,19 +45,19 @@ def shared_gates(bank: jax.Array, near: jax.Array, r: jax.Array) -> Callable[[ja
         def add_span(carry: Any, span: tuple[jax.Array, jax.Array]) -> Any:
             start, squares = span
             rows = _rows(bank, start, SPAN)
-            marks = sieve.sift(rows - origin, squares, aim)
-            # A column of ones counts the members.
-            steps = jnp.pad(_whole_steps(rows * scale), ((0, 0), (0, 1)), constant_values=1)
+            marks, steps = sieve.sift(rows - origin, squares, aim), _whole_steps(rows * scale)
 
-            def add_block(carry: Any, first: jax.Array) -> Any:
+            def block(first: jax.Array) -> tuple[jax.Array, jax.Array]:
                 part = jax.lax.dynamic_slice_in_dim(marks, first, BLOCK, 1)
                 verdicts = sieve.settle(part, bank, start + first, columns, r)
-                both = _sums(verdicts, _rows(steps, first, BLOCK))
-                sums, counts = both[:, :-1], both[:, -1]
-                # These may wrap round, and their difference, a block's offsets, cannot.
-                return (carry[0] + counts, add_steps(carry[1], sums - counts[:, None] * own)), None
+                return verdicts, _sums(verdicts, _rows(steps, first, BLOCK))
 
-            return jax.lax.scan(add_block, carry, jnp.arange(0, SPAN, BLOCK, dtype=jnp.int32))
+            verdicts, sums = jax.lax.map(block, jnp.arange(0, SPAN, BLOCK, dtype=jnp.int32))
+            counts = jax.vmap(_counts)(verdicts)
+            # Both may wrap round. Their difference, the sum of a block's offsets, cannot.
+            offsets = sums - counts[..., None] * own
+            total = jax.lax.scan(lambda x, y: (add_steps(x, y), None), carry[1], offsets)[0]
+            return (carry[0] + _total(jnp.unstack(counts)), total), None
 
         zeros = jnp.zeros_like(own)
         count, total = jax.lax.scan(add_span, (zeros[:, 0], (zeros, zeros)), spans)[0]
@@ -88,6 +88,13 @@ def _whole_steps(steps: jax.Array) -> jax.Array:
     high = jnp.round(steps * 2.0**-16)
     low = nearest_whole(steps - high * 2.0**16)
     return low + (nearest_whole(high - jnp.round(high * 2.0**-16) * 2.0**16) << 16)
+
+
+def _counts(verdicts: jax.Array) -> jax.Array:
+    """Each gate's members in a block. Three counts share an int32, with ten bits each."""
+    spread = [(verdicts >> i & 7) * 0x40201 & 0x100401 for i in range(0, TEAM, 3)]
+    totals = jax.vmap(sums_of)(spread)
+    return jnp.concatenate([total >> place & 1023 for total in totals for place in (0, 10, 20)])
 
 
 def _sums(verdicts: jax.Array, steps: jax.Array) -> jax.Array:

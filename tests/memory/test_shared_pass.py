@@ -29,7 +29,7 @@ def check_gates(offset, spread, dtype):
     bank[[1, 3, 600, 601, -1], 0] = np.nan, np.inf, 3e38, -1e19, np.nan
     found, inside = jax.device_get(shared_and_direct(bank, centres))
     np.testing.assert_array_equal(found.size, inside.sum(1))
-    assert found.size.min() > 500
+    assert found.size.min() > N / M / 2
     steps = np.rint(np.where(inside[..., None], bank, centres[:, None]) / np.float64(STEP))
     totals = (steps - centres[:, None].astype(float) / STEP).sum(1) * STEP
     np.testing.assert_allclose(np.sum(found.total, 0, float), totals, 0, (dtype is float) * 1e-4)
