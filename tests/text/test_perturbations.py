@@ -81,7 +81,8 @@ def stored_narrow(points, drawable=None):
     return vocabulary, scipy.spatial.distance.cdist(points, points)
 
 
-def test_a_long_text_is_drawn_as_float64_would_with_twins_and_special_tokens(strong_key):
+def test_a_long_text_is_drawn_as_in_float64_with_twins_and_special_tokens(strong_key, monkeypatch):
+    monkeypatch.setattr(text.rows, "_BLOCK_BYTES", 1)  # so that blocks reuse their memory
     points, drawable = np.random.default_rng(0).normal(size=(700, 16)), np.arange(700) != 9
     points[600] = points[3] * 1.01
     vocabulary, gaps = stored_narrow(points, drawable)

@@ -19,7 +19,7 @@ from dpjax.privacy.mechanism import EXACT
 from dpjax.pytrees import is_compiling, is_known
 from dpjax.text import inversion
 from dpjax.text.problem import Problem, perturbation_of, perturbing
-from dpjax.text.rows import LEAST_BLOCK, block_size, draw_tokens
+from dpjax.text.rows import LEAST_BLOCK, Law, block_size, draw_tokens
 from dpjax.text.table import Table, by_product, distances, is_own, typical_distance
 
 
@@ -60,13 +60,30 @@ def weights(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.Array)
     return jnp.exp((capped.min(1, keepdims=True) - capped) * epsilon / 2)
 
 
-@jax.jit
 def quick_weights(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.Array) -> jax.Array:
     """`weights` in one pass. A token that is not drawable, or has a near twin, gets a NaN."""
     squares, margins = by_product(table, tokens)
     rows = jnp.exp(jnp.minimum(jnp.sqrt(squares), cap) * (epsilon / -2))
     others = jnp.where(table.drawable, jnp.where(margins > 0, rows, jnp.nan), 0)
     return jnp.where(is_own(table, tokens), jnp.where(table.drawable, 1, jnp.nan), others)
+
+
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _written_over(spare: jax.Array, *arguments: Any) -> jax.Array:
+    return quick_weights(*arguments)
+
+
+def _quick_law(table: Table, epsilon: ArrayLike, cap: ArrayLike) -> Law:
+    """A block lasts until the third call after it, which reuses its memory: new pages are slow."""
+    blocks: list[jax.Array] = []
+
+    def law(tokens: np.ndarray) -> jax.Array:
+        shape = len(tokens), len(table.rows)
+        spare = blocks.pop(0) if len(blocks) == 3 else jnp.empty(shape, jnp.float32)
+        blocks.append(_written_over(spare, table, epsilon, cap, tokens))
+        return blocks[-1]
+
+    return law
 
 
 def perturb(
@@ -79,9 +96,10 @@ def perturb(
     progress: Callable[[int], None] = lambda _: None,
 ) -> jax.Array:
     traced = not all(map(is_known, (key, tokens, epsilon, table.rows))) or is_compiling()
-    laws, rounding = [functools.partial(weights, table, epsilon, cap)], ""
+    laws: list[Law] = [functools.partial(weights, table, epsilon, cap)]
+    rounding = ""
     if not traced and block_size(len(table.rows), len(tokens)) > LEAST_BLOCK:
-        laws.insert(0, functools.partial(quick_weights, narrow or table, epsilon, cap))
+        laws.insert(0, _quick_law(narrow or table, epsilon, cap))
         rounding = (narrow or table).rows.dtype.name
     if strong.is_strong(key):
         # Weights that round in another way could draw other tokens, so they need another key.
