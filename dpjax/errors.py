@@ -43,6 +43,13 @@ def positive(name: str, value: Any, *, allow_inf: bool = False) -> float:
     return number
 
 
+def fraction(name: str, value: Any) -> float:
+    """`value` as a float between 0 and 1."""
+    if not 0 < (number := real(name, value)) < 1:
+        raise InputError(f"{name} must be between 0 and 1, both excluded, got {value}")
+    return number
+
+
 def count(name: str, value: Any, *, least: int = 1) -> int:
     """`value` as a whole number of at least `least`."""
     whole = isinstance(value, numbers.Integral) or real(name, value).is_integer()

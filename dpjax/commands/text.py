@@ -76,6 +76,8 @@ def ask(args: argparse.Namespace) -> None:
         if isinstance(reader, text.ModelReader):
             reader.chat = _Preview(args.server is not None)
             text.read(release, question, reader, chunk=chunk, top=top)
+        else:
+            _print(printable(release.text))
         log.info("Nothing was sent. Without --dry-run, the same command sends this very text.")
         return
     chunks = min(math.ceil(len(release.tokens) / chunk), top or math.inf)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import scipy.special
 from jax.typing import ArrayLike
 
-from dpjax.errors import InputError, real
+from dpjax.errors import InputError, fraction
 from dpjax.memory import kernel
 from dpjax.memory.plan import Plan
 from dpjax.privacy import Mechanism
@@ -44,8 +44,7 @@ class Regions(NamedTuple):
         )
 
     def contains(self, path: ArrayLike, level: float = 0.95) -> jax.Array:
-        if not 0 < real("level", level) < 1:
-            raise InputError(f"level must be between 0 and 1, got {level}")
+        level = fraction("level", level)
         return self.distance(path) <= scipy.special.chdtri(self.noise.shape[-1], 1 - level)
 
 

@@ -105,7 +105,7 @@ def _in_blocks(
 
     def block(seeds: jax.Array) -> Any:
         w, direction = normal_pair(seeds[0, 0], (D, size))
-        _, scale, target = _example(direction, w, _noises(seeds[0, 1], size, tau)[0])
+        ((_, scale, target),) = _examples([direction], w, _noises(seeds[0, 1], size, tau)[:1])
         return examples(w, seeds[1:]), (direction * scale).T, target
 
     # For w and the query, then for each pair of examples: a seed for x, and one for the noise.
@@ -116,21 +116,20 @@ def _in_blocks(
 def _two_examples(
     seed: jax.Array, w: jax.Array, tau: float, true: jax.Array | None = None
 ) -> list[Example]:
-    drawn = zip(normal_pair(seed[0], w.shape, true), _noises(seed[1], w.shape[1], tau), strict=True)
-    return [_example(direction, w, noise) for direction, noise in drawn]
+    return _examples(normal_pair(seed[0], w.shape, true), w, _noises(seed[1], w.shape[1], tau))
 
 
 def _noises(seed: jax.Array, size: int, tau: float) -> Sequence[jax.Array | float]:
     return [tau * noise for noise in normal_pair(seed, (size,))] if tau else (0.0, 0.0)
 
 
-def _example(direction: jax.Array, w: jax.Array, noise: jax.Array | float) -> Example:
-    # One pass for both sums: on a CPU it is twice as fast as two calls of `jnp.sum`.
-    square, product = jax.lax.reduce(
-        (direction * direction, direction * w),
-        (jnp.float32(0), jnp.float32(0)),
-        lambda a, b: (a[0] + b[0], a[1] + b[1]),
-        (0,),
-    )
-    scale = jax.lax.rsqrt(square + 1e-30)
-    return direction, scale, product * scale + noise
+def _examples(
+    directions: Sequence[jax.Array], w: jax.Array, noises: Sequence[Any]
+) -> list[Example]:
+    # One pass for all the sums: on a CPU it is over twice as fast as a `jnp.sum` for each.
+    terms = [direction * other for direction in directions for other in (direction, w)]
+    zeros = [jnp.float32(0)] * len(terms)
+    sums = jax.lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), (0,))
+    scales = [jax.lax.rsqrt(square + 1e-30) for square in sums[::2]]
+    parts = zip(directions, scales, sums[1::2], noises, strict=True)
+    return [(x, scale, product * scale + noise) for x, scale, product, noise in parts]

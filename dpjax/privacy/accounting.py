@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from scipy.special import log_ndtr
 
-from dpjax.errors import InputError, count, positive, real, unknown
+from dpjax.errors import InputError, count, fraction, positive, real, unknown
 from dpjax.privacy.sampling import ADD_REMOVE, LEAST_DELTA, REPLACE, Steps, sampled_epsilon
 
 # Outside these limits float64 cannot evaluate the Gaussian's δ reliably.
@@ -23,7 +23,7 @@ _MAX_EPSILON = 1e12
 
 def check_budget(epsilon: float, delta: float) -> tuple[float, float]:
     """ε and δ as floats, or an error that names the bad one."""
-    return positive("epsilon", epsilon, allow_inf=True), _check_delta(delta)
+    return positive("epsilon", epsilon, allow_inf=True), fraction("delta", delta)
 
 
 def gaussian_multiplier(
@@ -103,7 +103,7 @@ def gaussian_epsilon(
         >>> round(privacy.gaussian_epsilon(10, 1e-5, steps=100), 6)
         4.377178
     """
-    delta = _check_delta(delta)
+    delta = fraction("delta", delta)
     if not real("multiplier", multiplier) >= 0:
         raise InputError(f"multiplier must be at least 0, got {multiplier}")
     steps, (rate, adjacency) = (
@@ -126,7 +126,7 @@ def epsilon_of(history: tuple[Steps, ...], delta: float, adjacency: str) -> floa
 def check_sampling(rate: float, adjacency: str, delta: float) -> tuple[float, str]:
     if not 0 < real("sampling_rate", rate) <= 1:
         raise InputError(f"sampling_rate must be above 0 and at most 1, got {rate}")
-    if rate < 1 and _check_delta(delta) < LEAST_DELTA:
+    if rate < 1 and fraction("delta", delta) < LEAST_DELTA:
         raise InputError(f"with sampling, delta must be at least {LEAST_DELTA:g}, got {delta:g}")
     if adjacency not in (REPLACE, "replace", ADD_REMOVE):
         raise unknown("adjacency", adjacency, (REPLACE, ADD_REMOVE))
@@ -147,12 +147,6 @@ def _sampled(
     while holds(enough / 2):
         enough /= 2
     return _least(holds, enough / 2, enough, within=1e-3)
-
-
-def _check_delta(delta: float) -> float:
-    if not 0 < real("delta", delta) < 1:
-        raise InputError(f"delta must be between 0 and 1, both excluded, got {delta}")
-    return float(delta)
 
 
 def _slack(multiplier: float) -> float:

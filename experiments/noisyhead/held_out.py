@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpjax import sweep
-from dpjax.errors import InputError
+from dpjax.errors import InputError, fraction
 from dpjax.experiments.noisyhead import common
 from dpjax.noisyhead import FAMILY, Features
 from dpjax.noisyhead.detail import UNSCALED
@@ -39,8 +39,7 @@ class Rows(NamedTuple):
 
 def setup(config: Config, tasks: Tasks, source: object) -> sweep.Setup:
     total, D = len(tasks.sizes), tasks.columns.D
-    if not 0 < config.test_share < 1:
-        raise InputError(f"test_share must be between 0 and 1, got {config.test_share}")
+    fraction("test_share", config.test_share)
     most = total - _held_out(total, config.test_share)
     N = config.N or most
     if not 1 <= N <= most:

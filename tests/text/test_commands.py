@@ -201,3 +201,9 @@ def test_experiments_ask_concurrently_and_count_failures(dpjax, tiny, server):
     assert dpjax("run", "experiment=text_niah", *words, "out=out").status == 0
 
     assert rows_of("out")[["failed", "sub_em"]].values.tolist() == [[0.25, 0.75]]
+
+
+def test_a_dry_run_shows_the_text_that_a_local_reader_would_get(run):
+    words = ("doc.txt", QUESTION, "--epsilon", 6, "--reader", "extractive", "--dry-run")
+    shown = run("ask", *words).out
+    assert shown.split() == text.load(next(Path("state").rglob("*.safetensors"))).text.split()

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import scipy.special
 
-from dpjax.errors import InputError, real, unknown
+from dpjax.errors import InputError, fraction, unknown
 from dpjax.memory import kernel, shared_pass
 from dpjax.memory.gate import Gate, gate, reach_factor
 from dpjax.memory.neighbours import ANY, LONE, SMALL, neighbours
@@ -101,8 +101,7 @@ def error_bars(
     sums, counts, std = (getattr(retrieval, name, None) for name in ("sums", "counts", "std"))
     if sums is None or counts is None or std is None:
         raise InputError("only a retrieval by the method ratio has error bars")
-    if not 0 < real("level", level) < 1:
-        raise InputError(f"level must be between 0 and 1, got {level}")
+    level = fraction("level", level)
     if of not in _TARGETS:
         raise unknown("target", of, _TARGETS)
     # Fieller's interval: at the true shift μ, sum − μ·count is normal whatever the count is.
