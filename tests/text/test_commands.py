@@ -204,6 +204,8 @@ def test_experiments_ask_concurrently_and_count_failures(dpjax, tiny, server):
 
 
 def test_a_dry_run_shows_the_text_that_a_local_reader_would_get(run):
-    words = ("doc.txt", QUESTION, "--epsilon", 6, "--reader", "extractive", "--dry-run")
-    shown = run("ask", *words).out
-    assert shown.split() == text.load(next(Path("state").rglob("*.safetensors"))).text.split()
+    Path("terms.txt").write_text("vault\n")
+    words = ("--epsilon", "inf", "--protect", "terms.txt", "--reader", "extractive", "--dry-run")
+    shown = run("ask", "doc.txt", QUESTION, *words).out.splitlines()[-1]
+    assert "is 471100. Rain falls." in shown
+    assert "vault" not in shown
