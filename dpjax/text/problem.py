@@ -16,7 +16,7 @@ from dpjax.privacy.checks import Sizes
 from dpjax.privacy.family import presets_field
 from dpjax.privacy.guarantee import METRIC
 from dpjax.pytrees import is_known
-from dpjax.text.table import Narrow, Table, make_table
+from dpjax.text.table import Table, make_table
 from dpjax.text.vocabulary import Vocabulary
 
 
@@ -32,19 +32,15 @@ class Problem:
         epsilon: The budget for each unit of distance between rows. `inf` asks for no noise.
         delta: Always 0. A method adds its sampler's own to the guarantee.
         presets: Values for the options of any method that has them, such as `cap`.
-        narrow: Taken from the vocabulary, and dropped if the table is replaced.
     """
 
     table: Any
     epsilon: float
     delta: float = dataclasses.field(default=0.0, init=False)
     presets: Mapping[str, Any] = presets_field()
-    narrow: Narrow | None = None
 
     def __post_init__(self) -> None:
-        source = self.table if isinstance(self.table, Vocabulary) else self
-        table, narrow = source.table, source.narrow
-        vars(self)["narrow"] = narrow if narrow and narrow.of is table else None
+        table = self.table.table if isinstance(self.table, Vocabulary) else self.table
         epsilon = positive("epsilon", self.epsilon, allow_inf=True)
         if epsilon < math.inf and not 1e-9 <= epsilon <= 1e9:
             raise InputError(f"epsilon must be from 1e-9 to 1e9, got {epsilon:g}")

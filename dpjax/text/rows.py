@@ -22,7 +22,7 @@ def draw_tokens(
     clean: np.ndarray,
     drawable: np.ndarray,
 ) -> np.ndarray:
-    """Replace each token, by the first of `laws` that gives it a row with no NaN.
+    """Replace each token, by the first of `laws` that gives it a finite row.
 
     `source` is a strong key's words, or a pair of random words for each position.
     """
@@ -34,7 +34,7 @@ def draw_tokens(
 
     def draw(rows: np.ndarray, counts: np.ndarray, places: np.ndarray) -> None:
         sums, which = inversion.chunk_sums(rows), np.repeat(np.arange(len(rows)), counts)
-        if not (whole := ~np.isnan(sums).any(1)).any():
+        if not (whole := np.isfinite(sums).all(1)).any():
             return
         sums[~whole], places, which = 0, places[whole[which]], which[whole[which]]
         if source.ndim == 1:

@@ -12,18 +12,12 @@ from dpjax.privacy.checks import Sizes
 from dpjax.privacy.precision import einsum
 
 _NEAR = 0.01  # of two squared norms' sum; under it, the product form has cancelled too much
-_OFF_CENTRE = 2  # the most that leaving the mean in may multiply the largest squared norm by
 
 
 class Table(NamedTuple):
     rows: jax.Array  # (V, dim), less their mean, which changes no distance and rounds less
     squares: jax.Array  # of their norms
     drawable: jax.Array
-
-
-class Narrow(NamedTuple):
-    table: Table  # in bfloat16, and not centred
-    of: Table  # with the same distances
 
 
 def make_table(embeddings: ArrayLike, drawable: ArrayLike | None = None) -> Table:
@@ -35,20 +29,6 @@ def make_table(embeddings: ArrayLike, drawable: ArrayLike | None = None) -> Tabl
         raise InputError("at least two of the table's rows must be tokens that can be drawn")
     rows -= rows.mean(0, dtype=float).astype(np.float32)
     return Table(*map(jnp.asarray, (rows, np.einsum("vd,vd->v", rows, rows), mask)))
-
-
-def narrow_table(embeddings: np.ndarray, table: Table) -> Narrow | None:
-    """The same points in bfloat16, where that loses no bit, as for most language models.
-
-    Their products are exact in float32, and a CPU may take them twice as fast. They cannot be
-    centred, which costs rounding, so a table that lies far from the origin has none.
-    """
-    rows, squares = embeddings.astype(jnp.bfloat16), np.einsum("vd,vd->v", embeddings, embeddings)
-    on_cpu = jax.default_backend() == "cpu"  # an accelerator's sums of them may round more
-    near = squares.max() <= _OFF_CENTRE * np.asarray(table.squares).max()
-    if not (on_cpu and near and np.array_equal(rows.astype(np.float32), embeddings)):
-        return None
-    return Narrow(Table(jnp.asarray(rows), jnp.asarray(squares), table.drawable), table)
 
 
 def is_own(table: Table, tokens: jax.Array) -> jax.Array:
@@ -72,10 +52,8 @@ def distances(table: Table, tokens: jax.Array) -> jax.Array:
 
 def by_product(table: Table, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Squared distances, and how far each is above that of a near twin."""
-    sums, wide = table.squares[tokens, None] + table.squares, table.squares.dtype
-    squares = sums - 2 * einsum(
-        "td,vd->tv", table.rows[tokens], table.rows, preferred_element_type=wide
-    )
+    sums = table.squares[tokens, None] + table.squares
+    squares = sums - 2 * einsum("td,vd->tv", table.rows[tokens], table.rows)
     return squares, squares - _NEAR * sums
 
 

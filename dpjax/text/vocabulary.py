@@ -12,7 +12,7 @@ from dpjax.errors import InputError
 from dpjax.lm.chat import DEFAULT_MODEL
 from dpjax.lm.hub import Files
 from dpjax.lm.tokenizer import Tokenizer
-from dpjax.text.table import Narrow, Table, make_table, narrow_table
+from dpjax.text.table import Table, make_table
 
 _EMBEDDINGS = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in)\.weight")
 
@@ -26,14 +26,12 @@ class Vocabulary:
         fingerprint: A hash of the table and the tokens' spellings.
         tokenizer: Turns text into tokens, and back.
         table: The embeddings. A guarantee's distances are between its `rows`, (V, D).
-        narrow: The same in bfloat16, if that loses nothing. It multiplies faster.
     """
 
     name: str
     fingerprint: str  # of the table and the tokens' spellings
     tokenizer: Tokenizer
     table: Table
-    narrow: Narrow | None = None
 
     def encode(self, text: str) -> np.ndarray:
         """Turn text into tokens.
@@ -80,6 +78,6 @@ def _load(files: Files) -> Vocabulary:
     drawable = np.isin(np.arange(size), np.setdiff1d(tokenizer.ids, tokenizer.special))
     digest = hashlib.sha256(embeddings.data)
     digest.update(repr(tokenizer.pieces).encode())
-    table = make_table(embeddings, drawable)
-    narrow = narrow_table(embeddings, table)
-    return Vocabulary(files.name, digest.hexdigest()[:16], tokenizer, table, narrow)
+    return Vocabulary(
+        files.name, digest.hexdigest()[:16], tokenizer, make_table(embeddings, drawable)
+    )

@@ -1,5 +1,4 @@
 import bisect
-import dataclasses
 import itertools
 import shutil
 
@@ -14,7 +13,7 @@ from dpjax.privacy import seeded_key
 from dpjax.text import inversion
 from dpjax.text.methods import discrete, laplace
 from dpjax.text.prose import public_prose
-from dpjax.text.table import distances, make_table, narrow_table
+from dpjax.text.table import distances, make_table
 
 KEY = seeded_key(0)
 POINTS = np.random.default_rng(0).normal(size=(12, 3))
@@ -73,59 +72,43 @@ def test_near_twins_keep_their_distance():
     np.testing.assert_allclose(distances(make_table(rows), np.arange(3)), expected, rtol=1e-3)
 
 
-def stored_narrow(points, drawable=None):
-    """A vocabulary of the points in bfloat16, and their distances in float64."""
-    points = points.astype(jax.numpy.bfloat16).astype(np.float32)
-    table = make_table(points, drawable)
-    vocabulary = text.Vocabulary("", "", None, table, narrow_table(points, table))
-    return vocabulary, scipy.spatial.distance.cdist(points, points)
-
-
 def test_a_long_text_is_drawn_as_in_float64_with_twins_and_special_tokens(strong_key, monkeypatch):
     monkeypatch.setattr(text.rows, "_BLOCK_BYTES", 1)  # so that blocks reuse their memory
     points, drawable = np.random.default_rng(0).normal(size=(700, 16)), np.arange(700) != 9
     points[600] = points[3] * 1.01
-    vocabulary, gaps = stored_narrow(points, drawable)
+    table, gaps = make_table(points, drawable), scipy.spatial.distance.cdist(points, points)
     tokens, done = np.r_[np.arange(700), [3, 9, 650] * 3000], []
     exact = np.exp(-gaps) * drawable
     exact /= exact.sum(1, keepdims=True)
-    built = text.mechanism(embeddings=vocabulary, epsilon=2)
+    built = text.mechanism(embeddings=table, epsilon=2)
     uniforms = np.asarray(jax.random.bits(KEY, (len(tokens), 2), np.uint32))[:, :1] / 2**32
     expected = (exact.cumsum(1)[tokens] <= uniforms).sum(1)
     assert np.mean(built.kernel(KEY, tokens, done.append) != expected) < 0.001
     assert sum(done) == len(tokens)
 
-    noisy = np.asarray(built(key := strong_key(), tokens))
+    noisy = np.asarray(built(strong_key(), tokens))
     for token in (3, 9, 650):
         tenths = np.bincount(noisy[tokens == token] // 70)
         chances = exact[token].reshape(10, 70).sum(1)
         assert scipy.stats.chisquare(tenths, chances * 3001).pvalue > 0.001
     assert 9 not in noisy
-    with pytest.raises(InputError, match="rounding"):
-        text.mechanism(embeddings=vocabulary.table, epsilon=2)(key, tokens)
 
 
-@pytest.mark.parametrize("epsilon", [0.1, 7, 30, 1000])
-def test_the_stated_delta_covers_a_bfloat16_table(epsilon):
-    """Nearly as far off centre as is allowed, in clusters as tight as is left to the product."""
+@pytest.mark.parametrize("D", [576, 4096])
+def test_the_stated_delta_covers_a_wide_table_of_signs(D):
+    """Equal terms round the same way, and the clusters are as tight as is left to the product."""
     rng = np.random.default_rng(0)
-    centre, offset = rng.normal(size=(2, 256))
-    points = np.vstack([[centre] * 100, [-centre] * 100]) + 0.17 * rng.normal(size=(200, 256))
-    vocabulary, gaps = stored_narrow((points + 0.85 * offset) / 8)
-    table = vocabulary.narrow.table
-    ours = np.asarray(discrete.quick_weights(table, epsilon, np.inf, np.arange(200)))
-    shares = [x / x.sum(1, float)[:, None] for x in (ours, np.exp(-epsilon / 2 * gaps))]
-    off = np.abs(shares[0] - shares[1]).sum(1).max() / 2
-    assert off <= text.mechanism(embeddings=vocabulary, epsilon=epsilon).guarantee.delta / 4
-
-
-def test_a_table_is_narrowed_only_without_loss():
-    assert narrow_table(np.float32(POINTS), make_table(POINTS)) is None
-    assert stored_narrow(POINTS + 5)[0].narrow is None
-    problem = text.Problem(table=stored_narrow(POINTS)[0], epsilon=1)
-    assert dataclasses.replace(problem, epsilon=2).narrow
-    doubled = problem.table._replace(rows=2 * problem.table.rows)
-    assert dataclasses.replace(problem, table=doubled).narrow is None
+    signs = np.repeat([1, -1], 100)[:, None] * np.where(rng.random((200, D)) < 0.006, -1, 1)
+    points = np.float32(signs * 1.3359 / D**0.5)
+    table, gaps = make_table(points), scipy.spatial.distance.cdist(points, points)
+    for epsilon in (7, 30, 50, 70):
+        exact = np.exp(-epsilon / 2 * gaps)
+        delta = text.mechanism(embeddings=table, epsilon=epsilon).guarantee.delta
+        for law in (discrete.weights, discrete.quick_weights):
+            ours = np.asarray(law(table, epsilon, np.inf, np.arange(200)), float)
+            kept = np.isfinite(ours).all(1)
+            shares = [x[kept] / x[kept].sum(1, keepdims=True) for x in (ours, exact)]
+            assert np.abs(shares[0] - shares[1]).sum(1).max(initial=0) / 2 <= delta
 
 
 def test_laplace_has_a_gamma_radius_and_takes_the_nearest_token():

@@ -42,15 +42,15 @@ def truncated(problem: Problem, *, cap: float | None = None) -> Mechanism:
 def _weighted(problem: Problem, most: float, /, **settings: Any) -> Mechanism:
     # The weights are float32. Only distances up to a few times 1/ε carry any.
     reach = min(min(problem.epsilon, 1e9) * math.sqrt(np.asarray(problem.table.squares).max()), 256)
-    delta = problem.V * inversion.ERROR + 2.0**-20 * (1 + reach)
-    more = np.float32(most), problem.narrow and problem.narrow.table
-    return perturbing(problem, perturb, *more, delta=delta, noise=EXACT, **settings)
+    width = max(1, problem.table.rows.shape[1] / 256)  # a longer product rounds more
+    delta = problem.V * inversion.ERROR + 2.0**-20 * (1 + width * reach)
+    return perturbing(problem, perturb, np.float32(most), delta=delta, noise=EXACT, **settings)
 
 
 def law_of(mechanism: Mechanism) -> Callable[[Any], jax.Array] | None:
     """From tokens to their rows of `weights`, or None for a mechanism of another kind."""
     step = perturbation_of(mechanism)
-    return functools.partial(weights, *step.args[:3]) if step and step.func is perturb else None
+    return functools.partial(weights, *step.args) if step and step.func is perturb else None
 
 
 @jax.jit
@@ -61,11 +61,11 @@ def weights(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.Array)
 
 
 def quick_weights(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.Array) -> jax.Array:
-    """`weights` in one pass. A token that is not drawable, or has a near twin, gets a NaN."""
+    """`weights` in one pass. A token that is not drawable, or has a near twin, gets an inf."""
     squares, margins = by_product(table, tokens)
     rows = jnp.exp(jnp.minimum(jnp.sqrt(squares), cap) * (epsilon / -2))
-    others = jnp.where(table.drawable, jnp.where(margins > 0, rows, jnp.nan), 0)
-    return jnp.where(is_own(table, tokens), jnp.where(table.drawable, 1, jnp.nan), others)
+    others = jnp.where(table.drawable, jnp.where(margins > 0, rows, jnp.inf), 0)
+    return jnp.where(is_own(table, tokens), jnp.where(table.drawable, 1, jnp.inf), others)
 
 
 @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
@@ -90,7 +90,6 @@ def perturb(
     table: Table,
     epsilon: ArrayLike,
     cap: ArrayLike,
-    narrow: Table | None,
     key: jax.Array,
     tokens: jax.Array,
     progress: Callable[[int], None] = lambda _: None,
@@ -99,8 +98,8 @@ def perturb(
     laws: list[Law] = [functools.partial(weights, table, epsilon, cap)]
     rounding = ""
     if not traced and block_size(len(table.rows), len(tokens)) > LEAST_BLOCK:
-        laws.insert(0, _quick_law(narrow or table, epsilon, cap))
-        rounding = (narrow or table).rows.dtype.name
+        laws.insert(0, _quick_law(table, epsilon, cap))
+        rounding = "in one pass"
     if strong.is_strong(key):
         # Weights that round in another way could draw other tokens, so they need another key.
         source = jax.random.key_data(strong.bind(key, tokens, epsilon, cap, label=rounding))
