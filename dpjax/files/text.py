@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import re
+import unicodedata
 import zipfile
 from typing import Any
 from xml.dom import expatbuilder
@@ -32,6 +33,10 @@ _MARKUP = {  # how it starts, and its suffixes
     "LaTeX": ("\\documentclass", (".tex",)),
     "an e-mail": ("MIME-Version:", (".eml", ".mht")),
 }
+# TeX sets an accent as a character of its own, before the letter.
+_ACCENTS = dict(
+    zip("`´¨ˆ˜ˇ˚¸˘˝", "\u0300\u0301\u0308\u0302\u0303\u030c\u030a\u0327\u0306\u030b", strict=True)
+)
 _ADVICE = "save it as plain text, PDF, docx or HTML"
 
 
@@ -47,6 +52,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
             )
         if not text.strip():
             raise InputError(f"{source} is a PDF with no text; a scan needs OCR first")
+        text = _whole_words(text)
     elif content.startswith(ZIP) and "word/document.xml" in members(source, content):
         with reading(source, "a docx file"), zipfile.ZipFile(io.BytesIO(content)) as archive:
             # The docx libraries refuse a document that leaves out its namespaces.
@@ -101,3 +107,15 @@ def _word_text(node: Any) -> str:
         return ""
     end = {"w:p": "\n", "w:br": "\n", "w:tab": "\t", "w:noBreakHyphen": "-"}.get(node.nodeName, "")
     return "".join(map(_word_text, node.childNodes)) + end
+
+
+def _whole_words(text: str) -> str:
+    """A PDF splits words at accents and at line ends, and half a name would not be recognised."""
+
+    def accented(found: re.Match[str]) -> str:
+        letter = unicodedata.normalize("NFC", found[2].replace("ı", "i") + _ACCENTS[found[1]])
+        return letter if len(letter) == 1 else found[0]
+
+    # Before a final s an acute is an apostrophe, and at a word's start a grave is a quotation mark.
+    text = re.sub(rf"(?!´s\b|\B`)([{''.join(_ACCENTS)}])(\w)", accented, text)
+    return re.sub(r"(?<=\w)-\n(\w)", lambda m: "-" * (not m[1].islower()) + m[1], text)

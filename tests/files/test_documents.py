@@ -4,8 +4,10 @@ import json
 import zipfile
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from support import assert_refused
 
 from dpjax import InputError
@@ -100,3 +102,15 @@ ONE = ["epsilon=1", "delta=1e-5", "out=x"]
 )
 def test_limits(dpjax, words, cause):
     assert_refused(dpjax(*words), cause)
+
+
+def test_a_pdfs_words_are_joined_at_accents_and_line_ends(tmp_path):
+    lines = ["J¨urgen and Ir`ene Mart´ınez met To-", "bias, staff HR-", "4471, at Ann´s `inn'."]
+    figure = Figure()
+    for number, line in enumerate(lines):
+        figure.text(0.1, 0.9 - number / 10, line)
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(tmp_path / "memo.pdf")
+    assert read_text(tmp_path / "memo.pdf").strip() == (
+        "Jürgen and Irène Martínez met Tobias, staff HR-4471, at Ann´s `inn'."
+    )

@@ -22,7 +22,7 @@ from dpjax.text.protection.finding import detect
 from dpjax.text.protection.names import TAGGER
 from dpjax.text.protection.patterns import find_patterns
 from dpjax.text.protection.protected import protect_found
-from dpjax.text.protection.rules import Rules
+from dpjax.text.protection.rules import Rules, read_rules
 from dpjax.text.protection.spans import merged
 from dpjax.text.protection.stand_ins import spliced
 
@@ -245,3 +245,10 @@ def test_dates_stay_apart_and_come_back_from_a_part():
 def test_stand_ins_do_not_depend_on_the_rest_of_the_text():
     (made,) = hide("Born 1961.", terms=["year: 1961"]).stand_ins
     assert hide(f"Born 1961. Paid ${made}.", terms=["year: 1961"]).stand_ins == [made]
+
+
+def test_a_term_is_found_across_a_lines_end():
+    rules = read_rules(["Operation Bluefin", "Smith-Jones"])
+    written = "Operation Blue-\nfin, Smith-\nJones and Operation Blue fin"
+    found = [written[span.start : span.end] for span in rules.found(written)]
+    assert found == ["Operation Blue-\nfin", "Smith-\nJones"]

@@ -80,8 +80,14 @@ def _add(rules: Rules, line: str) -> None:
 def _term(term: str) -> re.Pattern[str]:
     """Whole words, in any case, with any spaces between them and accents in either form."""
     forms = dict.fromkeys(unicodedata.normalize(form, term) for form in ("NFC", "NFD"))
-    body = "|".join(r"\s+".join(map(re.escape, form.split())) for form in forms)
+    body = "|".join(r"\s+".join(map(_breakable, form.split())) for form in forms)
     left, right = (bool(re.match(_EDGE, each)) for each in (term[:1], term[-1:]))
     return re.compile(
         f"(?<!{_EDGE})" * left + f"(?:{body})" + f"(?!{_EDGE})" * right, re.IGNORECASE
     )
+
+
+def _breakable(word: str) -> str:
+    """A line may end inside it, with a hyphen. A hyphen of its own may then have been dropped."""
+    parts = ["(?:-\n)?".join(map(re.escape, part)) for part in re.split(r"(?<=\w)-(?=\w)", word)]
+    return "(?:-\n?)?".join(parts)
