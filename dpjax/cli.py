@@ -42,8 +42,8 @@ class _Notes(logging.StreamHandler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 on success, 1 if work failed, 2 on bad input and 130 on Ctrl-C."""
-    if argv is None:
-        _collect_seldom()
+    if argv is None and set(sys.argv[1:2]) & {*_SWEEPS, "report", "release"}:
+        _put_collecting_off()
     argv = list(sys.argv[1:] if argv is None else argv)
     notes = _set_up_output()
     sys.unraisablehook = _interrupt_again
@@ -135,13 +135,14 @@ def _run(args: Any, settings: list[str], command: str) -> int:
     return 0
 
 
-def _collect_seldom() -> None:
+def _put_collecting_off() -> None:
     """Imports and tracing make a million objects that all stay, and searching them is slow."""
+    usual = gc.get_threshold()
 
     def keep_them(*_: Any) -> None:
         gc.callbacks.remove(keep_them)
         gc.freeze()
-        gc.set_threshold(20_000)
+        gc.set_threshold(*usual)
 
     gc.callbacks.append(keep_them)
     gc.set_threshold(10**6)

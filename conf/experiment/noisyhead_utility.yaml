@@ -7,7 +7,7 @@ grid:
   epsilon: [0.25, 1, 4]
 quick:
   trials: 8
-  method: [shrunk, scalar, noisyhead, published, ridge, zero]
+  method: [shrunk, scalar, noisyhead, ridge, least_squares, zero]
   N: 4000
 baselines: [ridge, least_squares, zero]
 plots:

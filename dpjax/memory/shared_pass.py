@@ -28,7 +28,7 @@ def pays(N: int, D: int, M: int, T: int) -> bool:
 
 def shared_gates(bank: jax.Array, near: jax.Array, r: jax.Array) -> Callable[[jax.Array], Gate]:
     """From centres to their gates, in a bank of at least SPAN rows. It is fastest `near` these."""
-    origin, step = jnp.nan_to_num(near.mean(0)), step_of(r)
+    origin, step = jnp.nan_to_num(jnp.median(near, 0)), step_of(r)
     scale = 1 / step
 
     def survey(first: jax.Array) -> tuple[jax.Array, jax.Array]:

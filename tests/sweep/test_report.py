@@ -1,3 +1,4 @@
+import itertools
 import re
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import scipy.stats
 from support import assert_refused, rows_of
 
+from dpjax import sweep
 from dpjax.sweep.report import draw as figures
 from dpjax.sweep.report.lines import build_chart, choose_plots
 from dpjax.sweep.report.paper_values import matched_reference
@@ -104,3 +106,12 @@ def test_format_1_opens(dpjax):
     expected = rows_of("old").groupby("epsilon").excess_risk.mean()
     assert pd.read_csv("old/summary.csv").excess_risk.tolist() == pytest.approx(expected.tolist())
     assert len(expected) == 2
+
+
+def test_an_interval_that_reaches_zero_runs_to_the_edge_of_a_logarithmic_axis(tmp_path):
+    values = itertools.cycle([0.01, 0.02, 30.0])
+    options = {"trials": 3, "out": tmp_path, "wandb.mode": "disabled"}
+    results = sweep.run(lambda key, N=1: {"error": N * next(values)}, N=[1, 2], **options)
+    (axes,) = results.plot(x="N", y="error").axes
+    lowest = min(line[:, 1].min() for each in axes.collections for line in each.get_segments())
+    assert lowest < axes.get_ylim()[0] > 0.1

@@ -14,7 +14,7 @@ from support import rows_of
 from dpjax import sweep
 from dpjax.sweep.compute import sharing
 from dpjax.sweep.compute.compiling import is_brief
-from dpjax.sweep.report import draw
+from dpjax.sweep.report import draw, write
 from dpjax.sweep.store.folder import Store
 
 
@@ -96,27 +96,46 @@ def test_only_a_program_with_little_to_do_is_left_unoptimised():
     assert is_brief(traced, [(1.0, 3)], 100)
     assert not is_brief(traced, [(1.0, 3)], 100_000)
     assert not is_brief(traced, [(1.0, 10**7)], 100)
+    until = jax.make_jaxpr(lambda dt: jax.lax.while_loop(lambda t: t < 1, lambda t: t + dt, 0.0))
+    assert not is_brief(until(1e-6), [1e-6], 1)
+
+
+def test_a_sweep_runs_with_jit_turned_off(tmp_path):
+    def constant(key, scale=1.0):
+        return {"value": 2 * scale + 0 * jnp.sum(jax.random.key_data(key))}
+
+    with jax.disable_jit():
+        options = {"jit": True, "trials": 1, "out": tmp_path, "wandb.mode": "disabled"}
+        assert sweep.run(constant, scale=3.0, **options).points["value"].tolist() == [6]
 
 
 def refuse(*_, **__):
     raise AssertionError("this was done again")
 
 
-def test_a_finished_sweep_says_the_same_again_and_reads_and_writes_nothing(toy, monkeypatch):
+@pytest.fixture
+def plain(toy, toy_dir):
+    """Without its summary, which would run every time."""
+    source = toy_dir / "toy.py"
+    source.write_text(source.read_text().replace("summary=summary,", ""))
+    return toy
+
+
+def test_a_finished_sweep_says_the_same_again_and_reads_and_writes_nothing(plain, monkeypatch):
     Path("shift.txt").write_text("1")
-    first = toy("N=50,100", "shift=shift.txt")
+    first = plain("N=50,100", "shift=shift.txt")
     written = {path: path.stat().st_mtime_ns for path in Path("out").rglob("[!.]*")}
     monkeypatch.setattr(Store, "read", refuse)
-    again = toy("N=50,100", "shift=shift.txt")
+    again = plain("N=50,100", "shift=shift.txt")
     assert (again.status, again.out) == (0, first.out)
     assert "2 are done" in again.err
     assert "not private" in again.err
     assert written == {path: path.stat().st_mtime_ns for path in Path("out").rglob("[!.]*")}
 
 
-def test_whatever_changed_since_is_made_again_and_no_other_figure(toy, toy_dir, monkeypatch):
+def test_whatever_changed_since_is_made_again_and_no_other_figure(plain, monkeypatch):
     def run(*words):
-        assert toy("N=50,100", *words).status == 0
+        assert plain("N=50,100", *words).status == 0
         return Path("out/report.html").read_text()
 
     page, figure = run(), Path("out/figures/error_against_N.png")
@@ -131,10 +150,32 @@ def test_whatever_changed_since_is_made_again_and_no_other_figure(toy, toy_dir, 
         assert run() == page
         next(Path("out/points").iterdir()).write_text("damaged")
         assert run() == page
-        source = toy_dir / "toy.py"
-        source.write_text(source.read_text().replace("it is ", "the least is "))
-        assert "the least is" in run()
 
     run("trials=9")
     assert figure.read_bytes() != picture
     assert len(rows_of("out")) == 18
+
+
+def test_a_users_summary_runs_again_whatever_it_reads(toy, toy_dir):
+    source = toy_dir / "toy.py"
+    source.write_text(
+        source.read_text().replace('f"it is {least:.6f}"', 'Path("note").read_text()')
+    )
+    for note in ("an early note", "a later note"):
+        Path("note").write_text(note)
+        toy()
+        assert note in Path("out/report.html").read_text()
+
+
+def test_points_that_come_during_a_report_are_in_the_next(plain, monkeypatch):
+    plain("N=50", out="other")
+    page = write._page
+
+    def meanwhile(*arguments):
+        for path in [*Path("other").glob("arrays/*"), *Path("other").glob("points/*")]:
+            path.rename(Path("out", *path.parts[1:]))
+        return page(*arguments)
+
+    monkeypatch.setattr(write, "_page", meanwhile)
+    first, second = plain("N=100"), plain("N=100")
+    assert (len(first.out.splitlines()), len(second.out.splitlines())) == (3, 4)

@@ -91,9 +91,9 @@ def _trees(
     adaptive: bool = False,
     failure_probability: float = 0.001,
 ) -> Mechanism:
-    """The trees of arXiv 2407.14717. `published` leaves some sums exact, and `tree` noises all.
+    """The trees of arXiv 2407.14717: `published` is not private, and `tree` is our repair.
 
-    As first published, the two plain sums and the normaliser get no noise, so it has no guarantee.
+    As first published, the two plain sums and the normaliser get no noise. `tree` noises them too.
 
     Args:
         problem: The public sizes, bounds and budget.

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 from dpjax.memory_limit import variable_bytes
@@ -28,6 +30,8 @@ class Compiler:
 
     def start(self, function: Any, *args: Any) -> tuple[Callable[..., Any], Any]:
         """What to call in place of the jitted function, and the shapes that it returns."""
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return function, None
         if (call := (function, *shapes_of(args))) not in self.started:
             try:
                 lowered = function.lower(*jax.tree.unflatten(*call[1:]))
@@ -79,7 +83,7 @@ def is_brief(traced: ClosedJaxpr | None, points_args: Sequence[Any], trials: int
     """Whether optimising it on a CPU would take longer than these trials would then gain."""
     if traced is None or jax.default_backend() != "cpu":
         return False
-    work = 0
+    work = 0.0
     for args in points_args:  # a whole number among them may be a loop's length
         counts = [leaf for leaf in jax.tree.leaves(args) if type(leaf) is int]
         equations, size = _work(traced.jaxpr, max([_LEAST_STEPS, *counts]))
@@ -87,14 +91,21 @@ def is_brief(traced: ClosedJaxpr | None, points_args: Sequence[Any], trials: int
     return work < equations * _BYTES_AN_EQUATION
 
 
-def _work(jaxpr: Jaxpr, steps: int) -> tuple[int, int]:
+def _work(jaxpr: Jaxpr, steps: int) -> tuple[int, float]:
     """Its equations, and the bytes that they write if each outermost `while` takes these steps."""
-    equations, size = len(jaxpr.eqns), 0
+    equations, size = len(jaxpr.eqns), 0.0
     for equation in jaxpr.eqns:
         size += sum(map(variable_bytes, equation.outvars))
         is_while = equation.primitive.name == "while"
+        if is_while and _compares_floats(equation.params["cond_jaxpr"].jaxpr):
+            return equations, math.inf  # nothing tells how long it runs
         times = steps if is_while else equation.params.get("length", 1)
         for inner in jaxprs_in_params(equation.params):
             more, each = _work(inner, 1 if is_while else steps)
             equations, size = equations + more, size + times * each
     return equations, size
+
+
+def _compares_floats(condition: Jaxpr) -> bool:
+    read = (each.aval for equation in condition.eqns for each in equation.invars)
+    return any(jnp.issubdtype(getattr(each, "dtype", int), jnp.floating) for each in read)

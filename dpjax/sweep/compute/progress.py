@@ -34,21 +34,20 @@ def progress_bar(
         refresh_per_second=4,
     )
     task = bar.add_task(title, total=total)
-    start = last_line = time.monotonic()
-    done = 0
+    last_line, done = time.monotonic(), 0
+    first: tuple[float, int] | None = None  # the time before it is mostly compiling
 
     def advance(trials: int) -> None:
-        nonlocal done, last_line
-        done += trials
+        nonlocal done, last_line, first
+        done, now = done + trials, time.monotonic()
+        start, before = first = first or (now, done)
         bar.start()
         bar.update(task, completed=done)
-        if (
-            not console.is_terminal
-            and total
-            and done
-            and (now := time.monotonic()) > last_line + _LINE_EVERY
-        ):
-            left = datetime.timedelta(seconds=round((now - start) * (total - done) / done))
+        due = done > before and now > max(last_line, start) + _LINE_EVERY
+        if due and total and not console.is_terminal:
+            left = datetime.timedelta(
+                seconds=round((now - start) * (total - done) / (done - before))
+            )
             console.out(f"{title} {done}/{total} {unit}, {left} left", highlight=False)
             last_line = now
 

@@ -16,7 +16,7 @@ def publish(outcome: Outcome, is_command: bool) -> int:
         return 0
     if not store.ids():
         return 0
-    options = request.engine.wandb
+    options, read = request.engine.wandb, receipt.points_state(request.out)
     with starting(options, request.name, is_command, now=outcome.is_new) as process:
         from dpjax.sweep.report.upload import track, track_sweep  # pandas and matplotlib are slow
         from dpjax.sweep.report.write import write_report
@@ -27,5 +27,5 @@ def publish(outcome: Outcome, is_command: bool) -> int:
         content = functools.partial(track_sweep, report, outcome.points)
         logged = track(request.out, options, outcome.is_new, content, is_command, process)
     if outcome.asked and logged and not (report.status or outcome.failures):
-        receipt.keep(request.out, outcome.asked, shown)
+        receipt.keep(request.out, outcome.asked, shown, read)
     return report.status

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -135,6 +136,7 @@ class Share:
         return program.own(self.keys, (self.data, self.shared[1]), args)
 
     def _run_one(self, trial: Callable[..., Any], point: Point) -> Any:
+        gc.collect(0)  # the command line puts collecting off, and a trial's cycles may be large
         if not self.experiment.workspace:
             return trial()
         store, sweep = Store(self.sweep.out), self.sweep

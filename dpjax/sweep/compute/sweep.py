@@ -13,7 +13,7 @@ import numpy as np
 from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.files.atomic import write_atomic
-from dpjax.files.cache import file_states
+from dpjax.files.code import PACKAGE
 from dpjax.sweep.compute import hosts
 from dpjax.sweep.compute.batching import trial_bytes
 from dpjax.sweep.compute.job import forget_edited, run_jobs
@@ -86,9 +86,9 @@ class Outcome:
 def run_sweep(checked: Checked, command: str) -> Outcome:
     request, ids = checked.request, [point.id for point in checked.points]
     manifest = _manifest(request, command) | _hashes(checked)
-    # A summary that was passed as a value is in no file, so an edit to it would not show.
-    is_sealed = isinstance(request.source, Path) or request.experiment.summary is None
-    asked = [ids, request.trials, manifest, request.engine.wandb, file_states(request.source)]
+    # A user's summary may read anything, so it runs every time.
+    is_sealed = request.experiment.summary is None or Path(request.source).is_relative_to(PACKAGE)
+    asked = [ids, request.trials, manifest, request.engine.wandb]
     if not is_sealed or checked.failures or request.search or hosts.total() > 1:
         return Outcome(request, ids, *complete(checked, command))
     if kept := recall(request.out, asked):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from dpjax.sweep.report.legend import Entry, add_legend
@@ -124,8 +125,7 @@ def _draw_panel(
         (drawn,) = axes.plot(xs, ys, **look, markevery=1 + len(xs) // 16, label=name)
         drawn.set_markersize(drawn.get_markersize() * (1.7 if look["marker"] == "*" else 1))
         low, high = (points[f"{plot.y}_{end}"].to_numpy(float) for end in ("low", "high"))
-        low = np.maximum(low, 0.1 * ys) if plot.scale in ("loglog", "semilogy") else low
-        axes.vlines(xs, low, high, color=look["color"], linewidth=0.7 * drawn.get_linewidth())
+        _draw_intervals(axes, drawn, low, high, plot.scale in ("loglog", "semilogy"))
         theirs += [(x, paper[p]) for x, p in zip(xs, points.index, strict=True) if p in paper]
         if name:
             yield name, drawn, line
@@ -136,6 +136,17 @@ def _draw_panel(
         xs, ys = (guide.points[key].to_numpy(float) for key in (plot.x, plot.y))
         name, along = f"claimed slope {guide.claimed:g}", ys[0] * (xs / xs[0]) ** guide.claimed
         yield name, axes.plot(xs, along, color="black", linewidth=0.6, label=name)[0], None
+
+
+def _draw_intervals(axes: Axes, drawn: Any, low: np.ndarray, high: np.ndarray, log: bool) -> None:
+    """On a logarithmic axis a long one runs on to the edge, and does not stretch the axis."""
+    (xs, ys), look = drawn.get_data(), {"color": drawn.get_color()}
+    look["linewidth"] = 0.7 * drawn.get_linewidth()
+    shown = np.maximum(low, 0.1 * ys) if log else low
+    axes.vlines(xs, shown, high, **look)
+    rest = [[(x, a), (x, max(b, 1e-300))] for x, a, b in zip(xs, shown, low, strict=True) if b < a]
+    if rest:
+        axes.add_collection(LineCollection(rest, **look), autolim=False)
 
 
 def _styled(

@@ -34,10 +34,17 @@ class Receipt:
             print(self.printed)
 
 
-def keep(out: Path, asked: Any, receipt: Receipt) -> None:
-    content = {"format": _FORMAT, "seal": _seal(out, asked), **vars(receipt)}
+def points_state(out: Path) -> Any:
+    with contextlib.suppress(FileNotFoundError):  # another process's draft has just gone
+        return folder_state(out / "points")
+
+
+def keep(out: Path, asked: Any, receipt: Receipt, read: Any) -> None:
+    """`read` is the points' state before the report read them. Another run may have added some."""
     with contextlib.suppress(OSError):  # without it, the next run only takes longer
-        write_atomic(out / _NAME, json.dumps(content).encode())
+        content = {"format": _FORMAT, "seal": _seal(out, asked), **vars(receipt)}
+        if read and read == points_state(out):
+            write_atomic(out / _NAME, json.dumps(content).encode())
 
 
 def recall(out: Path, asked: Any) -> Receipt | None:
