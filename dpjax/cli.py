@@ -91,6 +91,10 @@ def _run(args: Any, settings: list[str], command: str) -> int:
 
         print(describe(args.name, args.config_dir))
     elif args.command in _SWEEPS:
+        from dpjax.commands import rerun
+
+        if args.command == "run" and rerun.repeat(settings, command):
+            return 0
         from dpjax.commands import sweeps
 
         return sweeps.main(args, settings, command)

@@ -110,7 +110,8 @@ def main() -> int:
         return 0
     if strange := set(args.names) - CASES.keys():
         parser.error(f"unknown case {strange.pop()}")
-    rates, status = in_a_process("limits"), 0
+    tries = [in_a_process("limits") for _ in range(3)]  # a slow spell would flatter every share
+    rates, status = {kind: max(each[kind] for each in tries) for kind in tries[0]}, 0
     machine = (
         f"The machine's limits are {rates['flops'] / 1e9:.0f} GFLOP/s and "
         f"{rates['draws'] / 1e6:,.0f} million random words a second."

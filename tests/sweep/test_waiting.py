@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import subprocess
+import sys
 from pathlib import Path
 
 import chex
@@ -179,3 +181,22 @@ def test_points_that_come_during_a_report_are_in_the_next(plain, monkeypatch):
     monkeypatch.setattr(write, "_page", meanwhile)
     first, second = plain("N=100"), plain("N=100")
     assert (len(first.out.splitlines()), len(second.out.splitlines())) == (3, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.guards
+def test_a_finished_command_of_ours_is_answered_without_jax_until_a_file_changes(tmp_path):
+    words = (
+        "run experiment=noisyhead_low_dim method=zero N=16 epsilon=1 trials=2 wandb.mode=disabled"
+    )
+    script = "import sys; from dpjax import cli; cli.main(); print('jax' in sys.modules)"
+
+    def run():
+        command = [sys.executable, "-c", script, *words.split()]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+        return done.stdout.rsplit(maxsplit=1)
+
+    table, _ = run()
+    assert run() == [table, "False"]
+    next(tmp_path.rglob("*.parquet")).unlink()
+    assert run() == [table, "True"]

@@ -17,6 +17,7 @@ from dpjax.files.code import PACKAGE
 
 log = logging.getLogger("dpjax")
 
+BY_COMMAND = "command"
 _FORMAT = 1
 _NAME = ".finished.json"
 _UNREAD = (_NAME, ".lock", "stale", "launcher", "work", "__pycache__")
@@ -42,20 +43,32 @@ def points_state(out: Path) -> Any:
 def keep(out: Path, asked: Any, receipt: Receipt, read: Any) -> None:
     """`read` is the points' state before the report read them. Another run may have added some."""
     with contextlib.suppress(OSError):  # without it, the next run only takes longer
-        content = {"format": _FORMAT, "seal": _seal(out, asked), **vars(receipt)}
+        content = {"format": _FORMAT, "seal": _seal(_state(out), asked), **vars(receipt)}
         if read and read == points_state(out):
             write_atomic(out / _NAME, json.dumps(content).encode())
 
 
-def recall(out: Path, asked: Any) -> Receipt | None:
+def extend(out: Path, asked: Any, command: Any) -> None:
+    """Let the receipt for `asked` answer to this command too."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        content, state = json.loads((out / _NAME).read_bytes()), _state(out)
+        if content["seal"] == _seal(state, asked):
+            content[BY_COMMAND] = _seal(state, command)
+            write_atomic(out / _NAME, json.dumps(content).encode())
+
+
+def recall(out: Path, asked: Any, by: str = "seal") -> Receipt | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         content = json.loads((out / _NAME).read_bytes())
-        if content["format"] == _FORMAT and content["seal"] == _seal(out, asked):
+        if content["format"] == _FORMAT and content[by] == _seal(_state(out), asked):
             return Receipt(content["printed"], content["warnings"])
     return None
 
 
-def _seal(out: Path, asked: Any) -> str:
+def _state(out: Path) -> list[Any]:
     logged = sorted(path.name for path in out.glob("wandb/logged-*"))
-    states = [folder_state(folder, (*_UNREAD, "wandb")) for folder in (out, PACKAGE)]
-    return hashlib.sha256(json.dumps([asked, logged, states], default=str).encode()).hexdigest()
+    return [logged, *(folder_state(folder, (*_UNREAD, "wandb")) for folder in (out, PACKAGE))]
+
+
+def _seal(state: list[Any], asked: Any) -> str:
+    return hashlib.sha256(json.dumps([asked, state], default=str).encode()).hexdigest()
