@@ -13,6 +13,7 @@ from typing import Any
 
 from dpjax.files.cache import file_states
 from dpjax.sweep.store import receipt
+from dpjax.sweep.store.wandb_client import is_awaited
 
 log = logging.getLogger("dpjax")
 
@@ -31,7 +32,7 @@ def repeat(words: Sequence[str], command: str) -> bool:
 
 def remember(out: Path, command: str, asked: Any) -> None:
     """`asked` is what the sweep's own receipt is for."""
-    if "$" not in command and "hydra" not in command and "WANDB_RUN_ID" not in os.environ:
+    if "$" not in command and "hydra" not in command and not is_awaited(True):
         receipt.extend(out, asked, _asked(command))
 
 

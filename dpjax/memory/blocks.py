@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
+from dpjax.privacy.summation import sums_of
+
 BLOCK = 1008  # rows; as many as add up in an int32 at 2²¹ steps each
 _NARROW = 32  # up to this D, one loop over the rows does everything, and nothing is stored
 _GROUP = 16
@@ -63,9 +65,3 @@ def _groups(block: jax.Array, centre: jax.Array) -> tuple[jax.Array, jax.Array]:
     spare = -len(centre) % _GROUP
     padded = jnp.pad(block, ((0, spare), (0, 0))).reshape(-1, _GROUP, block.shape[1])
     return padded, jnp.pad(centre, (0, spare)).reshape(-1, _GROUP)
-
-
-def sums_of(terms: Sequence[jax.Array]) -> list[jax.Array]:
-    """One reduction of many operands. On a CPU it is 30 to 60 times as fast as a sum for each."""
-    zeros = [term.dtype.type(0) for term in terms]
-    return jax.lax.reduce(list(terms), zeros, lambda a, b: list(map(jnp.add, a, b)), (0,))

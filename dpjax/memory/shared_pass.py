@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 
 from dpjax.memory import sieve
-from dpjax.memory.blocks import BLOCK, sums_of
+from dpjax.memory.blocks import BLOCK
 from dpjax.memory.gate import Gate, add_steps, as_lengths, nearest_whole, step_of
 from dpjax.memory.sieve import TEAM
+from dpjax.privacy.summation import sums_of
 
 SPAN = 4 * BLOCK  # rows in a product: enough that handing it to other threads pays
 _CROWD = 28  # teams in a pass, so that their bins stay in the cache

@@ -16,6 +16,7 @@ from dpjax.errors import count
 from dpjax.noisyhead.normals import normal_pair
 from dpjax.noisyhead.prompts import Features, Prompts
 from dpjax.privacy.checks import check_key, using
+from dpjax.privacy.summation import sums_of
 
 _BLOCK = 2**15  # numbers in one example of each of a block's prompts
 
@@ -126,10 +127,7 @@ def _noises(seed: jax.Array, size: int, tau: float) -> Sequence[jax.Array | floa
 def _examples(
     directions: Sequence[jax.Array], w: jax.Array, noises: Sequence[Any]
 ) -> list[Example]:
-    # One pass for all the sums: on a CPU it is over twice as fast as a `jnp.sum` for each.
-    terms = [direction * other for direction in directions for other in (direction, w)]
-    zeros = [jnp.float32(0)] * len(terms)
-    sums = jax.lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), (0,))
+    sums = sums_of([direction * other for direction in directions for other in (direction, w)])
     scales = [jax.lax.rsqrt(square + 1e-30) for square in sums[::2]]
     parts = zip(directions, scales, sums[1::2], noises, strict=True)
     return [(x, scale, product * scale + noise) for x, scale, product, noise in parts]

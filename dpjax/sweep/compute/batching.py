@@ -90,6 +90,7 @@ def shapes_of(args: Any) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
     return tree, tuple(jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
 
 
+@functools.cache
 def key_shape() -> Any:
     return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
 

@@ -83,8 +83,9 @@ class Share:
         self.drawing, data = start(draw, None, self.data_args, hasty, self.batching.draws_in_turn)
         for alike in (each for each in _by_shapes(self.job) if any(p in points for p in each)):
             args = [freeze(point.setup.args) for point in alike]
-            needs, differs = stage_needs(trial, drawn.outputs, args[0]), sharing.differing(args)
-            if sweep.shares and sharing.pays(needs.jaxpr, differs, needs.size):
+            needs = stage_needs(trial, drawn.outputs, args[0])
+            differs = sharing.differing(args) if sweep.shares else ()
+            if sharing.pays(needs.jaxpr, differs, needs.size):
                 first, rest = sharing.halves(trial, differs)
                 shared, carried = start(first, data, args[0], False)
                 own, _ = start(rest, (data, carried), args[0], False, self.batching.spills(carried))

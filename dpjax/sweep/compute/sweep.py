@@ -85,12 +85,12 @@ class Outcome:
 
 def run_sweep(checked: Checked, command: str) -> Outcome:
     request, ids = checked.request, [point.id for point in checked.points]
-    manifest = _manifest(request, command) | _hashes(checked)
     # A user's summary may read anything, so it runs every time.
     is_sealed = request.experiment.summary is None or Path(request.source).is_relative_to(PACKAGE)
-    asked = [ids, request.trials, manifest, request.engine.wandb]
     if not is_sealed or checked.failures or request.search or hosts.total() > 1:
         return Outcome(request, ids, *complete(checked, command))
+    manifest = _manifest(request, command) | _hashes(checked)
+    asked = [ids, request.trials, manifest, request.engine.wandb]
     if kept := recall(request.out, asked):
         log.info("%s", _status(request, checked.points, dict.fromkeys(ids, request.trials)))
         return Outcome(request, ids, False, [], asked, kept)
