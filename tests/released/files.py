@@ -1,4 +1,4 @@
-"""The files that the release wrote: how each was made, and what is read back from it."""
+"""What is read back from the files that the first release wrote."""
 
 import html
 import json
@@ -8,33 +8,20 @@ from pathlib import Path
 from unittest import mock
 
 import pandas as pd
-from released import inputs, outputs, rows
+from released import inputs
 from released.record import columns, succeed
 
 from dpjax import attention, lm, memory, noisyhead, text
 from dpjax.privacy import seeded_key
 
-RELEASES = {
-    "noisyhead-noisyhead": {},
-    "noisyhead-moments": {"method": "moments"},
-    "noisyhead-table": {"bounds": outputs.BOUNDS},
-    "attention-sketch": {},
-    "attention-heads": outputs.HEADS,
-    "attention-balls": {"keys": attention.Ball(1.0), "values": attention.Ball(1.5)},
-    "attention-causal": {"method": "causal"},
-    "attention-tree": {"method": "tree", "cells": 4, "degree": 1},
-    "memory-ratio": {"r": 1.0},
-    "memory-brace": {"method": "brace"} | outputs.CORRECTED,
-    "text-exponential": {"epsilon": 6.0},
-    "text-truncated": {"method": "truncated", "epsilon": 6.0},
-}
 SWEEPS = {
     "noisyhead_rates": "method=published,noisyhead N=32,64 L=8 D=2 T=3 epsilon=1",
     "attention_rates": "method=sketch,mean N=32 D=2 M=4 degree=1 epsilon=100,200",
     "memory_limit_law": "N=64 T=2 growth=1,0.5",
     "memory_mnist": "method=ratio,naive N=64 M=4 T=2 epsilon=16 beta=0.1,1 epochs=1",
     "memory_mode_switch": "method=naive,published N=64 T=2",
-    "text_policy": f"{rows.CASES['text_policy']} method=untrained,noisy",
+    "text_policy": "warm_start=2 T=1 L=6 examples=4 batch=1 group=2 micro_batch=3"
+    " method=untrained,noisy",
     "private_mean": "--config-dir mine",
 }
 ASK = ["ask", "note.txt", "What is the code for the gate?", "--reader", "extractive"]
@@ -53,32 +40,40 @@ def run_sweep(dpjax, name, out):
     succeed(dpjax, "run", f"experiment={name}", *SWEEPS[name].split(), *shared)
 
 
-def save_release(path, tiny):
-    family, options = path.stem.partition("-")[0], RELEASES[path.stem]
-    if family == "attention":
-        attention.save(path, outputs.context_release(**options))
-    elif family == "memory":
-        memory.save(path, outputs.retrieval(**options))
-    elif family == "text":
-        vocabulary = text.load_vocabulary(tiny)
-        text.save(path, text.sanitize(seeded_key(5), outputs.DOCUMENT, vocabulary, **options))
-    elif "bounds" in options:
-        noisyhead.save(path, outputs.table_head(**options))
-    else:
-        head = noisyhead.fit(seeded_key(1), outputs.prompts(), **outputs.BUDGET, **options)
-        noisyhead.save(path, head)
-
-
 def read_release(path, tiny):
     family = path.stem.partition("-")[0]
     if family == "attention":
-        return outputs.release_says(attention.load(path), **RELEASES[path.stem])
+        return read_attention(path)
     if family == "memory":
-        return outputs.retrieval_says(memory.load(path))
+        return read_retrieval(memory.load(path))
     if family == "text":
         made = text.load(path, text.load_vocabulary(tiny))
         return {name: getattr(made, name) for name in ("text", "method", "cap", "guarantee")}
-    return outputs.head_says(noisyhead.load(path))
+    return read_head(noisyhead.load(path))
+
+
+def read_attention(path):
+    by_kind = {"attention-causal": inputs.K, "attention-heads": inputs.K[:4].reshape(1, 2, 2, 2)}
+    release = attention.load(path)
+    answers = attention.attend(release, by_kind.get(path.stem, inputs.Q))
+    return {"answers": answers, "guarantee": release.guarantee}
+
+
+def read_retrieval(made):
+    names = ("trajectory", "answers", "r", "sums", "counts", "std", "method", "guarantee")
+    said = {name: getattr(made, name) for name in names}
+    return said | ({"error_bars": memory.error_bars(made)} if made.method == "ratio" else {})
+
+
+def read_head(head):
+    said = {"gamma": head.gamma, "gram": head.gram, "cross": head.cross}
+    said |= {"guarantee": head.guarantee}
+    if head.columns is not None:
+        return said | {"predicted": noisyhead.predict_table(head, inputs.TABLE)[:8] - 120}
+    if head.gram is not None:
+        said["refitted"] = noisyhead.refit(head, 0.5).gamma
+    prompts = noisyhead.sample_prompts(seeded_key(0), 32, 4, 2, 0.1)
+    return said | {"predicted": noisyhead.predict(head, prompts)[:8]}
 
 
 def read_report(dpjax, out):

@@ -3,16 +3,11 @@
 import dataclasses
 import json
 import math
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-
-import dpjax as package
 
 FOLDER = Path(__file__).parent / "0.1.0"
 EXACT = 1e-6  # for what the host works out: guarantees, settings and derived keys
@@ -83,20 +78,3 @@ def succeed(dpjax, *words):
     status, out, err = dpjax(*words)
     assert status == 0, err
     return out
-
-
-def with_stand_in(module, source):
-    """The command, in a process of its own where `source` replaces another package's module."""
-    path = Path("stand-ins", module)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    (path.parent / "__init__.py").touch()
-    path.write_text(source)
-    paths = [path.parents[1].absolute(), Path(package.__file__).parents[1], os.getenv("PYTHONPATH")]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(str(each) for each in paths if each)}
-
-    def run(*words):
-        command = [sys.executable, "-m", "dpjax", *words]
-        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-        return done.returncode, done.stdout, done.stderr
-
-    return run
