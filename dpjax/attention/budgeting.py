@@ -1,4 +1,8 @@
-"""One budget spread over many sums, each noised with truncated Laplace or Gaussian noise."""
+"""One budget spread over many sums, each noised with Laplace or Gaussian noise.
+
+A seeded key draws the paper's truncated Laplace noise. In floats its tails have gaps, which cost
+far more than δ. So a fresh key draws exact Laplace noise of the same scale, which needs no δ.
+"""
 
 import dataclasses
 import math
@@ -10,10 +14,11 @@ import numpy as np
 from dpjax.attention.spec import Budget
 from dpjax.errors import InputError, unknown
 from dpjax.privacy import Guarantee, calibrate
+from dpjax.privacy.discrete import LAPLACE
 from dpjax.privacy.floats import truncated_laplace
-from dpjax.privacy.mechanism import EXACT, FLOATS
-from dpjax.privacy.noise import with_gaussian_noise, with_noise
+from dpjax.privacy.noise import with_exact_noise, with_gaussian_noise, with_noise
 from dpjax.privacy.split import from_grid
+from dpjax.privacy.strong import is_strong
 
 KINDS = ("laplace", "gaussian")
 
@@ -34,14 +39,11 @@ class Noise:
         total = from_grid(steps, step)
         if self.cut is None:
             return with_gaussian_noise(key, total, self.scale)
+        if is_strong(key):
+            return with_exact_noise(LAPLACE, key, total, self.scale)
         return with_noise(
             total, truncated_laplace(key, steps.shape, jnp.float32, self.cut), self.scale
         )
-
-    @property
-    def made(self) -> str:
-        """How it is drawn with a fresh key."""
-        return EXACT if self.cut is None else FLOATS
 
     @property
     def variance(self) -> np.ndarray:

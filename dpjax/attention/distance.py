@@ -19,7 +19,7 @@ from dpjax.attention.spec import checked_budget
 from dpjax.errors import InputError, count, positive
 from dpjax.privacy import Guarantee, Mechanism, clip_value
 from dpjax.privacy.checks import Sizes, as_pair
-from dpjax.privacy.mechanism import noise_field
+from dpjax.privacy.mechanism import EXACT, noise_field
 from dpjax.privacy.precision import as_float
 from dpjax.pytrees import Static, static_field
 
@@ -70,7 +70,7 @@ def distance_mechanism(
         weight_bound: Weights are clipped to ± this.
         epsilon: The budget. `inf` means no noise and no guarantee.
         delta: Between 0 and 1.
-        noise: "laplace" (truncated) or "gaussian".
+        noise: "laplace" or "gaussian". Only a seeded key truncates Laplace noise, as in the paper.
         group: How many points to protect at once.
 
     Returns:
@@ -85,7 +85,7 @@ def distance_mechanism(
     check_size("the trees", sum(levels) * D * (p + 1), "use fewer cells")
     importance = moment_importance(np.ones(D), np.ones(D), int(p))
     plan, guarantee = spread(noise, checked_budget(epsilon, delta, group), importance, len(levels))
-    return Mechanism(Partial(_build, Static((cells, box, bound)), plan), guarantee, noise=plan.made)
+    return Mechanism(Partial(_build, Static((cells, box, bound)), plan), guarantee, noise=EXACT)
 
 
 @jax.jit

@@ -107,7 +107,7 @@ def mechanism(
         max_queries: `per_query`: how many queries the budget covers.
         logits: `per_query`: they are clipped to this; by default all that the bounds allow.
         cells: `tree`, `published`: the leaves of each tree.
-        noise: `tree`, `published`: "laplace" (truncated) or "gaussian".
+        noise: `tree`, `published`: "laplace" or "gaussian".
         adaptive: `tree`, `published`: answer with the median of independent copies.
         failure_probability: Sets the number of those copies.
         labels: Whether each row of V is one-hot, for one of Dv labels.

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from dpjax.attention.blocks import fold_rows
+from dpjax.privacy import exact_sum
 from dpjax.privacy.clipping import polar
+from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.noise import with_gaussian_noise
 from dpjax.privacy.precision import as_float, einsum
 
 LEFT, RIGHT = 255, 127  # the longest factors; the right one is stored in a byte
 BLOCK = 512  # LEFT·RIGHT·BLOCK < 2²⁴, which float32 holds
-_LOW_BITS = 24
 
 
 def whole(rows: jax.Array, radius: int) -> jax.Array:
@@ -61,12 +62,9 @@ def noisy_sum(
         left = whole(left, LEFT) * is_new[:, None]
         return einsum("ni,nj->ij", left, right).astype(jnp.int32)
 
-    def add(total: Any, block: Any, is_new: jax.Array) -> Any:
-        low = total[1] + product(block, is_new)
-        carry = (low + 2 ** (_LOW_BITS - 1)) >> _LOW_BITS
-        return total[0] + carry, low - (carry << _LOW_BITS)
+    def add(total: Total, block: Any, is_new: jax.Array) -> Total:
+        return exact_sum.add(total, product(block, is_new))
 
     shape = jax.eval_shape(product, jax.tree.map(lambda x: x[:1], rows), jnp.ones(1, bool)).shape
-    high, low = fold_rows(add, (jnp.zeros(shape, jnp.int32),) * 2, rows, BLOCK)
-    total = high.astype(jnp.float32) * 2**_LOW_BITS, low.astype(jnp.float32)
+    total = exact_sum.as_floats(fold_rows(add, exact_sum.zeros(shape), rows, BLOCK))
     return with_gaussian_noise(key, total, jnp.float32(std) * (LEFT * RIGHT)) / (LEFT * RIGHT)

@@ -16,7 +16,8 @@ from dpjax.attention.spec import Budget, checked_budget
 from dpjax.errors import InputError, count, positive, unknown
 from dpjax.privacy import Guarantee, Mechanism, calibrate, clip_value
 from dpjax.privacy.checks import Sizes, as_array, as_pair
-from dpjax.privacy.mechanism import noise_field
+from dpjax.privacy.flow import mark_exact
+from dpjax.privacy.mechanism import EXACT, noise_field
 from dpjax.privacy.noise import with_noise
 from dpjax.privacy.precision import as_float
 from dpjax.privacy.split import from_grid
@@ -61,13 +62,15 @@ def range_mechanism(
         weight_bound: The public bound on a weight's size.
         epsilon: The budget. `inf` means no noise and no guarantee.
         delta: Between 0 and 1.
-        noise: For a tree, "laplace" (truncated; the default) or "gaussian".
+        noise: For a tree, "laplace" (the default) or "gaussian". With a fresh key both are
+            exact. With a seeded one, Laplace noise is truncated as in the paper.
         group: How many records to protect at once.
 
     Returns:
         A mechanism: call it with a key and `(cell, weight)`, both (N,), for a release that
         `range_query` reads. Its `settings["variance"]` is that of one node of a tree, or of one
-        entry of the matrix mechanism's independent noise z.
+        entry of the matrix mechanism's independent noise z. For Laplace noise it is the paper's.
+        Exact noise has no cut, which adds under 1% to that where ε/δ is above 10⁵.
 
     Examples:
         >>> import numpy as np
@@ -84,9 +87,7 @@ def range_mechanism(
     check_size(f"a {method} of {cells:,} cells", 2 * cells, "use fewer cells")
     plan, guarantee = noise_for(cells, budget, noise)
     kernel = Partial(_build, Static((cells, noise_for is _tree_noise)), bound, plan)
-    return Mechanism(
-        kernel, guarantee, {"variance": float(plan.variance) * bound**2}, noise=plan.made
-    )
+    return Mechanism(kernel, guarantee, {"variance": float(plan.variance) * bound**2}, noise=EXACT)
 
 
 @jax.jit
@@ -148,7 +149,7 @@ def _build(layout: Static, bound: ArrayLike, noise: Noise, key: jax.Array, data:
     elif is_strong(key):
         unused = jnp.zeros(cells, jnp.float32)
         _, sums = factorisation.extend(key, leaves, unused, 0, cells, step, noise.scale)
-        sums = jnp.pad(sums, (1, 0))
+        sums = jnp.pad(mark_exact(sums, key, noise.scale, leaves), (1, 0))
     else:
         exact = from_grid(jnp.cumsum(leaves, dtype=jnp.int32), step)
         sums = jnp.pad(

@@ -21,7 +21,7 @@ from dpjax.privacy.accounting import check_sampling
 from dpjax.privacy.advice import swamped
 from dpjax.privacy.checks import as_array, as_pair
 from dpjax.privacy.clipping import polar
-from dpjax.privacy.mechanism import EXACT, noise_field
+from dpjax.privacy.mechanism import EXACT, UNSTATED, noise_field
 from dpjax.privacy.precision import as_float, einsum, matmul
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.pytrees import Static, static_field
@@ -135,7 +135,9 @@ def short_mechanism(problem: Problem, fit: Fit, adjacency: str, **settings: Any)
         least = 4 * spec.Dv if problem.labels else 4 * math.sqrt(spec.Dv * spec.D)
         settings |= swamped(least * float(std), problem.N, helps)
     kernel = Partial(_build, spec, Static((fit, problem.labels, problem.heads)), std)
-    return Mechanism(kernel, guarantee, settings, noise=EXACT)
+    # With a batch the rows are not on the first axis, where the check of a hidden count looks.
+    expected = UNSTATED if problem.heads and adjacency == ADD_REMOVE else EXACT
+    return Mechanism(kernel, guarantee, settings, noise=expected)
 
 
 @jax.jit

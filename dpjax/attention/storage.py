@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from dpjax.attention.methods.trees import Trees
 from dpjax.attention.short import Slots
 from dpjax.attention.spec import Spec
 from dpjax.errors import InputError
+from dpjax.privacy.mechanism import FLOATS
 from dpjax.privacy.own import OwnRelease, read_own, write_own
 from dpjax.privacy.storage import read_release, write_release
 
@@ -76,6 +78,12 @@ def load(path: str | os.PathLike[str], *, into: Callable[..., Any] | None = None
         spec = Spec(**saved | {name: as_domain(name, saved[name]) for name in _DOMAINS})
         tensors = {name: jnp.asarray(array) for name, array in arrays.items()}
         kind: Any = Trees if "nodes" in arrays else Sketch
+        if kind is Trees and stamp["noise"] == FLOATS:
+            warnings.warn(
+                f"{path} has truncated Laplace noise drawn in floats, whose real delta can be far "
+                "above the one that it states (7e-5 for 1e-6); a new release has exact noise",
+                stacklevel=2,
+            )
         if "slots" in public:
             if public.pop("slots")["format"] > _SLOTS_FORMAT:
                 raise InputError(f"{path} has a newer format; upgrade dpjax")

@@ -46,7 +46,7 @@ def range_tree(problem: Problem, *, noise: str = "laplace") -> Mechanism:
 
     Args:
         problem: The public sizes and budget.
-        noise: "laplace" (truncated) or "gaussian".
+        noise: "laplace" or "gaussian". Only a seeded key truncates Laplace noise, as in the paper.
     """
     return _on_points(range_mechanism("tree", noise=noise, **_shared(problem)), problem.cells)
 

@@ -11,8 +11,10 @@ import numpy as np
 from dpjax.audit.methods import Pair, audit_pairs, hardest
 from dpjax.audit.result import SURVIVED, Audit
 from dpjax.errors import InputError, count
-from dpjax.privacy import Family, Method, seeded_key
+from dpjax.privacy import Family, Method, fresh_key, seeded_key
+from dpjax.privacy.exactness import Flaw
 from dpjax.privacy.family import name_of
+from dpjax.privacy.mechanism import flaw_of
 
 _DRAWS = 64  # enough for a private method with few outputs to show two
 _BAD_VALUES = {"NaN": np.nan, "infinite": np.inf, "huge": -1e30}
@@ -33,9 +35,10 @@ def check_method(
     """Check that a method works under jit and vmap, uses its key well, and keeps its guarantee.
 
     The method is run on the hardest neighbours: its own, if it brings any, and else the family's.
-    One record is also made NaN, infinite and huge, which must not show in the release. A method
-    without a guarantee is spared that, and the audits. Passing is evidence, and not a proof. A
-    correct method fails by chance once in a hundred seeds at most.
+    One record is also made NaN, infinite and huge, which must not show in the release. Noise must
+    be drawn on the private values, and not added to them afterwards. A method without a guarantee
+    is spared those, and the audits. Passing is evidence, and not a proof. A correct method fails
+    by chance once in a hundred seeds at most.
 
     Args:
         method: The function, one of the family's names, or `module:attr`.
@@ -64,6 +67,8 @@ def check_method(
     keys = jax.random.split(seeded_key(seed), _DRAWS)
     faults = _transform_faults(first, keys)
     private = {name: pair for name, pair in pairs.items() if pair.mechanism.guarantee}
+    if flaw_of(first.mechanism, fresh_key(), first.a) is Flaw.ADDED_LATER:
+        faults.append(Flaw.ADDED_LATER.value)  # audits have seeded keys, and would not see it
     if private and not faults:
         shared: dict[str, Any] = {"epsilon": epsilon, "delta": delta, "seed": seed, "host": False}
         spoilt = dict(_bad_records(first))

@@ -13,6 +13,7 @@ from dpjax.limits import check_limit
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
 from dpjax.privacy import Mechanism, gaussian_multiplier
+from dpjax.privacy.flow import mark_public
 from dpjax.privacy.mechanism import EXACT
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.privacy.training import Steps, noisy_gradient, plan_steps
@@ -81,7 +82,7 @@ def _descend(
     training_features(prompts, Shape(N, shape.D))  # for its checks
     records = learner.records(start, prompts)
     if not N:  # one prompt that adds nothing
-        records = jax.tree.map(lambda x: jnp.full((1, *x.shape[1:]), jnp.nan, x.dtype), records)
+        records = jax.tree.map(_with_blank_row, records)
     optimizer = optimizer or optax.adam(
         lambda t: rate * (1 + jnp.cos(jnp.pi * t / plan.count)) / 2, eps=1e-8 * plan.clip
     )
@@ -106,6 +107,13 @@ def _descend(
     return learner.release(start, params)
 
 
+def _with_blank_row(rows: jax.Array) -> jax.Array:
+    """Pad the data itself, so that an empty data set is traced and labelled like any other."""
+    widths = [(0, 1, 0)] + [(0, 0, 0)] * (rows.ndim - 1)
+    return jax.lax.pad(rows, jnp.full((), jnp.nan, rows.dtype), widths)
+
+
 def _fast(key: jax.Array) -> jax.Array:
     """For initial weights and dropout, on which no guarantee rests."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+    bits = mark_public(jax.random.bits(key, (2,), jnp.uint32))
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")

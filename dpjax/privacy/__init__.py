@@ -8,6 +8,7 @@ from dpjax.privacy.keys import fresh_key, seeded_key
 from dpjax.privacy.mechanism import Mechanism, calibrate
 from dpjax.privacy.noise import add_gaussian_noise, add_laplace_noise
 from dpjax.privacy.own import OwnRelease
+from dpjax.privacy.sums import noisy_sum
 
 __all__ = [
     "Family",
@@ -25,5 +26,6 @@ __all__ = [
     "fresh_key",
     "gaussian_epsilon",
     "gaussian_multiplier",
+    "noisy_sum",
     "seeded_key",
 ]

@@ -37,12 +37,24 @@ GAUSSIAN = Law(
 LAPLACE = Law("laplace", lambda x, t: x / t, lambda t: 0.7 * t, lambda s: s + 1)
 
 
-def add(law: Law, seeds: Sequence[bytes], values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Noisy multiples of a public step, for float64 `values` with one row for each seed."""
+def add(
+    law: Law,
+    seeds: Sequence[bytes],
+    values: np.ndarray,
+    scales: np.ndarray,
+    grids: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return noisy multiples of a public step, for float64 `values` with one row for each seed.
+
+    The step is about 2⁻²⁰ of `grids`, which are by default the scales.
+    """
     usable = np.isfinite(scales) & (scales != 0)
     # Rounded up, in case the scale was rounded down to a float32.
-    scale = np.where(usable, np.abs(scales), 1) * (1 + 2.0**-23)
-    step = np.ldexp(1.0, np.frexp(scale)[1] - _GRID_BITS)  # a power of two divides exactly
+    scale, grid = (
+        np.where(usable, np.abs(x), 1) * (1 + 2.0**-23)
+        for x in (scales, scales if grids is None else grids)
+    )
+    step = np.ldexp(1.0, np.frexp(grid)[1] - _GRID_BITS)  # a power of two divides exactly
     with np.errstate(over="ignore", invalid="ignore"):
         fraction, whole = np.modf(np.abs(values) / step)
         noise = sample(law, seeds, np.nan_to_num(fraction), law.parameter(scale / step))

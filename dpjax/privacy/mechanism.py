@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,11 +14,16 @@ from dpjax.errors import InputError, positive, unknown
 from dpjax.privacy import strong
 from dpjax.privacy.accounting import check_sampling, gaussian_epsilon, gaussian_multiplier
 from dpjax.privacy.checks import check_key, using
+from dpjax.privacy.exactness import Flaw, find_flaw
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.sampling import REPLACE
 
 # How a release's noise was made.
 EXACT, FLOATS, UNSTATED, SEEDED = "exact", "floating-point", "unstated", "seeded"
+
+
+def _whole(data: Any) -> Any:
+    return data
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,8 +35,10 @@ class Mechanism:
             and the bounds: passed as an argument to a jitted function, one compiles for every ε.
         guarantee: What one call promises, or None.
         settings: The public values in use, derived ones included.
-        noise: How the kernel draws with a fresh key, for its releases' headers: "exact" if only
-            by `add_gaussian_noise` and `add_laplace_noise`, or "floating-point", or "unstated".
+        noise: What you expect of its noise with a fresh key. A release's own label is worked out
+            from the kernel's trace. With "exact", a warning says why a release falls short. With
+            "floating-point", a release that is not exact says that, and not "unstated".
+        private: Picks from the data the part that the guarantee protects; by default all of it.
 
     Examples:
         A private count. Replacing one row changes it by 1 at most.
@@ -41,7 +49,7 @@ class Mechanism:
         >>> std, guarantee = privacy.calibrate(1.0, epsilon=1, delta=1e-5, unit="row")
         >>> @jax.jit
         ... def count(key, ages):
-        ...     return privacy.add_gaussian_noise(key, (ages >= 18).sum(), std)
+        ...     return privacy.noisy_sum(key, ages >= 18, bound=1.0, std=std)
         >>> adults = privacy.Mechanism(count, guarantee)
         >>> abs(float(adults(privacy.seeded_key(0), np.arange(100))) - 82) < 15
         True
@@ -51,6 +59,7 @@ class Mechanism:
     guarantee: Guarantee | None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     noise: str = dataclasses.field(default=UNSTATED, kw_only=True)
+    private: Callable[[Any], Any] = dataclasses.field(default=_whole, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.noise not in (EXACT, FLOATS, UNSTATED):
@@ -68,41 +77,77 @@ class Mechanism:
 
         Returns:
             The release. If it is a dataclass with a `guarantee` field, that is filled in.
+
+        Raises:
+            InputError: With a fresh key, if the kernel draws noise on a constant and then adds it
+                to private values.
         """
         # A Partial takes only numbers. Any other kernel may have a use for text.
         with using(key, data if isinstance(self.kernel, Partial) else None):
-            release = run(self, key, data)
+            release, flaw = run(self, key, data)
         if dataclasses.is_dataclass(release) and hasattr(release, "guarantee"):
             shared = _is_batched(data) and not _is_batched(key)
             stamp: dict[str, Any] = {"guarantee": None if shared else self.guarantee}
             if any("noise" in field.metadata for field in dataclasses.fields(release)):
-                stamp["noise"] = noise_of(self, key)
+                stamp["noise"] = label_for(self, flaw)
             return dataclasses.replace(release, **stamp)  # type: ignore[type-var]
         return release
 
 
-def run(mechanism: Mechanism, key: Any, data: Any, *more: Any) -> Any:
-    """Its kernel's result. Without exact noise, only that shows two kernels sharing a key."""
+def run(mechanism: Mechanism, key: Any, data: Any) -> tuple[Any, Flaw | None]:
+    """Return the kernel's result, and what keeps it from being exact, if anything does."""
+    flaw = flaw_of(mechanism, key, data)
+    if flaw is Flaw.ADDED_LATER:
+        raise InputError(f"this mechanism cannot keep its guarantee: {flaw.value}")
+    return run_bound(mechanism, key, data, is_exact=flaw is None), flaw
+
+
+def label_for(mechanism: Mechanism, flaw: Flaw | None) -> str:
+    """Return a release's `noise`, and warn if it was wrongly expected to be exact."""
+    if flaw is None:
+        return EXACT
+    if flaw is Flaw.SEEDED:
+        return SEEDED
+    if mechanism.guarantee and mechanism.noise == EXACT:
+        warnings.warn(f"this release is not labelled exact: {flaw.value}", stacklevel=3)
+    return FLOATS if flaw is Flaw.FLOATS or mechanism.noise == FLOATS else UNSTATED
+
+
+def run_bound(mechanism: Mechanism, key: Any, data: Any, *more: Any, is_exact: bool = False) -> Any:
+    """Return the kernel's result, with a fresh key that can make no other.
+
+    The exact sampler checks each value that it noises. Any other noise is tied to the data, and
+    then to the result, since only that shows two kernels sharing a key.
+    """
 
     def checked(key: Any) -> Any:
         release = mechanism.kernel(key, data, *more)
-        unchecked = strong.is_strong(key) and mechanism.noise != EXACT
-        return strong.sealed(key, release) if unchecked else release
+        return strong.sealed(key, release) if strong.is_strong(key) and not is_exact else release
 
-    return strong.settled(checked, key_for(mechanism, key, data))
+    return strong.settled(checked, bind_key(mechanism, key, None if is_exact else data))
+
+
+def flaw_of(mechanism: Mechanism, key: Any, data: Any) -> Flaw | None:
+    """Return what keeps `mechanism(key, data)` from being exact, or None if nothing does."""
+    if not strong.is_strong(key):
+        return Flaw.SEEDED
+    check_key(key)
+    if mechanism.guarantee is None:
+        return Flaw.NO_GUARANTEE
+    return find_flaw(mechanism.kernel, key, data, mechanism.guarantee, mechanism.private)
 
 
 def key_for(mechanism: Mechanism, key: Any, data: Any) -> Any:
-    """What its kernel gets. Exact noise checks each value itself; other noise is tied to `data`."""
+    """Return the key that the kernel gets in the call `mechanism(key, data)`."""
+    return bind_key(mechanism, key, data if flaw_of(mechanism, key, data) else None)
+
+
+def bind_key(mechanism: Mechanism, key: Any, data: Any) -> Any:
+    """Derive a key for this mechanism and data alone. A seeded key is returned as it is."""
     if not strong.is_strong(key):
         return key
     check_key(key)
-    label = repr((mechanism.guarantee, mechanism.settings))
-    return strong.bind(key, None if mechanism.noise == EXACT else data, label=label)
-
-
-def noise_of(mechanism: Mechanism, key: Any) -> str:
-    return mechanism.noise if strong.is_strong(key) else SEEDED
+    return strong.bind(key, data, label=repr((mechanism.guarantee, mechanism.settings)))
 
 
 def noise_field() -> Any:

@@ -12,9 +12,11 @@ from dpjax.errors import InputError
 from dpjax.privacy import discrete, strong
 from dpjax.privacy.checks import as_array, as_scale, check_key, using
 from dpjax.privacy.floats import snap, standard_laplace, standard_normal
+from dpjax.privacy.flow import mark_exact
 from dpjax.privacy.precision import as_float
-from dpjax.privacy.split import Split
 from dpjax.pytrees import is_known
+
+Parts = tuple[jax.Array, ...]  # floats that add up to a value, the smallest last
 
 _IN_FLOATS: dict[discrete.Law, Callable[..., jax.Array]] = {
     discrete.GAUSSIAN: standard_normal,
@@ -27,6 +29,9 @@ def add_gaussian_noise(key: jax.Array, value: Any, std: ArrayLike) -> Any:
 
     With `fresh_key()` the noise is an exact discrete Gaussian on a fine grid, which is at least as
     private. With a seeded key it is drawn in floating point.
+
+    Give it the private value itself: noise that is drawn on zeros and added afterwards leaks. For
+    a sum of records, use `noisy_sum`.
 
     Args:
         key: A JAX key, used once.
@@ -75,19 +80,32 @@ def draws(key: jax.Array, uses: tuple[int, ...], size: int, dtype: DTypeLike) ->
     return standard_normal(key, (*uses, size), dtype)
 
 
-def with_noise(total: Split, draw: jax.Array, scale: ArrayLike) -> jax.Array:
+def with_noise(total: Parts, draw: jax.Array, scale: ArrayLike) -> jax.Array:
     """Add exact Gaussian noise if `draw` is a strong key, and else `draw`, which has unit scale."""
     if not strong.is_strong(draw):
         # The noise meets the small part first. What rounds after that is free.
-        return snap(total[0] + (total[1] + scale * draw), scale)
-    scale = jnp.asarray(scale, total[1].dtype)
-    return _exact(discrete.GAUSSIAN, draw, [total], [scale], refuse=False)[0]
+        return snap(sum(total[1:-1], total[0]) + (total[-1] + scale * draw), scale)
+    return with_exact_noise(discrete.GAUSSIAN, draw, total, scale)
 
 
-def with_gaussian_noise(key: jax.Array, total: Split, std: ArrayLike) -> jax.Array:
+def with_gaussian_noise(key: jax.Array, total: Parts, std: ArrayLike) -> jax.Array:
     if strong.is_strong(key):
         return with_noise(total, key, std)
-    return with_noise(total, standard_normal(key, total[1].shape, total[1].dtype), std)
+    return with_noise(total, standard_normal(key, total[-1].shape, total[-1].dtype), std)
+
+
+def with_exact_noise(
+    law: discrete.Law, key: jax.Array, total: Parts, scale: ArrayLike, most: ArrayLike | None = None
+) -> jax.Array:
+    """Add exact noise, with a strong key.
+
+    The noise's grid shows its scale. So a scale that depends on private data needs a public upper
+    limit, `most`, which then sets the grid.
+    """
+    scale = jnp.asarray(scale, total[-1].dtype)
+    # The sampler takes up to 2²⁸ steps, which leaves room for a scale far below the limit.
+    grid = scale if most is None else jnp.asarray(most, scale.dtype) / 256
+    return _exact(law, key, [total], [scale], [grid], refuse=False)[0]
 
 
 def _add(
@@ -97,7 +115,8 @@ def _add(
     if strong.is_strong(key):
         check_key(key)
         scales = [_scale(name, scale, as_float(leaf, "value")) for leaf in given]
-        return jax.tree.unflatten(tree, _exact(law, key, list(map(_parts, given)), scales, refuse))
+        parts = list(map(_parts, given))
+        return jax.tree.unflatten(tree, _exact(law, key, parts, scales, scales, refuse))
     with using(key):
         keys = jax.random.split(key, len(given))
     leaves = []
@@ -145,27 +164,39 @@ def _parts(leaf: Any) -> tuple[Any, ...]:
 
 
 def _exact(
-    law: discrete.Law, key: jax.Array, values: list[Any], scales: list[jax.Array], refuse: bool
+    law: discrete.Law,
+    key: jax.Array,
+    values: list[Parts],
+    scales: list[jax.Array],
+    grids: list[jax.Array],
+    refuse: bool,
 ) -> list[jax.Array]:
-    """Each value is a tuple of parts. Its result has the dtype of its scale."""
+    """Noise each value on the host. A result has the dtype of its scale."""
     full = [
-        jnp.broadcast_arrays(scale, *parts) for scale, parts in zip(scales, values, strict=True)
+        jnp.broadcast_arrays(scale, grid, *parts)
+        for scale, grid, parts in zip(scales, grids, values, strict=True)
     ]
     like = [jax.ShapeDtypeStruct(each[0].shape, each[0].dtype) for each in full]
     words = jax.random.key_data(key)
-    return list(strong.on_host(_on_host, like, words, full, law=law, refuse=refuse))
+    results = strong.on_host(_on_host, like, words, full, law=law, refuse=refuse)
+    return [
+        mark_exact(noisy, key, grid, *parts)
+        for noisy, grid, parts in zip(results, grids, values, strict=True)
+    ]
 
 
 def _on_host(
     words: np.ndarray, leaves: list[list[np.ndarray]], law: discrete.Law, refuse: bool
 ) -> list[np.ndarray]:
     scales = [leaf[0] for leaf in leaves]
-    values = [np.sum(leaf[1:], axis=0, dtype=float) for leaf in leaves]
+    values = [np.sum(leaf[2:], axis=0, dtype=float) for leaf in leaves]
     seeds, results = strong.claim(words, [*values, *scales], law.name), []
-    for number, (value, scale) in enumerate(zip(values, scales, strict=True)):
+    for number, (value, (scale, grid, *_)) in enumerate(zip(values, leaves, strict=True)):
         own = [strong.stream(seed, ("leaf", number), 32) for seed in seeds]
         rows = (len(own), value.size // max(len(own), 1))
-        noisy = discrete.add(law, own, value.reshape(rows), scale.astype(float).reshape(rows))
+        noisy = discrete.add(
+            law, own, *(np.asarray(x, float).reshape(rows) for x in (value, scale, grid))
+        )
         with np.errstate(over="ignore"):
             noisy = noisy.reshape(scale.shape).astype(scale.dtype)
         results.append(_held(noisy, scale) if refuse else noisy)

@@ -17,7 +17,9 @@ from dpjax.files.atomic import write_new
 from dpjax.privacy.guarantee import Guarantee, as_json
 from dpjax.privacy.mechanism import SEEDED, UNSTATED
 
-FORMAT = 2  # version 1 does not say how its noise was made
+# Version 1 does not say how its noise was made. Version 2 took "exact" at the method's word, and
+# gave a seeded release a guarantee.
+FORMAT = 3
 
 
 def write_release(
@@ -27,13 +29,16 @@ def write_release(
     release: Any,
     public: Mapping[str, Any],
 ) -> None:
-    """Save a release. An existing file is kept: the budget spent on it cannot be had back."""
+    """Save a release. An existing file is kept: the budget spent on it cannot be had back.
+
+    A seeded release is saved with no guarantee.
+    """
     if release.guarantee is None:
         raise InputError("this result has no privacy guarantee, so it cannot be saved as a release")
     header = {
         "format": FORMAT,
         "family": family,
-        "guarantee": as_json(release.guarantee),
+        "guarantee": None if release.noise == SEEDED else as_json(release.guarantee),
         "noise": release.noise,
         "public": public,
     }
@@ -52,9 +57,9 @@ def read_release(
     with _reading(path) as file:
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         noise = header["noise"] if header["format"] > 1 else UNSTATED
-        stamp = {"guarantee": Guarantee(**header["guarantee"]), "noise": noise}
+        guarantee = None if noise == SEEDED else Guarantee(**header["guarantee"])
     _warn_if_seeded(path, noise)
-    return arrays, stamp, header["public"]
+    return arrays, {"guarantee": guarantee, "noise": noise}, header["public"]
 
 
 def read_header(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -79,7 +84,7 @@ def _reading(path: str | os.PathLike[str]) -> Iterator[Any]:
 def _warn_if_seeded(path: str | os.PathLike[str], noise: str) -> None:
     if noise == SEEDED:
         warnings.warn(
-            f"{path} was made with a seeded key, and whoever guesses the seed can remove its "
-            "noise; publish only a release made with privacy.fresh_key()",
+            f"{path} has no guarantee: it was made with a seeded key, and whoever guesses the seed "
+            "can remove its noise; publish only a release made with privacy.fresh_key()",
             stacklevel=4,
         )

@@ -31,7 +31,7 @@ _bound_to = functools.lru_cache(maxsize=1024)(functools.partial)  # equal callba
 
 def is_strong(key: Any) -> bool:
     """Whether `key` comes from `fresh_key`, by any number of splits."""
-    return is_key(key) and key.dtype == _dtype()
+    return is_key(key) and key.dtype == key_dtype()
 
 
 def is_key(x: Any) -> bool:
@@ -215,5 +215,5 @@ _IMPL = define_prng_impl(
 
 
 @functools.cache
-def _dtype() -> Any:
+def key_dtype() -> Any:
     return jax.eval_shape(wrap, np.zeros(WORDS, np.uint32)).dtype

@@ -17,6 +17,8 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError
+from dpjax.privacy import exact_sum
+from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.mechanism import calibrate
 from dpjax.privacy.noise import with_gaussian_noise
@@ -25,8 +27,7 @@ from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.pytrees import static_field
 
 _BLOCK, _BITS = 128, 23  # a block's sum stays within 2³⁰
-_LOW = 24  # bits that float32 holds exactly
-_MOST_BATCH = 2**22  # so that the high part is exact too
+_MOST_BATCH = 2**22
 _BLOCK_NUMBERS = 2**24
 
 Gradients = Callable[[Any, jax.Array], Any]
@@ -77,20 +78,18 @@ def noisy_gradient(key: jax.Array, plan: Steps, gradients: Gradients, params: An
     """One step's estimate of the mean gradient, shaped like `params`."""
     sample_key, noise_key = jax.random.split(key)
     sampled = jax.random.bits(sample_key, (N,), jnp.uint32) <= plan.threshold
-    high, low = clipped_sum(plan, gradients, params, sampled)
+    total = clipped_sum(plan, gradients, params, sampled)
     leaves, tree = jax.tree.flatten(params)
     dtype = jnp.result_type(jnp.float32, *leaves)
-    total = (high.astype(dtype) * 2.0 ** (_LOW - _BITS), low.astype(dtype) * 2.0**-_BITS)
-    mean = with_gaussian_noise(noise_key, total, plan.std) * (plan.clip / plan.batch_size)
-    parts = jnp.split(mean, np.cumsum([leaf.size for leaf in leaves])[:-1])
-    pairs = zip(parts, leaves, strict=True)
+    parts = tuple(part * 2.0**-_BITS for part in exact_sum.as_floats(total, dtype))
+    mean = with_gaussian_noise(noise_key, parts, plan.std) * (plan.clip / plan.batch_size)
+    means = jnp.split(mean, np.cumsum([leaf.size for leaf in leaves])[:-1])
+    pairs = zip(means, leaves, strict=True)
     return jax.tree.unflatten(tree, [x.reshape(to.shape).astype(to.dtype) for x, to in pairs])
 
 
-def clipped_sum(
-    plan: Steps, gradients: Gradients, params: Any, sampled: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The sampled records' sum, flat, as high·2²⁴ + low steps of 2⁻²³ of the clip."""
+def clipped_sum(plan: Steps, gradients: Gradients, params: Any, sampled: jax.Array) -> Total:
+    """Return the sampled records' sum, flat, in steps of 2⁻²³ of the clip."""
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     # Under a sweep, each device already has trials of its own. A user may also have chosen one.
     placed = jax.sharding.get_abstract_mesh().manual_axes or jax.default_device.value
@@ -98,18 +97,21 @@ def clipped_sum(
     devices = min(devices, -(-plan.batch_size // 32), 64)
     block = max(1, min(_BLOCK, -(-plan.batch_size // devices), _BLOCK_NUMBERS // size))
 
-    def share(params: Any, ranks: jax.Array, clip: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def add_block(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            first, high, low = state
+    def share(params: Any, ranks: jax.Array, clip: jax.Array) -> Total:
+        def add_block(state: tuple[jax.Array, Total]) -> tuple[jax.Array, Total]:
+            first, total = state
             wanted = first + jnp.arange(block, dtype=jnp.int32)
             positions = jnp.minimum(jnp.searchsorted(ranks, wanted + 1), len(ranks) - 1)
-            low += _block_sum(gradients(params, positions), wanted < ranks[-1], clip)
-            return first + devices * block, *_carried(high, low)
+            term = _block_sum(gradients(params, positions), wanted < ranks[-1], clip)
+            return first + devices * block, exact_sum.add(total, term)
 
         first = jnp.int32(block) * (jax.lax.axis_index("records") if devices > 1 else 0)
-        start = (first, *jnp.zeros((2, size), jnp.int32))
-        total = jax.lax.while_loop(lambda state: state[0] < ranks[-1], add_block, start)[1:]
-        return _carried(*jax.lax.psum(total, "records")) if devices > 1 else total
+        start = (first, exact_sum.zeros((size,)))
+        total = jax.lax.while_loop(lambda state: state[0] < ranks[-1], add_block, start)[1]
+        if devices == 1:
+            return total
+        high, low = jax.lax.psum(total, "records")
+        return exact_sum.add(Total(high, jnp.zeros_like(high)), low)
 
     if devices > 1:
         whole = PartitionSpec()
@@ -130,10 +132,6 @@ def _block_sum(gradients: Any, present: jax.Array, clip: jax.Array) -> jax.Array
     scale = 2.0**_BITS * norm_margin(len(flat), flat.dtype) / jnp.maximum(norm, clip)
     steps = jnp.where(present & jnp.isfinite(norm), flat * scale, 0).astype(jnp.int32)
     return steps.sum(1, dtype=jnp.int32)
-
-
-def _carried(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return high + (low >> _LOW), low & (2**_LOW - 1)
 
 
 @functools.cache

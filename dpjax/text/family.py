@@ -12,8 +12,9 @@ from dpjax.errors import InputError
 from dpjax.privacy import Family, Mechanism, Method
 from dpjax.privacy.checks import using
 from dpjax.privacy.family import name_of
-from dpjax.privacy.mechanism import noise_of, run
+from dpjax.privacy.mechanism import SEEDED, label_for, run, run_bound
 from dpjax.privacy.options import ANY_OTHER, options_of
+from dpjax.privacy.strong import is_strong
 from dpjax.text.methods.discrete import exponential, truncated
 from dpjax.text.methods.laplace import laplace
 from dpjax.text.neighbours import neighbours
@@ -137,16 +138,17 @@ def release_by(
     clean = checked_tokens(tokens, V, "document")
     with using(key):
         if perturbation_of(built) is None:
-            noisy = np.asarray(run(built, key, jnp.asarray(clean)))
+            drawn, flaw = run(built, key, jnp.asarray(clean))
+            noise = label_for(built, flaw)
             progress(len(clean))
-        else:
-            noisy = np.asarray(run(built, key, clean, progress))
+        else:  # ours draw in NumPy, which no trace can follow
+            drawn = run_bound(built, key, clean, progress)
+            noise = built.noise if is_strong(key) else SEEDED
+    noisy = np.asarray(drawn)
     if (
         noisy.shape != clean.shape
         or noisy.dtype.kind not in "iu"
         or not 0 <= noisy.min() <= noisy.max() < V
     ):
         raise InputError(f"{name} must return one token from 0 to {V - 1} for each that it gets")
-    return Release(
-        noisy, vocabulary, name, built.settings.get("cap"), built.guarantee, noise_of(built, key)
-    )
+    return Release(noisy, vocabulary, name, built.settings.get("cap"), built.guarantee, noise)

@@ -25,7 +25,8 @@ from dpjax.errors import InputError
 from dpjax.privacy import Guarantee, Mechanism, calibrate
 from dpjax.privacy.checks import as_pair, check_key
 from dpjax.privacy.family import only
-from dpjax.privacy.mechanism import EXACT, SEEDED, key_for
+from dpjax.privacy.flow import mark_exact
+from dpjax.privacy.mechanism import EXACT, SEEDED, bind_key
 from dpjax.privacy.noise import with_noise
 from dpjax.privacy.split import from_grid
 from dpjax.privacy.strong import is_strong, settled, wrap
@@ -100,7 +101,7 @@ def open_stream(key: jax.Array, mechanism: Mechanism) -> Stream:
     if getattr(mechanism.kernel, "func", None) is not _build:
         raise InputError("a stream needs a mechanism of the method causal")
     check_key(key)
-    stream = _open(*mechanism.kernel.args, key_for(mechanism, key, None))  # type: ignore[attr-defined]
+    stream = _open(*mechanism.kernel.args, bind_key(mechanism, key, None))  # type: ignore[attr-defined]
     return dataclasses.replace(stream, guarantee=mechanism.guarantee)
 
 
@@ -161,9 +162,11 @@ def _append(stream: Stream, K: jax.Array, V: jax.Array) -> tuple[Stream, Sketch]
         sums, made = with_noise(from_grid(totals, step), noise, stream.std), SEEDED
     else:
         kept, made = stream.terms.at[positions].set(terms, mode="drop"), EXACT
+        key = wrap(stream.words)
         rows, sums = factorisation.extend(
-            wrap(stream.words), kept, stream.noise, stream.length, len(K), step, stream.std
+            key, kept, stream.noise, stream.length, len(K), step, stream.std
         )
+        sums = mark_exact(sums, key, stream.std, kept)
         noisy = stream.noise.at[positions].set(rows, mode="drop")
         stream = dataclasses.replace(stream, terms=kept, noise=noisy)
     longer = dataclasses.replace(

@@ -61,7 +61,12 @@ def per_query(
     kernel = Partial(_answer, spec, Static((max_queries, _logit_range(spec, logits))), std)
     settings = {"max_queries": max_queries, "noise_std": float(std)}
     settings |= _advice(spec, float(std), problem.N) if problem.N else {}
-    return Mechanism(kernel, guarantee, settings, noise=EXACT)
+    return Mechanism(kernel, guarantee, settings, noise=EXACT, private=_context)
+
+
+def _context(data: Any) -> Any:
+    """Return K and V. The queries are public."""
+    return data[-2:]
 
 
 def _advice(spec: Spec, std: float, N: int) -> dict[str, Any]:

@@ -35,7 +35,7 @@ from dpjax.errors import InputError
 from dpjax.privacy import Guarantee, Mechanism, Method
 from dpjax.privacy.checks import as_pair
 from dpjax.privacy.family import only
-from dpjax.privacy.mechanism import noise_field
+from dpjax.privacy.mechanism import EXACT, noise_field
 from dpjax.pytrees import Static, static_field
 
 _MOST_CELLS = 1024  # more only raise the error, and may not fit in memory
@@ -100,7 +100,7 @@ def _trees(
         degree: Of the polynomial that stands for exp; by default the least within `tolerance`.
         tolerance: The polynomial's relative error.
         cells: The leaves of each tree; by default N, up to 1,024.
-        noise: "laplace" (truncated) or "gaussian".
+        noise: "laplace" or "gaussian". Only a seeded key truncates Laplace noise, as in the paper.
         adaptive: Answer with the median of independent copies.
         failure_probability: Sets the number of those copies.
     """
@@ -128,7 +128,7 @@ def _trees(
     node_noise = jax.tree.map(lambda leaf: leaf.reshape(F, 3, columns), plan[:-2])
     kernel = Partial(_build, spec, Static((cells, copies)), node_noise, plan[-2:])
     settings |= {"cells": cells, "copies": copies, "noise": noise}
-    return Mechanism(kernel, guarantee, settings, noise=plan.made)
+    return Mechanism(kernel, guarantee, settings, noise=EXACT)
 
 
 tree: Method = only(neighbours, "opposite values")(functools.partial(_trees, False))
