@@ -3,11 +3,13 @@
 import json
 import warnings
 from fractions import Fraction
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import safetensors
+import safetensors.numpy
 import scipy.spatial
 import scipy.stats
 
@@ -50,12 +52,13 @@ EXACT = {
     "causal": lambda: attending("causal", 4, max_length=6),
     "gaussian tree": lambda: attending("tree", cells=2, degree=1, noise="gaussian"),
     "per_query": lambda: (attending("per_query", max_queries=2)[0], (K[:2], K, V), lambda x: x),
+    "laplace tree": lambda: ranging("tree"),
     "matrix": lambda: ranging("matrix"),
     "ratio": lambda: recalling("ratio"),
     "global": lambda: recalling("global"),
     "endpoint": lambda: recalling("endpoint"),
 }
-FLOATS = {"brace": lambda: recalling("brace"), "laplace tree": lambda: ranging("tree")}
+FLOATS = {"brace": lambda: recalling("brace")}
 
 
 @pytest.mark.slow
@@ -113,7 +116,42 @@ def test_the_header_says_how_the_noise_was_made(strong_key, tmp_path, name):
     with pytest.warns(UserWarning, match="seeded key"):
         family.save(tmp_path / "seeded", make(jax.random.key(0), 1.0, **BUDGET))
     with pytest.warns(UserWarning, match="seeded key"):
-        assert family.load(tmp_path / "seeded").noise == "seeded"
+        loaded = family.load(tmp_path / "seeded")
+    assert (loaded.noise, loaded.guarantee) == ("seeded", None)
+    with safetensors.safe_open(tmp_path / "seeded", "numpy") as file:
+        assert json.loads(file.metadata()["dpjax"])["guarantee"] is None
+
+
+@pytest.mark.filterwarnings("ignore:.*seeded key")
+def test_a_seeded_release_of_any_type_is_saved_with_no_guarantee(tmp_path):
+    def own(problem):
+        return privacy.Mechanism(lambda *_: {"c": np.ones(1)}, privacy.Guarantee(1, 0, "prompt"))
+
+    noisyhead.save(
+        tmp_path / "own", noisyhead.fit(jax.random.key(0), PROMPTS, **BUDGET, method=own)
+    )
+    loaded = noisyhead.load(tmp_path / "own", into=dict)
+    assert (loaded.value["c"].tolist(), loaded.guarantee) == ([1], None)
+
+
+def test_files_of_format_2_open_and_say_what_is_wrong():
+    stored = Path(__file__).parent / "stored"
+    with pytest.warns(UserWarning, match="no guarantee.*seeded key"):
+        head = noisyhead.load(stored / "seeded-2.safetensors")
+    assert (head.guarantee, head.noise) == (None, "seeded")
+    saved = safetensors.numpy.load_file(stored / "seeded-2.safetensors")
+    np.testing.assert_array_equal(head.gamma, saved["gamma"])
+    with pytest.warns(UserWarning, match="real delta"):
+        assert attention.load(stored / "trees-2.safetensors").noise == "floating-point"
+
+
+def test_a_fresh_keys_tree_has_laplace_noise_with_no_cut(strong_key):
+    """At this δ the paper's noise stops within one scale, which is 2·2 levels over ε."""
+    built = attention.range_mechanism(cells=4, weight_bound=1, epsilon=1, delta=0.9)
+    keys, data = jax.random.split(strong_key(), 1000), (np.zeros(1, int), np.zeros(1))
+    releases = jax.vmap(lambda key: built(key, data))(keys)
+    assert releases.noise == "exact"
+    assert scipy.stats.kstest(np.ravel(releases.sums) / 4, "laplace").pvalue > 1e-3
 
 
 @pytest.mark.parametrize("method", ["brace", "global"])

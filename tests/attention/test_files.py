@@ -57,8 +57,8 @@ def test_refusals(dpjax, arrays, words, cause):
 
 
 @pytest.mark.parametrize("method", ["sketch", "tree", "causal"])
-def test_saving_keeps_the_answers_and_the_guarantee(tmp_path, method):
-    release = attention.release(seeded_key(0), K[:8], V[:8], method=method, epsilon=1e3, delta=1e-5)
+def test_saving_keeps_the_answers_and_the_guarantee(strong_key, tmp_path, method):
+    release = attention.release(strong_key(), K[:8], V[:8], method=method, epsilon=1e3, delta=1e-5)
     attention.save(tmp_path / "r", release)
     loaded = attention.load(tmp_path / "r")
     assert loaded.guarantee == release.guarantee

@@ -42,7 +42,7 @@ def test_slots_beat_centroids_and_work_in_plain_attention(tmp_path):
         attention.save(tmp_path / "a", release)
     with pytest.warns(UserWarning, match="seeded"):
         back = attention.load(tmp_path / "a")
-    assert (back.labels, back.guarantee) == (tuple(NAMES), release.guarantee)
+    assert (back.labels, back.guarantee) == (tuple(NAMES), None)
     np.testing.assert_array_equal(attention.attend(back, Q), attention.attend(release, Q))
 
 

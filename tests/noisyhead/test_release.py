@@ -81,9 +81,9 @@ def test_a_method_that_overspends_is_not_saved(release):
     assert not Path("head.safetensors").exists()
 
 
-def test_saving_keeps_everything_and_needs_a_guarantee(tmp_path):
+def test_saving_keeps_everything_and_needs_a_guarantee(strong_key, tmp_path):
     prompts = noisyhead.sample_prompts(seeded_key(0), 200, 8, 3)
-    head = noisyhead.fit(seeded_key(0), prompts, method="moments", epsilon=1, delta=1e-5)
+    head = noisyhead.fit(strong_key(), prompts, method="moments", epsilon=1, delta=1e-5)
     noisyhead.save(tmp_path / "head", head)
     loaded = noisyhead.load(tmp_path / "head")
     assert loaded.guarantee == head.guarantee
@@ -103,7 +103,7 @@ def test_format_1_opens():
 
 def test_other_files_are_refused(tmp_path):
     (tmp_path / "cut").write_bytes(STORED.read_bytes()[:-4])
-    safetensors.numpy.save_file({}, tmp_path / "newer", {"dpjax": '{"format": 3}'})
+    safetensors.numpy.save_file({}, tmp_path / "newer", {"dpjax": '{"format": 99}'})
     for name, message in (("cut", "damaged"), ("newer", "upgrade"), ("absent", "cannot read")):
         with pytest.raises(InputError, match=message):
             noisyhead.load(tmp_path / name)
