@@ -79,7 +79,7 @@ ENTRIES = {
     ),
     "session": (
         lambda key, K, V, Q: attention.Session(
-            key, context("per_query", max_queries=1), K, V
+            key, context("per_query", degree=None, max_queries=1), K, V
         ).attend(Q),
         KEY | CONTEXT | {"Q": QUERIES},
     ),

@@ -22,9 +22,8 @@ from dpjax.attention.storage import load, save
 from dpjax.errors import InputError
 from dpjax.privacy import Family, Mechanism, Method, OwnRelease
 from dpjax.privacy.checks import as_array
-from dpjax.privacy.options import changed, options_of
+from dpjax.privacy.options import changed
 from dpjax.privacy.own import part
-from dpjax.privacy.sampling import REPLACE
 from dpjax.tables.matrix import from_python
 
 log = logging.getLogger("dpjax")
@@ -50,15 +49,8 @@ METHODS = tuple(FAMILY.methods)
 """The names of our methods. The first is the default."""
 
 
-class _Unnamed(str):
-    """Equal to the default method's name, and yet told from one that was given."""
-
-
-UNNAMED = _Unnamed(METHODS[0])
-
-
 def mechanism(
-    method: str | Method = UNNAMED,
+    method: str | Method | None = None,
     *,
     D: int,
     Dv: int,
@@ -86,11 +78,11 @@ def mechanism(
 
     K and V are private and queries are public (arXiv 2407.14717). The guarantee protects one row
     of K and V together, or `group` rows. A bound is a `Box`, a `Ball`, `(low, high)` or a radius.
-    A method ignores the others' options.
+    Another method's option is an error.
 
     Args:
         method: One of `METHODS`, `module:attr`, or a function of your own. If none is named, it
-            is `sketch` where that can serve, and else `slots`.
+            is `slots` for labels and for bounds that `sketch` cannot serve, and else `sketch`.
         D: The width of a key and a query.
         Dv: The width of a value.
         epsilon: The budget. `inf` means no noise and no guarantee.
@@ -129,24 +121,18 @@ def mechanism(
     problem = Problem(D=D, Dv=Dv, epsilon=epsilon, delta=delta, **bounds)
     named = inspect.signature(mechanism).parameters.keys() & FAMILY.options
     options |= changed(mechanism, named, locals())
-    if method is UNNAMED:
-        method, options = unnamed(problem, options)
+    if method is None:
+        method, implied = default_method(problem)
+        options = implied | options
     return FAMILY.build(method, problem, **options)
 
 
-def unnamed(problem: Problem, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The method that serves a request which names none, and its options."""
-    asked = {name for name, value in options.items() if value is not None}
-    if asked & options_of(sketch).keys():
-        return sketch.__name__, options
-    if options.get("adjacency") in (REPLACE, "replace"):
-        asked.remove("adjacency")
+def default_method(problem: Problem) -> tuple[str, dict[str, float]]:
+    """Choose a method from the public problem alone, and the options that make it stand in."""
     if problem.labels:
-        return slots.__name__, options
+        return "slots", {}
     try:
-        if not asked & options_of(slots).keys():
-            sketch(problem)
-            return sketch.__name__, options
+        sketch(problem)
     except TooLarge as error:
         log.warning(
             "the sketch cannot serve, so slots does: %s. They follow attention at scale %g; "
@@ -154,7 +140,8 @@ def unnamed(problem: Problem, options: dict[str, Any]) -> tuple[str, dict[str, A
             str(error).partition(";")[0],
             problem.scale,
         )
-    return slots.__name__, options | {"sharpness": options.get("sharpness") or problem.scale}
+        return "slots", {"sharpness": problem.scale}
+    return "sketch", {}
 
 
 def attend(
@@ -176,6 +163,8 @@ def attend(
     Returns:
         The answers, (..., Dv), within the bound on the values.
     """
+    if len(getattr(release, "labels", None) or ()) == 1:
+        log.warning("this release learnt nothing: too few of its labels were common enough")
     Q, _ = from_python("Q", Q, getattr(release, "columns", None))
     if isinstance(release, (Sketch, Trees, Slots)):
         return release.attend(Q, outside=outside)

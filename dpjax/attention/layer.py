@@ -74,7 +74,7 @@ class PrivateCrossAttention(nnx.Module):
         delta: float,
         mask: ArrayLike | None = None,
         group: int = 1,
-        method: str | Method = family.UNNAMED,
+        method: str | Method | None = None,
         **options: Any,
     ) -> Sketch | Slots:
         """Project a context to keys and values, and release them.

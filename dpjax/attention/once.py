@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.attention.family import FAMILY, UNNAMED, unnamed
+from dpjax.attention.family import FAMILY, default_method
 from dpjax.attention.labels import PRIVATE, numbers_of, public_set, released_set, spelt
 from dpjax.attention.methods.sketch import Sketch
 from dpjax.attention.methods.trees import Trees
@@ -24,6 +24,8 @@ from dpjax.privacy.accounting import check_sampling
 from dpjax.privacy.checks import Sizes, as_array, check_key
 from dpjax.privacy.own import draw
 from dpjax.privacy.sampling import REPLACE
+from dpjax.privacy.spending import check_delta
+from dpjax.privacy.strong import is_strong
 from dpjax.pytrees import is_known
 from dpjax.tables.matrix import from_python
 
@@ -40,7 +42,7 @@ def release(
     *,
     epsilon: float,
     delta: float,
-    method: str | Method = UNNAMED,
+    method: str | Method | None = None,
     mask: ArrayLike | None = None,
     labels: Sequence[Any] | str | None = None,
     **options: Any,
@@ -107,6 +109,8 @@ def _of_labels(key: jax.Array, K: Any, V: Any, labels: Any, options: dict[str, A
             raise InputError("labels='private' needs a finite epsilon, and takes no mask")
         adjacency = check_sampling(1, options.get("adjacency") or REPLACE, budget.delta)[1]
         asked = Guarantee(budget.epsilon, budget.delta, budget.unit, adjacency)
+        if is_strong(key):
+            check_delta(asked, len(cells))
         names, spent, left = released_set(first, cells, asked, budget.group)
         options["epsilon"], options["delta"] = left
     else:
@@ -132,7 +136,7 @@ def _release(
     V: Any,
     epsilon: float,
     delta: float,
-    method: str | Method,
+    method: str | Method | None,
     mask: Any,
     labelled: bool = False,
     **options: Any,
@@ -155,9 +159,13 @@ def _release(
     facts["labels"] = labelled
     problem = Problem(epsilon=epsilon, delta=delta, masked=mask is not None, **sizes | facts)
     data = jax.device_put((K, V) if mask is None else (K, V, mask))  # asarray would copy twice
-    if method is UNNAMED:
-        method, options = unnamed(problem, options)
-    made = draw(FAMILY.build(method, problem, **options), key, data, Sketch, Trees, Slots)
+    if method is None:
+        method, implied = default_method(problem)
+        options = implied | options
+    built = FAMILY.build(method, problem, **options)
+    if is_strong(key):
+        check_delta(built.guarantee, math.prod(shape[:-2] or shape[:1]))
+    made = draw(built, key, data, Sketch, Trees, Slots)
     if isinstance(made, Slots) and shape[-1] <= _NARROW and is_known(K):
         rows = np.nan_to_num(np.asarray(K, float).reshape(-1, shape[-1])[:10_000].clip(-1e30, 1e30))
         if np.sum(rows.mean(0) ** 2) > rows.var(0).sum() and rows.var(0).all():

@@ -1,35 +1,39 @@
 """`dpjax budget`: what each data set has spent."""
 
-from pathlib import Path
-
 from dpjax.errors import unknown
-from dpjax.privacy.ledger import Charge, Ledger, open_ledger, spent
+from dpjax.privacy.ledger import Charge, Ledger, open_ledger
+from dpjax.privacy.spending import datasets_of, origin_of, totals
 
 
 def budget(name: str | None) -> str:
-    """Every data set's total, or one's with each of its releases."""
+    """Describe every data set, or else one data set or file with each of its releases."""
     with open_ledger() as ledger:
-        names = list(dict.fromkeys(charge.dataset for charge in ledger.charges))
-    if not names:
-        return "Nothing has been released yet."
+        if not ledger.datasets:
+            return "Nothing has been released yet."
     if name is None:
-        return "\n".join(summary(ledger, each) for each in names)
-    for each in (name, str(Path(name).resolve())):
-        if each in names:
-            return "\n".join([summary(ledger, each), *map(_line, ledger.charges_of(each))])
-    raise unknown("data set", name, names)
+        return "\n".join(summary(ledger, each) for each in ledger.datasets)
+    found = [name] if name in ledger.datasets else datasets_of(ledger, origin_of(name, None))
+    if not found:
+        raise unknown("data set", name, ledger.datasets)
+    lines = []
+    for each in found:
+        lines += [summary(ledger, each), *map(_line, ledger.charges_of(each))]
+    return "\n".join(lines)
 
 
 def summary(ledger: Ledger, name: str) -> str:
-    charges = ledger.charges_of(name)
-    most = (
-        f"a budget of epsilon={ledger.budgets[name]:g}" if name in ledger.budgets else "no budget"
-    )
-    totals = "; and apart from that, ".join(map(str, spent(charges)))
-    releases = f"{len(charges)} release{'s' * (len(charges) > 1)}"
-    return f"{name} has {most}, and has spent in {releases}: {totals}."
+    """State a data set's budget and its total, in one line."""
+    charges, limit = ledger.charges_of(name), ledger.datasets[name].budget
+    opening = f"{name} has " + ("no budget" if limit is None else f"a budget of epsilon={limit:g}")
+    if not charges:
+        return f"{opening}, and has spent nothing."
+    spent = [str(total) for total in totals(charges)]
+    if any(charge.guarantee is None for charge in charges):
+        spent.insert(0, "text without noise, which no guarantee covers")
+    releases = "1 release" if len(charges) == 1 else f"{len(charges)} releases"
+    return f"{opening}, and has spent in {releases}: {'; and apart from that, '.join(spent)}."
 
 
 def _line(charge: Charge) -> str:
     made = f"{charge.time or 'undated'}  {charge.family} {charge.method}"
-    return f"  {made}  {charge.guarantee}  {charge.path or '(printed)'}"
+    return f"  {made}  {charge.guarantee or 'no guarantee'}  {charge.path or '(no file)'}"

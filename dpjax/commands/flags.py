@@ -23,8 +23,9 @@ attention also takes method, queries, scale, degree, group, heads, cells, noise,
 decimal, adjacency and model. labels is a list, a file with one on each line, or private.
 memory also takes method, beta (in place of r), T, kappa, gamma, columns, header and decimal.
 method=module:attr is your own, and options.NAME=VALUE sets a method's option.
-Each release is charged to dataset=NAME, by default the file's path. With budget=E, this and later
-releases are refused if they would take it past epsilon=E in all. See dpjax budget."""
+Each release is charged to its file, which is known by its path and content, and to dataset=NAME.
+With budget=E, this and later releases are refused if they would pass epsilon=E in all. delta may
+be at most 1/N, or 1e-5 where N is not public. See dpjax budget."""
 
 _PREDICT_HELP = """\
 examples:
@@ -172,7 +173,7 @@ def _predict_flags(predict: argparse.ArgumentParser) -> None:
     add("file", type=Path, metavar="FILE", help="a table with the columns that it was made from")
     add("--out", type=Path, metavar="CSV", help="a new file, in place of printing")
     add("--text", metavar="COLUMN", help="if the texts' column has another name here")
-    add("--model", metavar="NAME", help="where the release's encoder is, if it has moved")
+    add("--model", metavar="NAME", help="the release's encoder, if that was a folder")
     add("--decimal", choices=("point", "comma"), help="if the file does not show which it uses")
 
 

@@ -15,15 +15,8 @@ from dpjax.commands.stand_ins import check_protection
 from dpjax.errors import InputError, positive, unknown
 from dpjax.files.atomic import check_writable
 from dpjax.privacy import fresh_key
-from dpjax.privacy.ledger import (
-    Draw,
-    Ledger,
-    charge_for,
-    charged,
-    check_room,
-    open_ledger,
-    state_folder,
-)
+from dpjax.privacy.ledger import Draw, Ledger, open_ledger, state_folder
+from dpjax.privacy.spending import Cost, Origin, charged, check_room, origin_of, record, set_budget
 from dpjax.sweep.compute import devices
 from dpjax.sweep.compute.progress import progress_bar
 from dpjax.text.family import release_by
@@ -33,6 +26,8 @@ log = logging.getLogger("dpjax")
 
 
 def check_noise(args: argparse.Namespace) -> None:
+    """Record the budget, which holds whatever follows, and then refuse flags that do not fit."""
+    set_budget(origin_of(args.file, args.dataset), args.budget)
     if (
         args.mechanism is not None
         and ":" not in args.mechanism
@@ -43,7 +38,7 @@ def check_noise(args: argparse.Namespace) -> None:
     if args.epsilon == math.inf:
         if not args.protect:
             raise InputError("--epsilon inf adds no noise, so it needs --protect")
-        for flag in ("mechanism", "cap", "release", "budget"):
+        for flag in ("mechanism", "cap", "release"):
             if getattr(args, flag) is not None:
                 raise InputError(f"--epsilon inf adds no noise, so it takes no --{flag}")
     elif args.epsilon is not None:
@@ -52,27 +47,31 @@ def check_noise(args: argparse.Namespace) -> None:
         pass
     elif args.keep is None and not (args.release and args.release.exists()):
         raise InputError("give --epsilon E, or --keep SHARE to have it worked out")
-    if args.budget is not None:
-        positive("budget", args.budget, allow_inf=True)
     if args.release and not args.release.exists():
         check_writable(args.release)
     devices.configure(cpu_devices=1)
 
 
-def check_unbudgeted(args: argparse.Namespace, document: str) -> text.Vocabulary:
-    """Text without noise cannot be charged, so a data set with a budget refuses it."""
+def charge_plain_text(args: argparse.Namespace, document: str) -> text.Vocabulary:
+    """Record that a text goes out without noise. A data set with a budget refuses that."""
     vocabulary = text.load_vocabulary(*filter(None, [args.embeddings]))
-    with open_ledger() as ledger:
-        digest = ledger.digest(vocabulary.encode(document))  # which a copy of the file has too
-        name = charge_for(
-            ledger, args.dataset, args.file, "text", "", None, document=digest
-        ).dataset
-    if name in ledger.budgets:
-        raise InputError(
-            f"{name} has a budget of epsilon={ledger.budgets[name]:g}, and inf is past it"
-        )
+    origin, cost = _origin(args, vocabulary.encode(document)), Cost("text", "stand-ins", None)
+    if args.dry_run:
+        with open_ledger() as ledger:
+            check_room(ledger, origin, cost)
+    else:
+        record(origin, cost)
     log.info("There is no noise: all but the replaced spans is sent as it is.")
     return vocabulary
+
+
+def _origin(args: argparse.Namespace, tokens: np.ndarray) -> Origin:
+    """Identify a text by its tokens too, which the same text in another format shares."""
+    origin = origin_of(args.file, args.dataset)
+    contents = (*origin.contents, np.asarray(tokens, "<i4").tobytes())
+    origin = dataclasses.replace(origin, contents=contents)
+    set_budget(origin, args.budget)
+    return origin
 
 
 def noisy_text(
@@ -96,6 +95,7 @@ def noisy_text(
             raise InputError(f"{method} must state problem.guarantee, and states {built.guarantee}")
         noise["cap"] = built.settings.get("cap")
 
+    origin = _origin(args, tokens)
     with open_ledger() as ledger:
         mine = (ledger.digest(tokens), vocabulary.fingerprint)
         earlier = [draw for draw in ledger.draws if (draw.document, draw.embeddings) == mine]
@@ -114,16 +114,13 @@ def noisy_text(
             log.info("Using the noisy text saved in %s, which costs no more privacy.", path)
             return tokens, _explained(saved, tokens, args)
         assert built.guarantee is not None
-        charge = charge_for(
-            ledger, args.dataset, args.file, "text", method, built.guarantee, document=mine[0]
-        )
-        ledger.adopt(mine[0], charge.dataset)
-        check_room(ledger, charge, args.budget)
+        cost = Cost("text", method, built.guarantee)
+        check_room(ledger, origin, cost)
         with progress_bar("perturbing", len(tokens), "tokens") as advance:
             release = release_by(built, method, fresh_key(), tokens, vocabulary, advance)
         where = path and str(path.absolute())
         draw = Draw(mine[0], ledger.digest(release.tokens), mine[1], path=where, **noise)
-        with charged(ledger, charge, args.budget, path, draw):
+        with charged(ledger, origin, cost, path, draw):
             if path:
                 text.save(path, release)
                 log.info("This is a new draw, which spends epsilon. It is saved in %s.", path)

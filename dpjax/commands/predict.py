@@ -54,6 +54,8 @@ def _attention(args: Any) -> dict[str, Any]:
     if len(getattr(release, "labels", None) or "ab") < 2:
         raise InputError(f"{args.release} cannot tell labels apart: too few were common enough")
     if source := getattr(release, "text", None):
+        if not (args.model or source[1]):
+            raise InputError(f"{args.release} was made with a local encoder; give it as --model")
         column = args.text or source[0]
         texts = shown["text"] = cells(Layout(text=column).table(args.file), column)
         Q, known = lm.embed(texts, args.model or source[1]), np.array([x != "" for x in texts])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dpjax import attention, memory, noisyhead, settings, sweep
+from dpjax import attention, memory, noisyhead, settings
 from dpjax.commands.budget import summary
 from dpjax.commands.point import read_point
 from dpjax.commands.release_attention import (
@@ -16,16 +16,19 @@ from dpjax.commands.release_attention import (
     release_attention,
     with_method,
 )
-from dpjax.errors import InputError, positive, unknown
+from dpjax.errors import InputError, unknown
 from dpjax.experiments.memory import common as memory_common
 from dpjax.experiments.memory import file as memory_file
 from dpjax.experiments.noisyhead.common import Options
 from dpjax.experiments.noisyhead.table import TableKeys
 from dpjax.files.atomic import check_writable, refuse_existing
-from dpjax.privacy import Family, Guarantee, Mechanism, Method, fresh_key
+from dpjax.noisyhead.tables import fit_tasks
+from dpjax.noisyhead.tasks import read_tasks
+from dpjax.privacy import Family, Mechanism, Method, fresh_key
 from dpjax.privacy.accounting import check_budget
-from dpjax.privacy.ledger import Charge, Ledger, charge_for, charged, check_room, open_ledger
-from dpjax.privacy.options import options_of
+from dpjax.privacy.ledger import open_ledger
+from dpjax.privacy.spending import Cost, Origin, charged, check_room, origin_of, set_budget
+from dpjax.sweep.define.experiment import own_options
 
 log = logging.getLogger("dpjax")
 
@@ -58,50 +61,61 @@ class _Memory(_Shared, memory_file.FileKeys, memory_common.Options):
 
 def release(family: str, arguments: Sequence[str]) -> str:
     """Save the release that `key=value` arguments ask for, and say what it promises."""
+    given: Mapping[str, str] = settings.split_arguments(arguments)
+    _keep_budget(given)
     if family not in _FAMILIES:
         raise unknown("family", family, _FAMILIES)
     methods, kind, make = _FAMILIES[family]
-    given: Mapping[str, str] = settings.split_arguments(arguments)
     given = for_examples(given) if kind is _Attention else given
     config = _read(methods, kind, given)
+    origin, size = origin_of(config.data, config.dataset), None
 
     def method(problem: Any) -> Mechanism:
-        nonlocal config
+        nonlocal config, size
         if isinstance(config, _Attention) and "method" not in given:
             config = with_method(config, problem)
-        return _private(methods, config, problem)
+        size = problem.N
+        return _private(methods, config, problem, origin)
 
     made, said = make(config, method)
     assert methods.save is not None
     with open_ledger() as ledger:
-        charge = _charge(ledger, methods, config, made.guarantee)
-        log.info("The release is charged to %s.", charge.dataset)  # after what was understood
-        with charged(ledger, charge, config.budget, config.out):
+        with charged(ledger, origin, Cost(family, config.method, made.guarantee, size), config.out):
             methods.save(config.out, made)
-    said += f"\n{summary(ledger, charge.dataset)}"
+        name = ledger.charges[-1].dataset
+    log.info("The release is charged to %s.", name)
+    said += f"\n{summary(ledger, name)}"
     if config.method not in methods.methods:
         said += f"\nThe guarantee is what {config.method} states; dpjax audit {family} tests it."
     return said
 
 
-def _private(family: Family, config: Any, problem: Any) -> Mechanism:
-    """The method, unless it promises less than was asked, or the budget has no room for it."""
-    built = sweep.mechanism_for(family, config, problem)
+def _keep_budget(given: Mapping[str, str]) -> None:
+    """Record the budget before any other key is read, since any of them may be refused."""
+
+    def value(key: str, kind: type) -> Any:
+        first, *more = settings.parse_values(key, given.get(key, "null"), kind)
+        if more:
+            raise InputError(f"a release is one draw, so {key} takes one value, got {given[key]}")
+        return settings.coerce(key, first, kind, optional=True)
+
+    if "budget" in given and given.keys() & {"data", "dataset"}:
+        set_budget(origin_of(value("data", Path), value("dataset", str)), value("budget", float))
+
+
+def _private(family: Family, config: Any, problem: Any, origin: Origin) -> Mechanism:
+    """Build the method, unless it promises less than was asked or the budget has no room for it."""
+    usual = settings.defaults(type(config))
+    keys = {name: getattr(config, name) for name in family.options if name in usual}
+    options = {name: value for name, value in keys.items() if value != usual[name]}
+    built = family.build(config.method, problem, **options | own_options(config))
     if (promise := built.guarantee) is None:
         raise InputError(f"method {config.method} has no guarantee, so it cannot be released")
     if promise.epsilon > config.epsilon or promise.delta > config.delta:
         raise InputError(f"method {config.method} gives only {promise}; nothing was saved")
-    usual, read = settings.defaults(type(config)), options_of(family.method(config.method))
-    for name in set(family.options) - read.keys() - built.settings.keys():
-        if getattr(config, name, None) != usual.get(name):
-            log.warning("%s has no option %s, so that changes nothing", config.method, name)
     with open_ledger() as ledger:
-        check_room(ledger, _charge(ledger, family, config, promise), config.budget)
+        check_room(ledger, origin, Cost(family.name, config.method, promise, problem.N))
     return built
-
-
-def _charge(ledger: Ledger, family: Family, config: Any, guarantee: Guarantee) -> Charge:
-    return charge_for(ledger, config.dataset, config.data, family.name, config.method, guarantee)
 
 
 def _attention(config: _Attention, method: Method) -> tuple[Any, str]:
@@ -132,9 +146,8 @@ def _memory(config: _Memory, method: Method) -> tuple[Any, str]:
 
 def _noisyhead(config: _NoisyHead, method: Method) -> tuple[Any, str]:
     facts = {key: getattr(config, key) for key in ("epsilon", "delta", "L", "N")}
-    head = noisyhead.fit_table(
-        fresh_key(), config.data, method=method, **config.table_arguments(), **facts
-    )
+    tasks = read_tasks(config.data, **config.table_arguments(), guess=False)
+    head = fit_tasks(fresh_key(), tasks, method=method, **facts)
     assert head.columns is not None
     size = "N" if config.N else "the number of tasks"
     return head, (
@@ -155,17 +168,9 @@ def _read(family: Family, kind: type, given: Mapping[str, str]) -> Any:
     """The config, after the checks that every family's release shares."""
     if "seed" in given:
         raise InputError("a release takes no seed: whoever knew it could remove the noise")
-    default = family.method(settings.defaults(kind)["method"])
-    asked = {key.removeprefix("options.") for key in given} & set(family.options)
-    if "method" not in given and asked and not options_of(default):
-        # The options say which method is meant.
-        name = max(family.methods, key=lambda x: len(asked & options_of(family.method(x)).keys()))
-        given = {**given, "method": name}
     config = read_point(family, kind, given, "a release is one draw")
     if check_budget(config.epsilon, config.delta)[0] == math.inf:
         raise InputError("epsilon=inf means no noise and no guarantee, so it cannot be released")
-    if config.budget is not None:
-        positive("budget", config.budget, allow_inf=True)
     refuse_existing(config.out)
     check_writable(config.out)
     return config

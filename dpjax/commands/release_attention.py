@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dpjax import attention, lm, settings
-from dpjax.attention.family import unnamed
+from dpjax.attention.family import default_method
 from dpjax.attention.labels import PRIVATE, public_set, unused
 from dpjax.attention.methods.sketch import Sketch
 from dpjax.errors import InputError
@@ -44,17 +44,14 @@ def for_examples(given: Mapping[str, str]) -> Mapping[str, str]:
         return given
     if "label" in given and "values" in given:
         raise InputError("labels need no bound; leave out values=")
-    of_sketch = given.keys() & {"degree", "options.degree", "options.tolerance"}
-    return {"keys": "1", **({} if of_sketch else {"method": "slots"}), **given}
+    return {"keys": "1", "method": "slots", **given}
 
 
 def with_method(config: Any, problem: attention.Problem) -> Any:
-    """For a request that names no method."""
-    own = own_options(config)
-    given = {"degree": config.degree, "adjacency": config.adjacency} | own
-    method, options = unnamed(problem, given)
-    own |= {name: options[name] for name in options.keys() - given.keys()}
-    return dataclasses.replace(config, method=method, options=json.dumps(own) if own else None)
+    """Fill in the default method, for a request that names none."""
+    method, implied = default_method(problem)
+    options = implied | own_options(config)
+    return dataclasses.replace(config, method=method, options=json.dumps(options))
 
 
 def release_attention(config: Any, method: Method) -> tuple[Any, str]:
@@ -64,7 +61,7 @@ def release_attention(config: Any, method: Method) -> tuple[Any, str]:
         raise InputError("model embeds texts; give their column as text=")
     if config.text or config.label:
         layout = {key: getattr(config, key) for key in ("text", "label", "decimal")}
-        model = _place(config.model or lm.DEFAULT_ENCODER)
+        model = config.model or lm.DEFAULT_ENCODER
         (K, names), V = Layout(**layout, **config.chosen("KV"), model=model).read(config.data)
     else:
         (K, names), (V, _) = config.read("KV")
@@ -81,7 +78,7 @@ def release_attention(config: Any, method: Method) -> tuple[Any, str]:
     made = attention.release(fresh_key(), K, V, method=method, labels=labels, **given)
     made = dataclasses.replace(made, columns=names)
     if config.text and isinstance(made, (attention.Slots, Sketch)):
-        made = dataclasses.replace(made, text=(config.text, model))
+        made = dataclasses.replace(made, text=(config.text, _public_name(model)))
     if not isinstance(made, attention.Slots):
         note_clipping("keys", K, bounds["keys"])
         return made, (
@@ -116,7 +113,6 @@ def _labels(config: Any) -> Any:
     return public_set([line for line in read_text(path).splitlines() if line.strip()])
 
 
-def _place(model: str) -> str:
-    """A folder must be found again from wherever the release is used."""
-    folder = Path(model).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else model
+def _public_name(model: str) -> str:
+    """Return a hub model's name, or nothing for a folder, whose path is the owner's business."""
+    return "" if Path(model).expanduser().is_dir() else model

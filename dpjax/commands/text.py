@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from dpjax import lm, text
-from dpjax.commands.noisy_text import check_noise, check_unbudgeted, noisy_text
+from dpjax.commands.noisy_text import charge_plain_text, check_noise, noisy_text
 from dpjax.commands.stand_ins import found_table, protected
 from dpjax.errors import InputError, count
 from dpjax.files.text import read_text
@@ -47,7 +47,7 @@ def sanitize(args: argparse.Namespace) -> None:
     if hidden and args.dry_run:
         return _print(found_table(hidden))
     if hidden and args.epsilon == math.inf:
-        check_unbudgeted(args, document)
+        charge_plain_text(args, document)
         return _print(printable(hidden.text), end="")
     _, release = noisy_text(args, document, remember=False)
     if args.release is None:
@@ -96,7 +96,7 @@ def _to_send(
 ) -> tuple[text.Release, Callable[[str], str]]:
     """What the reader gets, and the way back from its answer."""
     if hidden and args.epsilon == math.inf:
-        vocabulary = check_unbudgeted(args, document)
+        vocabulary = charge_plain_text(args, document)
         return text.Release(
             vocabulary.encode(hidden.text), vocabulary, "none", None, None
         ), hidden.restore

@@ -21,6 +21,8 @@ from dpjax.privacy.checks import Sizes
 from dpjax.privacy.options import changed
 from dpjax.privacy.own import draw
 from dpjax.privacy.precision import as_float
+from dpjax.privacy.spending import check_delta
+from dpjax.privacy.strong import is_strong
 from dpjax.pytrees import is_known
 from dpjax.tables.matrix import from_python
 
@@ -69,8 +71,8 @@ def mechanism(
 ) -> Mechanism:
     """Set up private retrieval from a bank of memories, from public values alone.
 
-    The guarantee protects one memory, and always covers all M queries. Queries are public. A method
-    ignores the others' options. `brace` and `published` follow arXiv 2610.11218.
+    The guarantee protects one memory, and always covers all M queries. Queries are public. Another
+    method's option is an error. `brace` and `published` follow arXiv 2610.11218.
 
     Args:
         method: One of `METHODS`, `module:attr`, or a function of your own.
@@ -153,4 +155,6 @@ def retrieve(
         raise InputError(f"the option {name} is read from the arrays; leave it out")
     options |= sizes
     built = mechanism(method, epsilon=epsilon, delta=delta, **options)
+    if is_strong(key):
+        check_delta(built.guarantee, len(rows))
     return draw(built, key, (rows, points), Retrieval)

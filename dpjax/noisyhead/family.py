@@ -22,9 +22,11 @@ from dpjax.noisyhead.prompts import Features, Prompts, checked
 from dpjax.privacy import Family, Mechanism, Method
 from dpjax.privacy.own import draw
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
+from dpjax.privacy.spending import check_delta
+from dpjax.privacy.strong import is_strong
 
 _CHOICES = {"attention": (LINEAR, SOFTMAX), "adjacency": (REPLACE, "replace", ADD_REMOVE)}
-_PRIVATE = (noisyhead, shrunk, transformer, mixed, scalar, pooled, moments, dpsgd, published)
+_PRIVATE = (shrunk, noisyhead, transformer, mixed, scalar, pooled, moments, dpsgd, published)
 
 
 def _check_option(name: str, value: Any) -> float | str:
@@ -55,7 +57,7 @@ METHODS = tuple(FAMILY.methods)
 
 
 def mechanism(
-    method: str | Method = "noisyhead",
+    method: str | Method = "shrunk",
     *,
     N: int,
     L: int | None,
@@ -69,8 +71,7 @@ def mechanism(
 
     The guarantee protects one prompt, with its examples, query and target (arXiv 2504.16000). The
     prompts must have this N and D. L only chooses defaults; the guarantee holds at any length.
-    Options left out or None are derived. One that only other methods read is ignored, so one
-    set of options serves a comparison.
+    Options left out or None are derived, and one that the method does not have is an error.
 
     Args:
         method: One of `METHODS`, `module:attr`, or a function of your own.
@@ -90,7 +91,7 @@ def mechanism(
 
     Examples:
         >>> from dpjax import noisyhead
-        >>> train = noisyhead.mechanism(N=1000, L=10, D=2, epsilon=1, delta=1e-5, T=20)
+        >>> train = noisyhead.mechanism("dpsgd", N=1000, L=10, D=2, epsilon=1, delta=1e-5, T=20)
         >>> print(train.settings["T"], train.guarantee)
         20 (epsilon=1, delta=1e-05)-DP per prompt, replace-one
     """
@@ -104,7 +105,7 @@ def fit(
     *,
     epsilon: float,
     delta: float,
-    method: str | Method = "noisyhead",
+    method: str | Method = "shrunk",
     L: int | None = None,
     N: int | None = None,
     **options: Any,
@@ -150,6 +151,8 @@ def fit(
     sizes: dict[str, Any] = {"N": size if N is None else N, "L": L, "D": D}
     built = mechanism(method, **sizes, epsilon=epsilon, delta=delta, **options)
     check_public_size(built, N, size)
+    if is_strong(key):
+        check_delta(built.guarantee, size)
     return draw(built, key, prompts, *OURS)
 
 

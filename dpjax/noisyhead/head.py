@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dpjax.errors import InputError
 from dpjax.noisyhead.detail import kept, with_enough
@@ -20,7 +22,9 @@ from dpjax.privacy import Guarantee
 from dpjax.privacy.mechanism import noise_field
 from dpjax.privacy.own import OwnRelease, part, read_own, write_own
 from dpjax.privacy.storage import read_release, write_release
-from dpjax.pytrees import static_field
+from dpjax.pytrees import is_known, static_field
+
+log = logging.getLogger("dpjax")
 
 _FAMILY = "noisyhead"
 
@@ -90,7 +94,21 @@ def predict(head: Head | OwnRelease, prompts: Prompts | Features) -> jax.Array:
     """
     if getattr(head, "columns", None) is not None:
         raise InputError("this head was fitted on a table and scales its input; use predict_table")
+    warn_if_empty(head)
     return with_enough(lambda reads: answers(head, kept(prompts, reads)))
+
+
+def warn_if_empty(model: Head | Mixed | Transformer | OwnRelease) -> None:
+    """Tell whoever uses a private model that all its weights are zero."""
+    if not (isinstance(model, Head | Mixed) and model.guarantee):
+        return
+    weights = [model.gamma, model.slope] if isinstance(model, Mixed) else [model.gamma]
+    if all(is_known(each) and not np.any(each) for each in weights):
+        log.warning(
+            "this model learnt nothing, as nothing in its data stood out from the noise; "
+            "it always predicts %s",
+            "each task's own mean" if model.columns else "zero",
+        )
 
 
 def answers(release: Any, features: Features) -> jax.Array:

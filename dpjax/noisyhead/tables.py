@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,15 +14,16 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.noisyhead.detail import UNSCALED, reads_of, with_enough
 from dpjax.noisyhead.family import FAMILY, check_public_size
-from dpjax.noisyhead.head import OURS, Head, answers
+from dpjax.noisyhead.head import OURS, Head, answers, warn_if_empty
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.scaling import Columns, scale_rows
-from dpjax.noisyhead.slopes import Mixed
-from dpjax.noisyhead.tasks import groups_of, read_tasks, values_of
+from dpjax.noisyhead.tasks import Tasks, groups_of, read_tasks, values_of
 from dpjax.privacy import Method, OwnRelease
 from dpjax.privacy.checks import check_key
+from dpjax.privacy.family import name_of
 from dpjax.privacy.own import draw
-from dpjax.privacy.strong import for_one_run
+from dpjax.privacy.spending import Cost, check_delta, origin_of, record, set_budget
+from dpjax.privacy.strong import for_one_run, is_strong
 from dpjax.tables.header import Options
 from dpjax.tables.read import Source, read_table
 from dpjax.tables.summaries import summary_rows
@@ -41,15 +43,19 @@ def fit_table(
     bounds: Mapping[str, Sequence[float]] | None = None,
     categories: Mapping[str, Sequence[Any]] | None = None,
     decimal: str | None = None,
-    method: str | Method = "noisyhead",
+    method: str | Method = "mixed",
     L: int | None = None,
     N: int | None = None,
+    dataset: str | None = None,
+    budget: float | None = None,
     **options: Any,
 ) -> Head:
     """Train a head on a table, protecting each task with all its rows.
 
     A task gives one prompt: a random row is the query, and the others are the examples. A row
     with a gap is skipped. The number of tasks and the columns' names are public.
+
+    With a fresh key, a release from a file is charged in the ledger, as `dpjax release` is.
 
     Args:
         key: `dpjax.privacy.fresh_key()`, for a head that will be published.
@@ -62,16 +68,46 @@ def fit_table(
         bounds: Public [low, high] by column name. Never take them from the data.
         categories: The public levels of each feature that is a category, by column name.
         decimal: "point" or "comma", for a file that does not show which it uses.
-        method: As for `mechanism`. Prefer `mixed`, which `dpjax release` uses.
+        method: As for `mechanism`.
         L: Use only each task's first L + 1 rows.
         N: As for `fit`.
+        dataset: The data set to charge; by default the file's. A table that is not a file is
+            charged only if this is given.
+        budget: The most ε that the data set may spend in all, from now on.
         **options: As for `mechanism`.
 
     Returns:
         The head for `predict_table`, with its guarantee and the table's `columns`.
     """
+    file = table if isinstance(table, str | os.PathLike) else None
+    asked = dataset is not None or budget is not None
+    origin = origin_of(file, dataset) if asked or (file and is_strong(key)) else None
+    if origin:
+        set_budget(origin, budget)
     check_key(key)
+    if asked and not is_strong(key):
+        raise InputError("dataset and budget are for a release; use privacy.fresh_key()")
     tasks = read_tasks(table, task, target, features, bounds, decimal, categories, guess=False)
+    head = fit_tasks(key, tasks, epsilon=epsilon, delta=delta, method=method, L=L, N=N, **options)
+    if asked and not head.guarantee:
+        raise InputError("this fit has no guarantee, so it cannot be charged to a data set")
+    if origin and head.guarantee:
+        record(origin, Cost(FAMILY.name, name_of(method), head.guarantee, len(tasks.sizes)))
+    return head
+
+
+def fit_tasks(
+    key: jax.Array,
+    tasks: Tasks,
+    *,
+    epsilon: float,
+    delta: float,
+    method: str | Method,
+    L: int | None,
+    N: int | None,
+    **options: Any,
+) -> Head:
+    """Train a head on a table that has been read. The caller charges it."""
     tasks = tasks.first_rows(L)
     size = len(tasks.sizes)
     problem = table_problem(
@@ -79,8 +115,8 @@ def fit_table(
     )
     private = FAMILY.build(method, problem, **options)
     check_public_size(private, N, size)
-    if delta * size >= 1:
-        log.warning("delta=%g with %d tasks allows a whole task to leak; lower it", delta, size)
+    if is_strong(key):
+        check_delta(private.guarantee, size)
     query_key, noise_key = jax.random.split(key)
 
     def fit(reads: str | None) -> Any:
@@ -90,11 +126,11 @@ def fit_table(
             queries = np.asarray(pick_queries(query_key, jnp.asarray(tasks.sizes)))
             prompts = jax.device_put(scale_rows(columns, *tasks[1:], queries, L, reads).features)
             head = jax.tree.map(_narrowed, draw(private, noise_key, prompts, *OURS))
-        if isinstance(head, Mixed) and not (head.slope.any() or head.gamma.any()):
-            log.warning("nothing stood out from the noise, so it predicts each task's own mean")
         return dataclasses.replace(head, columns=columns)
 
-    return with_enough(fit, reads_of(private))
+    head = with_enough(fit, reads_of(private))
+    warn_if_empty(head)
+    return head
 
 
 def predict_table(
@@ -116,6 +152,7 @@ def predict_table(
     columns = head.columns
     if columns is None:
         raise InputError("this head was not fitted on a table; use predict")
+    warn_if_empty(head)
     rows = read_table(table, Options([columns.task, columns.target], decimal=decimal))
     used = ~summary_rows(rows, rows.find(columns.task))
     values, groups = (

@@ -8,6 +8,7 @@ from dpjax.privacy.keys import fresh_key, seeded_key
 from dpjax.privacy.mechanism import Mechanism, calibrate
 from dpjax.privacy.noise import add_gaussian_noise, add_laplace_noise
 from dpjax.privacy.own import OwnRelease
+from dpjax.privacy.spending import charge
 
 __all__ = [
     "Family",
@@ -19,6 +20,7 @@ __all__ = [
     "add_gaussian_noise",
     "add_laplace_noise",
     "calibrate",
+    "charge",
     "clip_norm",
     "clip_value",
     "compose",

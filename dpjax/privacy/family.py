@@ -10,7 +10,7 @@ from dpjax.files.code import function_named, is_users
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.mechanism import Mechanism
 from dpjax.privacy.options import ANY_OTHER, REQUIRED, options_of
-from dpjax.privacy.sampling import ADD_REMOVE
+from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 
 Method = Callable[..., Mechanism]
 """A function from a family's problem to a `Mechanism`. Its keyword arguments are its options."""
@@ -95,8 +95,7 @@ class Family:
         Args:
             method: A name in `methods`, `module:attr`, or the function itself.
             problem: An instance of `problem`.
-            **options: The method's own. One that only other methods of the family have is left
-                to them, so that one set of options serves a comparison.
+            **options: The method's own. One that it does not use is an error.
 
         Returns:
             The mechanism.
@@ -128,6 +127,14 @@ class Family:
                     f"{label} needs a value for {name}; a method takes the problem, then options"
                 )
         made = _checked(function(problem, **given), label)
+        for name in shared.keys() - given.keys() - made.settings.keys():
+            if name == "adjacency" and shared[name] in (REPLACE, "replace") and _replaces(made):
+                continue  # that is what the method gives anyway
+            owners = [key for key, each in self.methods.items() if name in options_of(each)]
+            raise InputError(
+                f"{label} has no option {name}; leave it out, or name a method that has it: "
+                f"{', '.join(owners)}"
+            )
         asked = getattr(problem, "presets", {}).get("adjacency")
         if asked == ADD_REMOVE and made.guarantee and made.guarantee.adjacency != asked:
             raise InputError(f"{label} does not offer adjacency={asked}")
@@ -175,6 +182,10 @@ def name_of(method: str | Method) -> str:
 def _presets_for(method: Method, problem: Any) -> dict[str, Any]:
     reads, presets = options_of(method), getattr(problem, "presets", {})
     return {k: v for k, v in presets.items() if k in reads and reads[k].suits(v)}
+
+
+def _replaces(made: Mechanism) -> bool:
+    return made.guarantee is not None and made.guarantee.adjacency == REPLACE
 
 
 def _checked(made: Any, label: str) -> Mechanism:

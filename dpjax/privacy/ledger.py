@@ -1,13 +1,10 @@
-"""The command line's record of what each data set has spent. It stays with the data's owner."""
+"""The ledger: the owner's private record of each data set's files, budget and releases."""
 
 import contextlib
 import dataclasses
-import datetime
 import hashlib
 import hmac
 import json
-import logging
-import math
 import os
 import secrets
 from collections.abc import Iterator
@@ -17,13 +14,11 @@ from typing import Any
 import filelock
 import numpy as np
 
-from dpjax.errors import InputError, positive
-from dpjax.files.atomic import refuse_existing, sync_folder, write_atomic
-from dpjax.privacy.guarantee import METRIC, Guarantee, compose
+from dpjax.errors import InputError
+from dpjax.files.atomic import sync_folder, write_atomic
+from dpjax.privacy.guarantee import METRIC, Guarantee
 
-log = logging.getLogger("dpjax")
-
-_FORMAT = 2  # version 1 has only the secret and the draws
+_FORMAT = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,160 +36,100 @@ class Draw:
 
 @dataclasses.dataclass(frozen=True)
 class Charge:
-    """What one release cost."""
+    """What one release cost. Text that was sent without noise has no guarantee."""
 
     dataset: str
     family: str
     method: str
-    guarantee: Guarantee
+    guarantee: Guarantee | None
     source: str | None = None  # the data's file
-    path: str | None = None
+    digests: tuple[str, ...] = ()  # of its content
+    path: str | None = None  # the release's file
     time: str | None = None
-    document: str | None = None  # a text's digest, by which a copy of it is known
+
+
+@dataclasses.dataclass
+class DataSet:
+    """The files that hold the same people, known by their paths and by their content."""
+
+    named: bool  # by its owner; otherwise it goes by its first path
+    paths: list[str] = dataclasses.field(default_factory=list)
+    digests: list[str] = dataclasses.field(default_factory=list)
+    budget: float | None = None
+
+    def holds(self, path: str | None, digests: tuple[str, ...]) -> bool:
+        """Tell whether a file with this path or this content has been seen here."""
+        return path in self.paths or any(digest in self.digests for digest in digests)
+
+    def add(self, path: str | None, digests: tuple[str, ...]) -> None:
+        """Remember a file."""
+        if path is not None and path not in self.paths:
+            self.paths.append(path)
+        self.digests += [digest for digest in digests if digest not in self.digests]
 
 
 @dataclasses.dataclass
 class Ledger:
+    """All that is on record. `secret` keys the digests."""
+
     secret: str
     draws: list[Draw] = dataclasses.field(default_factory=list)
     charges: list[Charge] = dataclasses.field(default_factory=list)
-    budgets: dict[str, float] = dataclasses.field(default_factory=dict)
+    datasets: dict[str, DataSet] = dataclasses.field(default_factory=dict)
 
-    def digest(self, tokens: np.ndarray) -> str:
-        content = np.asarray(tokens, "<i4").tobytes()
+    def digest(self, content: bytes | np.ndarray) -> str:
+        """Return the keyed digest of some bytes, or of a text's tokens."""
+        if not isinstance(content, bytes):
+            content = np.asarray(content, "<i4").tobytes()
         return hmac.new(self.secret.encode(), content, hashlib.sha256).hexdigest()[:32]
 
-    def charges_of(self, dataset: str) -> list[Charge]:
-        return [charge for charge in self.charges if charge.dataset == dataset]
-
-    def adopt(self, document: str, dataset: str) -> None:
-        """Version 1 knew a text by its digest alone. Its draws count from when it is named."""
-        self.charges = [
-            dataclasses.replace(each, dataset=dataset)
-            if each.dataset == _unnamed(document)
-            else each
-            for each in self.charges
+    def charges_of(self, name: str) -> list[Charge]:
+        """Return the charges to a data set, and those to any of its files under another name."""
+        dataset = self.datasets[name]
+        return [
+            charge
+            for charge in self.charges
+            if charge.dataset == name or dataset.holds(charge.source, charge.digests)
         ]
 
 
+def contents_of(path: Path) -> tuple[bytes, ...]:
+    """Hash a file's bytes. What is absent, empty or no ordinary file gives nothing."""
+    if not (path.is_file() and path.stat().st_size):
+        return ()
+    with path.open("rb") as opened:
+        return (hashlib.file_digest(opened, "sha256").digest(),)
+
+
 def state_folder() -> Path:
-    """Not the cache: a release that is lost costs privacy to make again."""
+    """Return the ledger's folder. It is not a cache: what is lost here costs privacy."""
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     (home / "dpjax").mkdir(0o700, parents=True, exist_ok=True)
     return home / "dpjax"
 
 
-def charge_for(
-    ledger: Ledger,
-    name: str | None,
-    file: str | os.PathLike[str],
-    *made: Any,
-    document: str | None = None,
-) -> Charge:
-    """`made` is the family, method and guarantee.
-
-    Without a name, the data set is the one that this file or text was last charged to, or else
-    its path. One added newline would change a digest.
-    """
-    if name is not None and not (name.strip() and name.isprintable()):
-        raise InputError(f"dataset must be a name, got {name!r}")
-    source = str(Path(file).expanduser().resolve())
-    same = (
-        x for x in ledger.charges if x.source == source or (document and x.document == document)
-    )
-    known = [source, *(charge.dataset for charge in same)]
-    return Charge(
-        known[-1] if name is None else name.strip(), *made, source=source, document=document
-    )  # type: ignore[misc]
-
-
 @contextlib.contextmanager
 def open_ledger() -> Iterator[Ledger]:
-    """Locked, so that releases made at once are charged one after the other."""
+    """Read the ledger and hold its lock, so that releases are charged one after the other."""
     path = state_folder() / "ledger.json"
     with filelock.FileLock(path.with_suffix(".lock")):
         yield _read(path) if path.exists() else Ledger(secrets.token_hex(32))
 
 
+def write_ledger(ledger: Ledger) -> None:
+    """Put an open ledger on disk, so that it outlasts a power cut."""
+    content = {"format": _FORMAT} | dataclasses.asdict(ledger)
+    write_atomic(state_folder() / "ledger.json", json.dumps(content).encode())
+    sync_folder(state_folder())
+
+
 def private_words(text: str) -> np.ndarray:
-    """Two random words that are the same for one text here, and that nobody else can work out."""
+    """Derive two random words that are the same for one text, and that nobody else can work out."""
     with open_ledger() as ledger:
         if not (state_folder() / "ledger.json").exists():  # its secret must last
-            _write(dataclasses.asdict(ledger))
+            write_ledger(ledger)
         content = b"stand-ins\0" + text.encode(errors="replace")
         return np.frombuffer(hmac.digest(ledger.secret.encode(), content, "sha256")[:8], np.uint32)
-
-
-def spent(charges: list[Charge]) -> list[Guarantee]:
-    """A total for each adjacency. It holds for whoever is one unit in each release.
-
-    Gaussian releases count at the least of their δ, so that a lax one cannot lower the total.
-    """
-    totals = []
-    for adjacency in dict.fromkeys(charge.guarantee.adjacency for charge in charges):
-        parts = [each.guarantee for each in charges if each.guarantee.adjacency == adjacency]
-        unit = " or ".join(dict.fromkeys(part.unit for part in parts))
-        least = min((part.delta for part in parts if part.mu or part.sampled), default=0)
-        alike = (
-            dataclasses.replace(x, unit=unit, delta=least if x.mu or x.sampled else x.delta)
-            for x in parts
-        )
-        totals.append(compose(*alike))
-    return [total for total in totals if total]
-
-
-def check_room(ledger: Ledger, charge: Charge, budget: float | None) -> float:
-    """The budget that applies, which is the last one given. Refuses a charge that would pass it."""
-    name, earlier = charge.dataset, ledger.charges_of(charge.dataset)
-    budget = ledger.budgets.get(name, math.inf) if budget is None else budget
-    if positive("budget", budget, allow_inf=True) == math.inf:
-        return budget
-    total, *others = spent([*earlier, charge])
-    if others:
-        raise InputError(
-            f"{name} has a budget, and {total.adjacency} and {others[0].adjacency} guarantees "
-            "do not add up; nothing was released"
-        )
-    if total.epsilon > budget * (1 + 1e-12):  # 0.1 + 0.2 is within 0.3
-        before = f"It has spent {spent(earlier)[0]}" if earlier else "It has spent nothing"
-        raise InputError(
-            f"this release would take {name} to {total}, past its budget of epsilon={budget:g}. "
-            f"{before}; nothing was released"
-        )
-    return budget
-
-
-@contextlib.contextmanager
-def charged(
-    ledger: Ledger, charge: Charge, budget: float | None, out: Path | None, *draws: Draw
-) -> Iterator[None]:
-    """Write the release in this block. Its charge is on disk first, so no crash can lose it."""
-    budget, before = check_room(ledger, charge, budget), dataclasses.asdict(ledger)
-    if out:
-        refuse_existing(out)
-    names = {each.dataset for each in ledger.charges if each.source == charge.source is not None}
-    if others := ", ".join(sorted(names - {charge.dataset})):
-        log.warning("this file was also released as %s, which is counted apart", others)
-    now = datetime.datetime.now().astimezone().isoformat(" ", "seconds")
-    ledger.charges.append(
-        dataclasses.replace(charge, path=str(out.absolute()) if out else None, time=now)
-    )
-    ledger.draws += draws
-    budgets = ledger.budgets | {charge.dataset: budget}
-    ledger.budgets = {name: most for name, most in budgets.items() if most < math.inf}
-    _write(dataclasses.asdict(ledger))
-    try:
-        yield
-    except (InputError, OSError):
-        if out and not os.path.lexists(out):  # nobody has seen it, so it cost nothing
-            with contextlib.suppress(OSError):
-                _write(before)
-        raise
-
-
-def _write(content: dict[str, Any]) -> None:
-    write_atomic(state_folder() / "ledger.json", json.dumps({"format": _FORMAT} | content).encode())
-    sync_folder(state_folder())
 
 
 def _read(path: Path) -> Ledger:
@@ -202,14 +137,15 @@ def _read(path: Path) -> Ledger:
         saved = json.loads(path.read_bytes())
         if saved["format"] > _FORMAT:
             raise InputError(f"{path} has a newer format; upgrade dpjax")
-        draws = [Draw(**draw) for draw in saved["draws"]]
+        ledger = Ledger(saved["secret"], [Draw(**draw) for draw in saved["draws"]])
         if saved["format"] == 1:
-            return Ledger(saved["secret"], draws, list(map(_from_draw, draws)))
-        charges = [
-            Charge(**x | {"guarantee": Guarantee(**x["guarantee"])}) for x in saved["charges"]
-        ]
-        budgets = {name: float(most) for name, most in saved["budgets"].items()}
-        return Ledger(saved["secret"], draws, charges, budgets)
+            _fill_from_version_1(ledger)
+        elif saved["format"] == 2:
+            _fill_from_version_2(ledger, saved)
+        else:
+            ledger.charges = [_charge_from(entry) for entry in saved["charges"]]
+            ledger.datasets = {name: DataSet(**entry) for name, entry in saved["datasets"].items()}
+        return ledger
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -218,10 +154,39 @@ def _read(path: Path) -> Ledger:
         ) from None
 
 
-def _from_draw(draw: Draw) -> Charge:
-    guarantee = Guarantee(draw.epsilon, 0.0, "unit of embedding distance", METRIC)
-    return Charge(_unnamed(draw.document), "text", draw.method, guarantee, path=draw.path)
+def _charge_from(entry: dict[str, Any]) -> Charge:
+    guarantee = entry["guarantee"] and Guarantee(**entry["guarantee"])
+    return Charge(**entry | {"guarantee": guarantee, "digests": tuple(entry["digests"])})
 
 
-def _unnamed(document: str) -> str:
+def _fill_from_version_1(ledger: Ledger) -> None:
+    """Make a charge of each draw. Version 1 knew only texts, and those by their digests alone."""
+    for draw in ledger.draws:
+        name, digests = _name_in_version_1(draw.document), (draw.document,)
+        guarantee = Guarantee(draw.epsilon, 0.0, "unit of embedding distance", METRIC)
+        ledger.charges.append(
+            Charge(name, "text", draw.method, guarantee, digests=digests, path=draw.path)
+        )
+        ledger.datasets[name] = DataSet(named=False, digests=[draw.document])
+
+
+def _fill_from_version_2(ledger: Ledger, saved: dict[str, Any]) -> None:
+    """Gather each data set's files from its charges. Version 2 had digests only of texts."""
+    from_version_1 = {_name_in_version_1(draw.document): draw.document for draw in ledger.draws}
+    for entry in saved["charges"]:
+        name = entry["dataset"]
+        document = entry.pop("document") or from_version_1.get(name)
+        charge = _charge_from(entry | {"digests": [document] if document else []})
+        ledger.charges.append(charge)
+        named = name != charge.source and name not in from_version_1
+        ledger.datasets.setdefault(name, DataSet(named)).add(charge.source, charge.digests)
+    for dataset in ledger.datasets.values():
+        for path in dataset.paths:
+            with contextlib.suppress(OSError):  # then its path alone identifies it
+                dataset.add(path, tuple(map(ledger.digest, contents_of(Path(path)))))
+    for name, budget in saved["budgets"].items():
+        ledger.datasets.setdefault(name, DataSet(named=True)).budget = float(budget)
+
+
+def _name_in_version_1(document: str) -> str:
     return f"text {document[:12]}"

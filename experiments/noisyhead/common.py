@@ -32,7 +32,7 @@ class Options:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Budget:
-    method: str = "noisyhead"
+    method: str = "shrunk"
     epsilon: float = 1.0
     delta: float = 1e-5
 

@@ -43,7 +43,9 @@ def test_from_texts_to_labels(dpjax, texts, labels):
     assert b"secret" not in Path("r.st").read_bytes()
     assert "attention slots" in dpjax("budget", "train.csv").out
     Path("new.csv").write_text('id,note\n1,"zzz, zzzz"\n2,\n3,aaaa aa\n')
-    found = table(dpjax("predict", "r.st", "new.csv", "--text", "note"))
+    assert b"encoder" not in Path("r.st").read_bytes()  # a folder's path is private
+    assert "give it as --model" in dpjax("predict", "r.st", "new.csv", "--text", "note").err
+    found = table(dpjax("predict", "r.st", "new.csv", "--text", "note", "--model", "encoder"))
     assert found.prediction.fillna("").tolist() == ["no", "", "'=007"]  # and so no formula
 
 
@@ -56,7 +58,7 @@ def test_from_texts_to_labels(dpjax, texts, labels):
         (["labels=absent.txt"], "no file"),
         (["labels=[a, b]", "values=1"], "no bound"),
         (["labels=[a, b]", "columns={K: [a]}"], "give one"),
-        (["labels=[no, b]", "adjacency=add_remove", "degree=1"], "does not offer"),
+        (["labels=[no, b]", "degree=1"], "slots has no option degree"),
     ],
 )
 def test_a_bad_release_saves_nothing(dpjax, texts, words, message):

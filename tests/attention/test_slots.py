@@ -131,9 +131,15 @@ def test_slots_serve_where_the_sketch_cannot_unless_it_was_named(caplog):
     assert "steps" in attention.mechanism(**wide).settings
     assert "the sketch cannot serve" in caplog.text
     assert "degree" in attention.mechanism(**wide | {"D": 2, "scale": 1}).settings
-    for named in ({"method": "sketch"}, {"degree": 3}):
-        with pytest.raises(InputError, match="slots or per_query"):
-            attention.mechanism(**wide, **named)
+    with pytest.raises(InputError, match="slots or per_query"):
+        attention.mechanism("sketch", **wide)
+
+
+def test_no_option_chooses_the_method():
+    with pytest.raises(InputError, match=r"slots has no option degree; .*: sketch"):
+        attention.mechanism(D=384, Dv=2, keys=1.0, scale=30, degree=3, **BUDGET)
+    with pytest.raises(InputError, match=r"sketch has no option adjacency; .*: slots"):
+        attention.mechanism(D=2, Dv=2, adjacency="add_remove", **BUDGET)
 
 
 @pytest.mark.slow

@@ -80,16 +80,30 @@ def test_tasks_of_two_rows_teach_a_slope():
     assert head.slope[0] * head.sizes[1] / head.sizes[0] == pytest.approx(3, rel=0.15)
 
 
-def test_a_release_is_mixed_unless_it_sets_the_old_defaults_options(dpjax):
+def test_a_table_gets_mixed_from_python_and_the_command_whatever_the_options(dpjax):
     visits(200).to_csv("v.csv", index=False)
     words = "release noisyhead data=v.csv task=patient target=pressure epsilon=1 delta=1e-5"
-    assert (
-        dpjax(*words.split(), "out=a").status == dpjax(*words.split(), "out=b", "T=3").status == 0
-    )
-    assert (type(noisyhead.load("a")), type(noisyhead.load("b"))) == (
-        noisyhead.Mixed,
-        noisyhead.Head,
-    )
+    assert dpjax(*words.split(), "out=a", "adjacency=replace-one").status == 0
+    assert "mixed has no option T" in dpjax(*words.split(), "out=b", "T=3").err
+    asked = {"task": "patient", "target": "pressure", "epsilon": 1, "delta": 1e-5}
+    fitted = noisyhead.fit_table(seeded_key(0), "v.csv", **asked)
+    assert type(noisyhead.load("a")) is type(fitted) is noisyhead.Mixed
+
+
+def test_fit_learns_by_default_from_few_prompts():
+    train, test = (noisyhead.sample_prompts(seeded_key(i), N=1000, L=20, D=5) for i in (0, 1))
+    head = noisyhead.fit(seeded_key(2), train, epsilon=1, delta=1e-5)
+    assert np.mean((noisyhead.predict(head, test) - test.target) ** 2) < 0.25  # zero has 1
+
+
+def test_a_model_that_learnt_nothing_says_so_to_whoever_predicts(dpjax, strong_key):
+    table = visits(12)
+    table.to_csv("v.csv", index=False)
+    asked = {"task": "patient", "target": "pressure", "delta": 1e-5}
+    noisyhead.save("empty", noisyhead.fit_table(strong_key(), table, epsilon=0.01, **asked))
+    noisyhead.save("full", noisyhead.fit_table(strong_key(), visits(200), epsilon=8, **asked))
+    assert "learnt nothing" in dpjax("predict", "empty", "v.csv").err
+    assert "learnt nothing" not in dpjax("predict", "full", "v.csv").err
 
 
 @pytest.mark.slow

@@ -117,8 +117,8 @@ def test_add_remove_never_takes_its_size_from_the_data():
         noisyhead.fit(seeded_key(0), PROMPTS, **options)
     made = noisyhead.fit(seeded_key(0), PROMPTS, N=800, batch_size=100, **options)
     assert (made.guarantee.adjacency, made.guarantee.sampled[0][1]) == ("add_remove", 1 / 8)
-    with pytest.raises(InputError, match="scalar does not offer"):
-        noisyhead.fit(seeded_key(0), PROMPTS, **options | {"method": "scalar"})
+    with pytest.raises(InputError, match="scalar has no option adjacency"):
+        noisyhead.fit(seeded_key(0), PROMPTS, method="scalar", adjacency="add_remove", **BUDGET)
     with pytest.raises(InputError, match="N=800 is for adjacency=add_remove"):
         noisyhead.fit(seeded_key(0), PROMPTS, N=800, **BUDGET)
 

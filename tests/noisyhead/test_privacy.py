@@ -28,6 +28,10 @@ NUMBERS = st.floats(width=32) | st.floats(-3, 3, width=32)
 RECORDS = arrays(np.float32, 5, elements=NUMBERS)
 
 
+def steps(method):
+    return {} if method == "moments" else {"T": 3}
+
+
 def one(record):
     record = jnp.asarray(record, jnp.float32)
     return Features(record[None, :2], record[None, 2:4], record[4:], 4)
@@ -38,7 +42,7 @@ def statistics(gamma, record):
     """Everything that a method adds noise to, for one prompt."""
     gamma, clipped = clip_norm(gamma, R, axis=None), clip_features(one(record), C, G)
     options = SHAPE | {"epsilon": 1, "radius": R}
-    plans = [noisyhead.mechanism(**options, **clip).kernel.args[0] for clip in CLIPS]
+    plans = [noisyhead.mechanism("noisyhead", **options, **clip).kernel.args[0] for clip in CLIPS]
     layer = LinearAttention(2)
     layer.key_query = nnx.Param(gamma.T)
     return [
@@ -96,7 +100,7 @@ def noise_log(monkeypatch):
     ],
 )
 def test_guarantee_is_that_of_the_noise_added(noise_log, method, options, expected):
-    mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, T=3, **options)
+    mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, **steps(method), **options)
     jax.block_until_ready(mechanism(seeded_key(0), one(np.ones(5))))
     jax.effects_barrier()
     mu = math.hypot(*np.array(sorted(expected)) / sorted(noise_log))
@@ -108,7 +112,7 @@ def test_guarantee_is_that_of_the_noise_added(noise_log, method, options, expect
 def test_steps_draw_independent_noise_of_the_stated_size():
     """On Z = 0 the head is a known sum of the steps' noises."""
     options = {"lam": 1e-9, "step_size": 1, "radius": 1e6, "gradient_bound": 0.5, "T": 9}
-    mechanism = noisyhead.mechanism(**SHAPE, epsilon=1, **options)
+    mechanism = noisyhead.mechanism("noisyhead", **SHAPE, epsilon=1, **options)
     heads = jax.vmap(mechanism, (0, None))(jax.random.split(seeded_key(0), 5000), one(np.zeros(5)))
     assert np.std(heads.gamma) == pytest.approx(9 * 3.7306316, rel=0.02)
 
@@ -130,7 +134,7 @@ def test_one_bad_record_does_not_show(method, part):
 
 @pytest.mark.parametrize("method", PRIVATE)
 def test_no_key_is_used_twice_and_products_are_exact(method):
-    mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, T=3)
+    mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, **steps(method))
     data = noisyhead.sample_prompts(seeded_key(0), 1, 4, 2)
     with jax.debug_key_reuse(True):
         key = seeded_key(0)

@@ -175,7 +175,11 @@ def mechanism_for(
     shared = {key: v for key in family.options if (v := getattr(config, key, None)) is not None}
     if hasattr(problem, "presets"):
         problem, shared = dataclasses.replace(problem, presets={**problem.presets, **shared}), {}
-    return family.build(method or config.method, problem, **shared | own_options(config))
+    from dpjax.privacy.options import options_of  # listing experiments must not load JAX
+
+    method = method or config.method
+    shared = {key: v for key, v in shared.items() if key in options_of(family.method(method))}
+    return family.build(method, problem, **shared | own_options(config))
 
 
 def own_options(config: Any) -> dict[str, Any]:
