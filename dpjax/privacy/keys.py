@@ -11,6 +11,16 @@ from dpjax.privacy import strong
 from dpjax.pytrees import is_compiling
 
 
+def _keep_the_cpu() -> None:
+    """List the CPU after the platforms that the user chose, since fresh keys draw on the host."""
+    chosen = jax.config.jax_platforms  # type: ignore[attr-defined]
+    if chosen and "cpu" not in chosen.split(","):
+        jax.config.update("jax_platforms", f"{chosen},cpu")
+
+
+_keep_the_cpu()  # now, because JAX reads the list once, at its first array
+
+
 def fresh_key() -> jax.Array:
     """Make a secret random key, with 256 bits from the operating system.
 
@@ -28,6 +38,13 @@ def fresh_key() -> jax.Array:
     """
     if is_compiling():
         raise InputError("fresh_key() under jit would repeat its key; pass the key in instead")
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError:
+        raise InputError(
+            "a fresh key needs JAX's CPU device, and JAX was started without it; import "
+            "dpjax.privacy before making any array, or add cpu to JAX_PLATFORMS, as in cuda,cpu"
+        ) from None
     return strong.wrap(np.frombuffer(secrets.token_bytes(4 * strong.WORDS), np.uint32))
 
 
