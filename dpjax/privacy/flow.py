@@ -88,7 +88,7 @@ class Flow:
 
     def _constant(self, value: ArrayLike) -> Sources:
         sources: set[Hashable] = set()
-        if isinstance(value, jax.Array) or getattr(value, "ndim", 0):
+        if isinstance(value, jax.Array) or np.ndim(value) > 0:
             sources.add(CLOSURE)
             if any(_is_same(value, array) for array in self._private):
                 sources.add(DATA)

@@ -21,7 +21,7 @@ METHODS = {
     "noisyhead": ("published", "wrap:head", "head:scalar"),
     "attention": ("sketch", "wrap:sketch", "attend:noisy_mean"),
     "memory": ("brace", "wrap:brace", "recall:one_step"),
-    "text": ("exponential", "wrap:exponential", "noise:gumbel"),
+    "text": ("exponential", "wrap:exponential", "noise:common_only"),
 }
 
 
@@ -87,8 +87,8 @@ def test_every_claim_with_a_method_takes_a_users():
         ("memory.boundary_jump", "method=recall:one_step", "supported"),
         ("noisyhead.early_stopping", "method=head:scalar", "refuted"),
         ("noisyhead.poisoning", "method=wrap:head", "supported"),
-        ("text.metric_privacy", "method=noise:gumbel", "supported"),
-        ("text.metric_privacy", "method=noise:gumbel overspend=2", "refuted"),
+        ("text.metric_privacy", "method=noise:common_only", "supported"),
+        ("text.metric_privacy", "method=noise:common_only overspend=2", "refuted"),
     ],
 )
 def test_in_a_claim(mine, claim, words, verdict):

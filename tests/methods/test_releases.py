@@ -58,8 +58,11 @@ def test_less_than_was_asked_is_not_released(mine, words, cause):
 def test_sanitize(mine, tiny):
     Path("note.txt").write_text("The lamp is lit.")
     words = ("note.txt", "--embeddings", tiny, "--epsilon", "1e6", "--mechanism")
-    assert mine("sanitize", *words, "noise:gumbel", "--release", "noisy").out == "The lamp is lit."
-    assert text.load("noisy").method == "noise:gumbel"
+    assert (
+        mine("sanitize", *words, "noise:common_only", "--release", "noisy").out
+        == "The lamp is lit."
+    )
+    assert text.load("noisy").method == "noise:common_only"
     Path("my code/bare.py").write_text(
         "from dpjax.privacy import Mechanism\ndef keep(_): return Mechanism(lambda k, x: x, None)"
     )
