@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -75,6 +76,25 @@ def test_an_install_runs_the_readmes_sweep(tmp_path, env, source):
     call(UV, "pip", "install", "--quiet", "--python", tmp_path / "env", "-c", pins, package)
     run_readmes_sweep(tmp_path / "env/bin/dpjax", cwd=tmp_path, env=env)
     call(tmp_path / "env/bin/dpjax", "list", "text_policy", cwd=tmp_path, env=env)
+
+
+def test_an_unlocked_install_works_on_the_newest_python(tmp_path, env):
+    """The newest releases that pyproject.toml admits are installed, as pip would pick them."""
+    allowed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"]
+    newest = "3." + str(int(re.search(r"<3\.(\d+)", allowed)[1]) - 1)
+    env = {name: value for name, value in env.items() if not name.startswith(("XLA_", "JAX_"))}
+    python = tmp_path / "env/bin/python"
+    # uv downloads this Python if there is none. pyenv's shims offer only the version named.
+    call(UV, "venv", "--python", newest, tmp_path / "env", env=env | {"PYENV_VERSION": newest})
+    tools = ["pytest", "pytest-xdist", "hypothesis"]
+    call(UV, "pip", "install", "--quiet", "--no-config", "--python", python, ROOT, *tools)
+
+    call(python, "-c", "from flax import nnx", cwd=tmp_path, env=env)
+    run_readmes_sweep(tmp_path / "env/bin/dpjax", cwd=tmp_path, env=env)
+    tests = ["tests/test_compiler.py", "tests/lm/test_loading.py", "tests/text/test_grpo.py"]
+    tests += ["tests/text/test_exact_samplers.py"]
+    options = ["-n0", "--optimise", "-o", f"cache_dir={tmp_path / 'cache'}"]
+    call(python, "-m", "pytest", *tests, *options, env=env)
 
 
 def test_a_clone_runs_uninstalled_beside_transformers_and_a_jax_that_miscompiles(tmp_path):
