@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from fractions import Fraction
 
 import jax
 import numpy as np
@@ -151,47 +150,3 @@ def test_text_has_its_law(strong_key, wrap):
         assert scipy.stats.chisquare(seen, weights / weights.sum() * 10_000).pvalue > 1e-3
     with pytest.raises(InputError, match="already noised"):
         built(key, 1 - tokens)
-
-
-def test_with_a_fresh_key_any_token_can_be_drawn(strong_key, monkeypatch):
-    """The far token's weight is e^−400, which is zero in float32."""
-    monkeypatch.setattr(text.inversion, "LEAST_WEIGHT", np.float32(2.0**-4))  # so that it shows
-    noisy = text.mechanism(embeddings=ROWS, epsilon=2)(strong_key(), np.arange(2000) % 4)
-    assert len(np.unique(4 * (np.arange(2000) % 4) + noisy)) == 16
-
-
-@pytest.mark.parametrize("spread", [1e-6, 0.08, 1])
-@pytest.mark.parametrize("epsilon", [0.1, 7, 1000])
-def test_the_stated_delta_covers_the_weights(spread, epsilon):
-    """Two clusters: at 0.08, distances within one lose the most to cancellation."""
-    rng = np.random.default_rng(0)
-    rows = np.float32(rng.normal(size=(2, 1, 256)) + spread * rng.normal(size=(2, 100, 256))) / 8
-    built = text.mechanism(embeddings=rows.reshape(200, -1), epsilon=epsilon)
-    ours = np.asarray(text.methods.discrete.law_of(built)(np.arange(200)), float)
-    true = np.exp(-epsilon / 2 * scipy.spatial.distance.cdist(*[rows.reshape(200, -1)] * 2))
-    off = np.abs(ours / ours.sum(1)[:, None] - true / true.sum(1)[:, None]).sum(1).max() / 2
-    assert off <= built.guarantee.delta < 3e-4
-
-
-def test_the_stated_delta_covers_the_seeded_sampler():
-    """Its chances are counted over all 2⁵³ uniforms, by bisection."""
-    rows = np.arange(0, 60, 5, dtype=np.float32)[:, None]
-    weights = np.exp(-np.abs(rows[:, 0] - rows[0, 0]))
-    sums = text.inversion.chunk_sums(weights[None])
-
-    def below(token):
-        low, high = 0, 2**53
-        while low < high:
-            middle = (low + high) // 2
-            bits = np.uint32([[middle >> 21, middle % 2**21 << 11]])
-            drawn = text.inversion.on_host(weights[None], sums, np.zeros(1, int), bits)[0]
-            low, high = (middle + 1, high) if drawn < token else (low, middle)
-        return low
-
-    counts, exact = (
-        np.diff([below(t) for t in range(13)]).tolist(),
-        list(map(Fraction, weights.tolist())),
-    )
-    off = sum(abs(Fraction(n, 2**53) - w / sum(exact)) for n, w in zip(counts, exact, strict=True))
-    assert 0 in counts
-    assert off / 2 <= 12 * text.inversion.ERROR

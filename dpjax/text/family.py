@@ -47,8 +47,8 @@ def mechanism(
 
     For two sequences of one length, the log-ratio of any output's probability is at most ε times
     the sum of the distances between their embeddings. That is metric privacy, so this ε is not
-    comparable with that of (ε, δ)-privacy. The length is not hidden. Its δ is how far
-    the sampler may be from that law, in total variation, for each token.
+    comparable with that of (ε, δ)-privacy. The length is not hidden. There is no δ: with a fresh
+    key, our methods draw from their laws exactly.
 
     Args:
         method: One of `METHODS`, `module:attr`, or a function of your own.
@@ -63,7 +63,7 @@ def mechanism(
     Examples:
         >>> from dpjax import text
         >>> print(text.mechanism(embeddings=[[0.0], [0.1], [5.0]], epsilon=2).guarantee)
-        metric DP, with epsilon=2 per unit of embedding distance, and delta=7.248e-06 per token
+        metric DP, with epsilon=2 per unit of embedding distance
     """
     if cap is not None and not {"cap", ANY_OTHER} & options_of(FAMILY.method(method)).keys():
         raise InputError(f"only the mechanism truncated takes a cap, not {name_of(method)}")

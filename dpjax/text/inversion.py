@@ -1,12 +1,10 @@
-"""Drawing from a row of weights by its inverse CDF, with at least 53 random bits.
+"""Drawing from a row of weights by its inverse CDF.
 
-In float32 a rare token's chance would round to zero for some inputs only. So the host uses float64,
-and compiled code, which may have no float64, uses long integers. The same bits give both the same
-token, but for a chance of about V·2⁻⁵³. A strong key's draw is exact, however rare the token.
+`by_slots` is exact, and proposes the tokens of a fresh key. The others serve seeded keys, with at
+least 53 random bits: the host uses float64, and compiled code, which may have no float64, uses long
+integers. The same bits give both the same token, but for a chance of about V·2⁻⁵³.
 """
 
-import itertools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -16,8 +14,7 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.privacy.strong import stream
 
-ERROR = 2.0**-51  # the most that a draw misses one token's chance by
-LEAST_WEIGHT = np.float32(2.0**-120)  # a floor acts as a cap on distances, which costs no privacy
+_WORDS = 2**62  # more than the slots of a row
 _CHUNK = 64  # tokens
 _BITS, _DIGITS = 10, 6  # a long integer is a list of digits, the most significant first
 _BASE = 1 << _BITS
@@ -46,42 +43,37 @@ def on_host(rows: np.ndarray, sums: np.ndarray, which: np.ndarray, bits: np.ndar
     return chunks * _CHUNK + _passed(ends, read, rest)
 
 
-def exact(
+def by_slots(
     rows: np.ndarray,
     sums: np.ndarray,
     which: np.ndarray,
+    drawable: np.ndarray,
+    scale: float,
     seed: bytes,
-    floor: np.ndarray,
-    bits: int | None = None,
-) -> np.ndarray:
-    """A draw from each row that `which` names, in exact proportion to max(weight, `floor`).
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pick a slot at random in each row that `which` names. Return its token, and how many it has.
 
-    Weights are float32, and at most 1. A token gets whole slots of 2^−bits, and a chunk at least as
-    many as its tokens. A spare slot is rejected. So may be a token's last, if partly full.
+    A drawable token has ⌊weight·scale⌋ + 1 slots, so none is out of reach. Slots are counted in
+    whole numbers. A pick that lands on a spare one gives the token −1.
     """
-    scale = 2.0 ** (bits or 62 - rows.shape[1].bit_length())
-    spare = _CHUNK * max(math.ceil(float(floor.max()) * scale), 1)
-    edges = _edges(np.ceil(sums * (scale * (1 + 2.0**-40))).astype(np.int64) + spare)
-    masks = np.array([(1 << (total - 1).bit_length()) - 1 for total in edges[:, -1].tolist()])
-    drawn = np.full(len(which), -1)
-    for attempt in itertools.count():
-        if not len(left := np.flatnonzero(drawn < 0)):
-            break
-        slots = np.frombuffer(stream(seed, attempt, 8 * len(left)), "<i8") & masks[which[left]]
-        left, slots = (x[slots < edges[which[left], -1]] for x in (left, slots))
-        chunks = _passed(edges, which[left], slots) - 1
-        slots -= edges[which[left], chunks]
-        weights, tokens, read = _read(rows, which[left], chunks)
-        scaled = np.maximum(weights, floor.take(tokens, mode="clip") * (tokens < len(floor)))
-        scaled *= np.float32(scale)
-        ends = np.cumsum(np.ceil(scaled).astype(np.int64), 1)
-        places = np.minimum(_passed(ends, read, slots), _CHUNK - 1)
-        kept = slots < ends[read, places] - 1
-        for i in np.flatnonzero(slots == ends[read, places] - 1):
-            uniform = int.from_bytes(stream(seed, (attempt, int(i)), 20))  # finer than any float32
-            kept[i] = uniform < (float(scaled[read[i], places[i]]) % 1 or 1) * 2.0**160
-        drawn[left[kept]] = tokens[read, places][kept]
-    return drawn
+    # A chunk has room for its tokens' slots, however its float64 sum was rounded.
+    edges = _edges(np.ceil(sums * (scale * (1 + 2.0**-40))).astype(np.int64) + _CHUNK)
+    words = np.frombuffer(stream(seed, "slots", 8 * len(which)), "<i8") & (_WORDS - 1)
+    totals = edges[which, -1]
+    laps, slots = np.divmod(words, totals)
+    drawn, held = np.full(len(which), -1), np.zeros(len(which), np.int64)
+    inside = np.flatnonzero(laps < _WORDS // totals)  # the last lap would favour the first slots
+    which, slots = which[inside], slots[inside]
+    chunks = _passed(edges, which, slots) - 1
+    slots -= edges[which, chunks]
+    weights, tokens, read = _read(rows, which, chunks)
+    counts = np.multiply(weights, scale, dtype=float).astype(np.int64) + 1
+    counts *= drawable.take(tokens, mode="clip") & (tokens < len(drawable))
+    places = _passed(np.cumsum(counts, 1), read, slots)
+    taken = places < _CHUNK
+    at = read[taken], places[taken]
+    drawn[inside[taken]], held[inside[taken]] = tokens[at], counts[at]
+    return drawn, held
 
 
 def _edges(sums: np.ndarray) -> np.ndarray:
@@ -95,7 +87,7 @@ def _read(rows: np.ndarray, which: np.ndarray, chunks: np.ndarray) -> tuple[np.n
     distinct, read = np.unique(which * V + chunks * _CHUNK, return_inverse=True)
     places = distinct[:, None] + np.arange(_CHUNK)
     tokens = places - (distinct // V * V)[:, None]
-    return rows.take(places, mode="clip") * (tokens < V), tokens, read
+    return np.where(tokens < V, rows.take(places, mode="clip"), 0), tokens, read
 
 
 def _passed(ends: np.ndarray, which: np.ndarray, points: np.ndarray) -> np.ndarray:

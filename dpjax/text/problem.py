@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, positive
 from dpjax.privacy import Guarantee, Mechanism
 from dpjax.privacy.checks import Sizes
 from dpjax.privacy.family import presets_field
 from dpjax.privacy.guarantee import METRIC
+from dpjax.privacy.mechanism import EXACT
 from dpjax.pytrees import is_known
 from dpjax.text.table import Table, make_table
 from dpjax.text.vocabulary import Vocabulary
@@ -30,7 +32,7 @@ class Problem:
         table: The embeddings: `rows`, (V, D), and `drawable`, which is False for special tokens.
             It may be given as a vocabulary or a matrix.
         epsilon: The budget for each unit of distance between rows. `inf` asks for no noise.
-        delta: Always 0. A method adds its sampler's own to the guarantee.
+        delta: Always 0.
         presets: Values for the options of any method that has them, such as `cap`.
     """
 
@@ -67,22 +69,23 @@ class Problem:
 
 
 def perturbing(
-    problem: Problem,
-    perturb: Callable[..., jax.Array],
-    *more: Any,
-    delta: float,
-    noise: str,
-    **settings: Any,
+    problem: Problem, perturb: Callable[..., jax.Array], *more: ArrayLike, **settings: float
 ) -> Mechanism:
-    """For `perturb(table, epsilon, *more, key, tokens, progress)`, whose sampler has this δ."""
-    rounded = np.nextafter(np.float32(problem.epsilon), np.float32(0))
+    """Make a mechanism of `perturb(table, epsilon, *more, key, tokens, progress)`.
+
+    With a fresh key, `perturb` must draw from its law exactly.
+    """
     step = (
-        Partial(perturb, problem.table, rounded, *more)
+        Partial(perturb, problem.table, rounded_down(problem.epsilon), *more)
         if problem.guarantee
         else Partial(_unchanged)
     )
-    guarantee = problem.guarantee and dataclasses.replace(problem.guarantee, delta=delta)
-    return Mechanism(Partial(_run, step, problem.table), guarantee, settings, noise=noise)
+    return Mechanism(Partial(_run, step, problem.table), problem.guarantee, settings, noise=EXACT)
+
+
+def rounded_down(value: float) -> np.float32:
+    """Return a float32 just below a positive number."""
+    return np.nextafter(np.float32(value), np.float32(0))
 
 
 def perturbation_of(mechanism: Mechanism) -> Any:

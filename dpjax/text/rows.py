@@ -6,43 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from dpjax.privacy import strong
 from dpjax.text import inversion
 
 Law = Callable[[np.ndarray], Any]  # from tokens to their rows
+# From a block's tokens, rows and chunk sums, and each draw's row and place in the text, to tokens.
+Draw = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 LEAST_BLOCK = 64  # rows
 _BLOCK_BYTES = 2**26  # each block pays for reading the whole table
 
 
 def draw_tokens(
-    laws: Sequence[Law],
-    progress: Callable[[int], None],
-    source: np.ndarray,
-    clean: np.ndarray,
-    drawable: np.ndarray,
+    laws: Sequence[Law], draw: Draw, clean: np.ndarray, V: int, progress: Callable[[int], None]
 ) -> np.ndarray:
-    """Replace each token, by the first of `laws` that gives it a finite row.
-
-    `source` is a strong key's words, or a pair of random words for each position.
-    """
-    noisy, V = np.full(len(clean), -1, np.int32), len(drawable)
+    """Replace each token by a draw from the first of `laws` that gives it a finite row."""
+    noisy = np.full(len(clean), -1, np.int32)
     order = np.argsort(clean.astype(np.min_scalar_type(V)), kind="stable")
     # Time goes by the rows, so the progress is spread evenly over them.
     marks = np.linspace(0, len(clean), np.count_nonzero(np.bincount(clean)) + 1)
     steps = iter(np.diff(marks.astype(int)).tolist())
 
-    def draw(rows: np.ndarray, counts: np.ndarray, places: np.ndarray) -> None:
+    def fill(rows: np.ndarray, tokens: np.ndarray, counts: np.ndarray, places: np.ndarray) -> None:
         sums, which = inversion.chunk_sums(rows), np.repeat(np.arange(len(rows)), counts)
         if not (whole := np.isfinite(sums).all(1)).any():
             return
         sums[~whole], places, which = 0, places[whole[which]], which[whole[which]]
-        if source.ndim == 1:
-            seed = strong.stream(strong.seeds_of(source)[0], ("rows", int(places[0])), 32)
-            floor = drawable * inversion.LEAST_WEIGHT
-            noisy[places] = inversion.exact(rows, sums, which, seed, floor)
-        else:
-            noisy[places] = inversion.on_host(rows, sums, which, source[places])
+        noisy[places] = draw(tokens, rows, sums, which, places)
         progress(sum(itertools.islice(steps, whole.sum())))
 
     for law in laws:
@@ -51,11 +40,12 @@ def draw_tokens(
         tokens, counts = np.unique(clean[order], return_counts=True)
         starts, size = np.cumsum(counts) - counts, block_size(V, len(clean))
         groups = (
+            np.split(tokens, range(size, len(tokens), size)),
             np.split(counts, range(size, len(counts), size)),
             np.split(order, starts[size::size]),
         )
         for block in zip(_blocks(law, tokens, size), *groups, strict=True):
-            draw(*block)
+            fill(*block)
     return noisy
 
 

@@ -12,7 +12,6 @@ import scipy.stats
 
 from dpjax.privacy import discrete
 from dpjax.privacy.discrete import GAUSSIAN, LAPLACE
-from dpjax.text import inversion
 
 SEED = bytes(32)
 
@@ -128,15 +127,3 @@ def test_results_lie_on_a_grid_that_the_value_does_not_move(law, value):
     assert (noisy * 2**17 % 1).any()
     peer = scipy.stats.norm if law is GAUSSIAN else scipy.stats.laplace
     assert scipy.stats.kstest(noisy, peer(value, 3).cdf).pvalue > 1e-3
-
-
-@pytest.mark.parametrize("bits", [None, 2])
-def test_tokens_are_drawn_in_proportion(bits):
-    """With two bits most draws land in a slot that is only partly full."""
-    tokens, chance = [0, 63, 70, 149], np.float32([1, 0.3, 0.01, 0.25])  # in three chunks
-    rows, which = np.zeros((2, 150), np.float32), np.arange(20_000) % 2
-    rows[:, tokens], rows[:, 5] = [chance, chance[::-1]], 2.0**-120
-    floor = np.zeros(150, np.float32)
-    draws = inversion.exact(rows, inversion.chunk_sums(rows), which, SEED, floor, bits)
-    for i, row in enumerate(rows[:, tokens].astype(float)):
-        assert fit(draws[i::2], tokens, row / row.sum()) > 1e-3

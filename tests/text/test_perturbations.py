@@ -94,23 +94,6 @@ def test_a_long_text_is_drawn_as_in_float64_with_twins_and_special_tokens(strong
     assert 9 not in noisy
 
 
-@pytest.mark.parametrize("D", [576, 4096])
-def test_the_stated_delta_covers_a_wide_table_of_signs(D):
-    """Equal terms round the same way, and the clusters are as tight as is left to the product."""
-    rng = np.random.default_rng(0)
-    signs = np.repeat([1, -1], 100)[:, None] * np.where(rng.random((200, D)) < 0.006, -1, 1)
-    points = np.float32(signs * 1.3359 / D**0.5)
-    table, gaps = make_table(points), scipy.spatial.distance.cdist(points, points)
-    for epsilon in (7, 30, 50, 70):
-        exact = np.exp(-epsilon / 2 * gaps)
-        delta = text.mechanism(embeddings=table, epsilon=epsilon).guarantee.delta
-        for law in (discrete.weights, discrete.quick_weights):
-            ours = np.asarray(law(table, epsilon, np.inf, np.arange(200)), float)
-            kept = np.isfinite(ours).all(1)
-            shares = [x[kept] / x[kept].sum(1, keepdims=True) for x in (ours, exact)]
-            assert np.abs(shares[0] - shares[1]).sum(1).max(initial=0) / 2 <= delta
-
-
 def test_laplace_has_a_gamma_radius_and_takes_the_nearest_token():
     noise = np.asarray(laplace.unit_noise(KEY, 20_000, 3))
     radius = np.linalg.norm(noise, axis=1)

@@ -1,6 +1,7 @@
 """The mechanisms `exponential` and `truncated`: P(y | x) ∝ exp(−ε·min(d(x, y), cap)/2).
 
-A row of weights is computed for each distinct token, and drawn from by its inverse CDF.
+A row is computed for each distinct token. A fresh key draws exactly, by `exact_weights`. A seeded
+key, which is for experiments, draws from the float32 weights by their inverse CDF.
 """
 
 import functools
@@ -13,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.errors import positive
+from dpjax.errors import InputError, positive
 from dpjax.privacy import Mechanism, strong
-from dpjax.privacy.mechanism import EXACT
+from dpjax.privacy.precision import einsum
 from dpjax.pytrees import is_compiling, is_known
-from dpjax.text import inversion
-from dpjax.text.problem import Problem, perturbation_of, perturbing
+from dpjax.text import exact_weights, inversion, uniforms
+from dpjax.text.problem import Problem, perturbation_of, perturbing, rounded_down
 from dpjax.text.rows import LEAST_BLOCK, Law, block_size, draw_tokens
 from dpjax.text.table import Table, by_product, distances, is_own, typical_distance
 
@@ -39,12 +40,13 @@ def truncated(problem: Problem, *, cap: float | None = None) -> Mechanism:
     return _weighted(problem, cap, cap=cap)
 
 
-def _weighted(problem: Problem, most: float, /, **settings: Any) -> Mechanism:
-    # The weights are float32. Only distances up to a few times 1/ε carry any.
-    reach = min(min(problem.epsilon, 1e9) * math.sqrt(np.asarray(problem.table.squares).max()), 256)
-    width = max(1, problem.table.rows.shape[1] / 256)  # a longer product rounds more
-    delta = problem.V * inversion.ERROR + 2.0**-20 * (1 + width * reach)
-    return perturbing(problem, perturb, np.float32(most), delta=delta, noise=EXACT, **settings)
+def _weighted(problem: Problem, most: float, /, **settings: float) -> Mechanism:
+    # A special token is not its own nearest, so float64 must be able to tell which token is.
+    if problem.guarantee and not np.asarray(problem.table.drawable).all():
+        diameter = 2 * math.sqrt(np.asarray(problem.table.squares).max())
+        if problem.epsilon * diameter * uniforms.rounding_error(problem.D) > 1:
+            raise InputError(f"epsilon={problem.epsilon:g} is too large for embeddings this long")
+    return perturbing(problem, perturb, rounded_down(most), **settings)
 
 
 def law_of(mechanism: Mechanism) -> Callable[[Any], jax.Array] | None:
@@ -68,19 +70,27 @@ def quick_weights(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.
     return jnp.where(is_own(table, tokens), jnp.where(table.drawable, 1, jnp.inf), others)
 
 
-@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
-def _written_over(spare: jax.Array, *arguments: Any) -> jax.Array:
-    return quick_weights(*arguments)
+def device_bounds(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.Array) -> jax.Array:
+    """Bound each token's weights from above, on the device."""
+    products = einsum("td,vd->tv", table.rows[tokens], table.rows)
+    return exact_weights.rough_bounds(table, epsilon, cap, tokens, products)
 
 
-def _quick_law(table: Table, epsilon: ArrayLike, cap: ArrayLike) -> Law:
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1, keep_unused=True)
+def _written_over(rows_of: Callable[..., jax.Array], spare: jax.Array, *args: Any) -> jax.Array:
+    return rows_of(*args)
+
+
+def _in_blocks(
+    rows_of: Callable[..., jax.Array], table: Table, epsilon: ArrayLike, cap: ArrayLike
+) -> Law:
     """A block lasts until the third call after it, which reuses its memory: new pages are slow."""
     blocks: list[jax.Array] = []
 
     def law(tokens: np.ndarray) -> jax.Array:
         shape = len(tokens), len(table.rows)
         spare = blocks.pop(0) if len(blocks) == 3 else jnp.empty(shape, jnp.float32)
-        blocks.append(_written_over(spare, table, epsilon, cap, tokens))
+        blocks.append(_written_over(rows_of, spare, table, epsilon, cap, tokens))
         return blocks[-1]
 
     return law
@@ -94,34 +104,50 @@ def perturb(
     tokens: jax.Array,
     progress: Callable[[int], None] = lambda _: None,
 ) -> jax.Array:
+    """Replace each token by a random one."""
     traced = not all(map(is_known, (key, tokens, epsilon, table.rows))) or is_compiling()
-    laws: list[Law] = [functools.partial(weights, table, epsilon, cap)]
-    rounding = ""
-    if not traced and block_size(len(table.rows), len(tokens)) > LEAST_BLOCK:
-        laws.insert(0, _quick_law(table, epsilon, cap))
-        rounding = "in one pass"
+    long = not traced and block_size(len(table.rows), len(tokens)) > LEAST_BLOCK
     if strong.is_strong(key):
-        # Weights that round in another way could draw other tokens, so they need another key.
-        source = jax.random.key_data(strong.bind(key, tokens, epsilon, cap, label=rounding))
-    else:
-        source = jax.random.bits(key, (len(tokens), 2), jnp.uint32)
-    if not traced:
-        arrays = map(np.asarray, (source, tokens, table.drawable))
-        return jnp.asarray(draw_tokens(laws, progress, *arrays))
-    # Under jit the distinct tokens are not known, so each position gets a row.
-    rows = weights(table, epsilon, cap, tokens)
-    if not strong.is_strong(key):
-        return inversion.compiled(rows, source)
-    like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
-    return strong.on_host(_from_rows, like, source, tokens, table.drawable, rows, each=True)
+        # Bounds that round in another way could draw other tokens, so they need another key.
+        label = "on the device" if long else "on the host"
+        key = strong.bind(key, tokens, epsilon, cap, table.squares, table.drawable, label=label)
+        arrays = table, epsilon, cap, jax.random.key_data(key), tokens
+        if traced:
+            like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
+            return strong.on_host(_draw_exactly, like, *arrays, each=True)
+        rough = _in_blocks(device_bounds, table, epsilon, cap) if long else None
+        return jnp.asarray(_draw_exactly(*jax.tree.map(np.asarray, arrays), rough, progress))
+
+    bits = jax.random.bits(key, (len(tokens), 2), jnp.uint32)
+    if traced:  # the distinct tokens are not known, so each position gets a row
+        return inversion.compiled(weights(table, epsilon, cap, tokens), bits)
+    laws: list[Law] = [functools.partial(weights, table, epsilon, cap)]
+    if long:
+        laws.insert(0, _in_blocks(quick_weights, table, epsilon, cap))
+    draw = functools.partial(_draw_by_bits, np.asarray(bits))
+    return jnp.asarray(draw_tokens(laws, draw, np.asarray(tokens), len(table.rows), progress))
 
 
-def _from_rows(
-    words: np.ndarray, clean: np.ndarray, drawable: np.ndarray, rows: np.ndarray
+def _draw_exactly(
+    table: Table,
+    epsilon: np.ndarray,
+    cap: np.ndarray,
+    words: np.ndarray,
+    tokens: np.ndarray,
+    rough: Law | None = None,
+    progress: Callable[[int], None] = lambda _: None,
 ) -> np.ndarray:
-    distinct, firsts = np.unique(clean, return_index=True)
+    sampler = exact_weights.Sampler(table, float(epsilon), float(cap), strong.seeds_of(words)[0])
+    laws = [rough or sampler.rough_bounds, sampler.tight_bounds]
+    return draw_tokens(laws, sampler.draw, tokens, len(table.rows), progress)
 
-    def law(tokens: np.ndarray) -> np.ndarray:
-        return rows[firsts[np.searchsorted(distinct, tokens)]]
 
-    return draw_tokens([law], lambda _: None, words, clean, drawable)
+def _draw_by_bits(
+    bits: np.ndarray,
+    tokens: np.ndarray,
+    rows: np.ndarray,
+    sums: np.ndarray,
+    which: np.ndarray,
+    places: np.ndarray,
+) -> np.ndarray:
+    return inversion.on_host(rows, sums, which, bits[places])

@@ -1,15 +1,20 @@
-"""The paper's mechanism: noise of density ∝ exp(−ε‖z‖) on the embedding, then the nearest token."""
+"""The paper's mechanism: noise of density ∝ exp(−ε‖z‖) on the embedding, then the nearest token.
+
+A fresh key draws exactly, by `exact_nearest`. A seeded key, which is for experiments, uses float32.
+"""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.privacy import Mechanism
+from dpjax.privacy import Mechanism, strong
 from dpjax.privacy.floats import exponential, standard_normal
-from dpjax.privacy.mechanism import FLOATS
 from dpjax.privacy.precision import einsum
+from dpjax.pytrees import is_known
+from dpjax.text import exact_nearest
 from dpjax.text.problem import Problem, perturbing
 from dpjax.text.table import Table
 
@@ -19,8 +24,7 @@ _PART = 2048  # rows at once
 
 def laplace(problem: Problem) -> Mechanism:
     """Add noise to each token's embedding, and send the nearest token (arXiv 2610.13132)."""
-    # An estimate: each of the noise's coordinates is rounded to a float32.
-    return perturbing(problem, perturb, delta=min(problem.D * 2.0**-24, 1), noise=FLOATS)
+    return perturbing(problem, perturb)
 
 
 def unit_noise(key: jax.Array, size: int, dim: int) -> jax.Array:
@@ -54,12 +58,36 @@ def perturb(
     tokens: jax.Array,
     progress: Callable[[int], None] = lambda _: None,
 ) -> jax.Array:
+    """Replace each token by a random one."""
+    if strong.is_strong(key):
+        key = strong.bind(key, tokens, epsilon, table.squares, table.drawable, label="laplace")
+        arrays = table, epsilon, jax.random.key_data(key), tokens
+        if all(map(is_known, jax.tree.leaves(arrays))):
+            return jnp.asarray(_draw_exactly(*jax.tree.map(np.asarray, arrays), progress))
+        like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
+        return strong.on_host(_draw_exactly, like, *arrays, each=True)
+
     size, parts = min(len(tokens), _BLOCK), []
     blocks = jnp.pad(tokens, (0, -len(tokens) % size)).reshape(-1, size)
     for number, block_key in enumerate(jax.random.split(key, len(blocks))):
         parts.append(jax.block_until_ready(_block(table, epsilon, block_key, blocks[number])))
         progress(min(size, len(tokens) - number * size))
     return jnp.concatenate(parts)[: len(tokens)]
+
+
+def _draw_exactly(
+    table: Table,
+    epsilon: np.ndarray,
+    words: np.ndarray,
+    tokens: np.ndarray,
+    progress: Callable[[int], None] = lambda _: None,
+) -> np.ndarray:
+    parts = []
+    for first in range(0, len(tokens), _BLOCK):
+        seed = strong.stream(strong.seeds_of(words)[0], ("block", first), 32)
+        parts.append(exact_nearest.draw(table, float(epsilon), seed, tokens[first:][:_BLOCK]))
+        progress(len(parts[-1]))
+    return np.concatenate(parts)
 
 
 @jax.jit
