@@ -13,13 +13,9 @@ from dpjax.files.atomic import new_folder
 from dpjax.lm.decoder import Weights
 from dpjax.lm.hub import Files
 
-_COMPANIONS = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "generation_config.json",
-)
+_COPIED = ("tokenizer.json", "special_tokens_map.json", "chat_template.jinja")
+_SETTINGS = ("tokenizer_config.json", "generation_config.json")
+_PATH_ENDINGS = ("_path", "_file", "_dir")  # of keys such as _name_or_path and vocab_file
 
 
 def write_model(folder: Path, weights: Weights, documents: Mapping[str, Any]) -> None:
@@ -38,8 +34,19 @@ def write_model(folder: Path, weights: Weights, documents: Mapping[str, Any]) ->
 
 
 def documents_of(name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's files other than its weights, with these changes to its config."""
+    """Return a model's files other than its weights, with these changes to its config."""
     files = Files.of(name)
     config = files.json("config.json") | {"dtype": "float32", "torch_dtype": "float32"}
-    found = {file: path for file in _COMPANIONS if (path := files.find(file))}
-    return found | {"config.json": config | dict(changes)}
+    copied = {file: path for file in _COPIED if (path := files.find(file))}
+    settings = {file: files.json(file) for file in _SETTINGS if files.find(file)}
+    settings["config.json"] = config | dict(changes)
+    return copied | {file: _without_paths(content) for file, content in settings.items()}
+
+
+def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the entries in which transformers notes where a model's files were read from."""
+    return {
+        key: _without_paths(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not (isinstance(value, str) and key.endswith(_PATH_ENDINGS))
+    }

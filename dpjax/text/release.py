@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from pathlib import PurePath
 
 import numpy as np
 
@@ -63,7 +64,8 @@ class Release:
 def save(path: str | os.PathLike[str], release: Release) -> None:
     """Write a private release and its guarantee to a new safetensors file.
 
-    The file names the vocabulary, and does not hold it.
+    The file does not hold the vocabulary, only its fingerprint and its Hugging Face name. A folder
+    is not named, since its path may be private.
 
     Args:
         path: Where to write. An existing file is never replaced.
@@ -74,8 +76,10 @@ def save(path: str | os.PathLike[str], release: Release) -> None:
     """
     if not isinstance(release, Release):
         raise InputError(f"only a release of text can be saved, got {type(release).__name__}")
-    public = {"method": release.method, "cap": release.cap}
-    public |= {"embeddings": release.vocabulary.name, "fingerprint": release.vocabulary.fingerprint}
+    method = PurePath(release.method).name  # FILE.py:function, without the folder
+    public = {"method": method, "cap": release.cap}
+    vocabulary = release.vocabulary
+    public |= {"embeddings": vocabulary.hub_name, "fingerprint": vocabulary.fingerprint}
     write_release(path, _FAMILY, {"tokens": release.tokens}, release, public)
 
 
@@ -85,7 +89,7 @@ def load(path: str | os.PathLike[str], vocabulary: Vocabulary | None = None) -> 
     Args:
         path: The safetensors file.
         vocabulary: The one that it was made with. By default it is loaded by the name in the
-            file, which may download it.
+            file, which may download it. One from a folder must be given.
 
     Returns:
         The release, with its guarantee.
@@ -95,9 +99,15 @@ def load(path: str | os.PathLike[str], vocabulary: Vocabulary | None = None) -> 
     """
     arrays, stamp, public = read_release(path, _FAMILY)
     try:
-        tokens, vocabulary = arrays["tokens"], vocabulary or load_vocabulary(public["embeddings"])
+        tokens, name = arrays["tokens"], public["embeddings"]
+        if vocabulary is None and name is None:
+            raise InputError(
+                f"{path} was made with embeddings from a folder, which it does not name; give "
+                "--embeddings FOLDER, or in Python text.load(path, text.load_vocabulary(FOLDER))"
+            )
+        vocabulary = vocabulary or load_vocabulary(name)
         if vocabulary.fingerprint != public["fingerprint"]:
-            raise InputError(f"{path} was made with other embeddings, from {public['embeddings']}")
+            raise InputError(f"{path} was made with other embeddings, from {name or 'a folder'}")
         if not 0 <= tokens.min() <= tokens.max() < len(vocabulary.table.rows):
             raise KeyError("tokens")
         return Release(tokens, vocabulary, public["method"], public["cap"], **stamp)

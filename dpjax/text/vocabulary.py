@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import re
+from pathlib import Path
 
 import numpy as np
 
@@ -26,12 +27,14 @@ class Vocabulary:
         fingerprint: A hash of the table and the tokens' spellings.
         tokenizer: Turns text into tokens, and back.
         table: The embeddings. A guarantee's distances are between its `rows`, (V, D).
+        hub_name: The model's Hugging Face name, or None if it came from a folder.
     """
 
     name: str
     fingerprint: str  # of the table and the tokens' spellings
     tokenizer: Tokenizer
     table: Table
+    hub_name: str | None = None
 
     def encode(self, text: str) -> np.ndarray:
         """Turn text into tokens.
@@ -78,6 +81,6 @@ def _load(files: Files) -> Vocabulary:
     drawable = np.isin(np.arange(size), np.setdiff1d(tokenizer.ids, tokenizer.special))
     digest = hashlib.sha256(embeddings.data)
     digest.update(repr(tokenizer.pieces).encode())
-    return Vocabulary(
-        files.name, digest.hexdigest()[:16], tokenizer, make_table(embeddings, drawable)
-    )
+    hub_name = None if Path(files.name).expanduser().is_dir() else files.name
+    table = make_table(embeddings, drawable)
+    return Vocabulary(files.name, digest.hexdigest()[:16], tokenizer, table, hub_name)

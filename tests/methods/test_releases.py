@@ -59,7 +59,7 @@ def test_sanitize(mine, tiny):
     Path("note.txt").write_text("The lamp is lit.")
     words = ("note.txt", "--embeddings", tiny, "--epsilon", "1e6", "--mechanism")
     assert mine("sanitize", *words, "noise:gumbel", "--release", "noisy").out == "The lamp is lit."
-    assert text.load("noisy").method == "noise:gumbel"
+    assert text.load("noisy", text.load_vocabulary(tiny)).method == "noise:gumbel"
     Path("my code/bare.py").write_text(
         "from dpjax.privacy import Mechanism\ndef keep(_): return Mechanism(lambda k, x: x, None)"
     )

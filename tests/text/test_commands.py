@@ -47,7 +47,7 @@ def test_sanitize_draws_anew_unless_it_is_saved(run, tiny):
     assert "If all are sent, epsilon is 10" in second.err
     saved = run("sanitize", "doc.txt", "--keep", 0.8, "--release", "r.st")
     assert run("sanitize", "doc.txt", "--release", "r.st").out == saved.out
-    kept = np.mean(text.load("r.st").tokens == list(DOCUMENT.encode()))
+    kept = np.mean(text.load("r.st", text.load_vocabulary(tiny)).tokens == list(DOCUMENT.encode()))
     assert f"{100 * kept:.1f}% of the {len(DOCUMENT)} tokens are sent unchanged" in saved.err
     assert "metric DP" in saved.err
     assert_refused(
@@ -55,7 +55,7 @@ def test_sanitize_draws_anew_unless_it_is_saved(run, tiny):
     )
 
 
-def test_the_server_gets_a_function_of_the_release_and_the_question(ask, server, monkeypatch):
+def test_the_server_gets_a_function_of_the_release_and_the_question(ask, server, tiny, monkeypatch):
     """Another document behind the same release changes no byte, headers included."""
     assert ask("--release", "r.st").status == 0
     first, server.requests = server.requests, []
@@ -67,15 +67,16 @@ def test_the_server_gets_a_function_of_the_release_and_the_question(ask, server,
     assert len(first) == 4
 
     server.requests = []
-    text.read(text.load("r.st"), QUESTION, text.ModelReader(lm.Server(server.url, "m")), chunk=120)
+    release = text.load("r.st", text.load_vocabulary(tiny))
+    text.read(release, QUESTION, text.ModelReader(lm.Server(server.url, "m")), chunk=120)
     assert server.requests == first
     assert DOCUMENT[:120] not in "".join(server.prompts)
 
 
-def test_a_dry_run_shows_what_is_then_sent_and_the_answer_is_restored(ask, server):
+def test_a_dry_run_shows_what_is_then_sent_and_the_answer_is_restored(ask, server, tiny):
     shown = ask("--dry-run", "--chunk", 5000).out
     assert not server.requests
-    noisy = text.load(next(Path("state").rglob("*.safetensors"))).text
+    noisy = text.load(next(Path("state").rglob("*.safetensors")), text.load_vocabulary(tiny)).text
     server.reply = lambda prompt: noisy
     outcome = ask("--chunk", 5000)
     assert server.prompts[0] in shown
