@@ -8,13 +8,13 @@ import numpy as np
 
 from dpjax.privacy.strong import stream
 from dpjax.text import uniforms
-from dpjax.text.table import Table
+from dpjax.text.table import HostTable
 
 _FUNCTION_ERROR = 2.0**-42  # of float64's logarithm up to 37, and of its cosine, with room to spare
 
 
-def draw(table: Table, epsilon: float, seed: bytes, tokens: np.ndarray) -> np.ndarray:
-    """Add noise to each token's row and return the nearest tokens. The table holds NumPy arrays."""
+def draw(table: HostTable, epsilon: float, seed: bytes, tokens: np.ndarray) -> np.ndarray:
+    """Add noise to each token's row, and return the nearest tokens."""
     D = table.rows.shape[1]
     leading = uniforms.leading_bits(seed, len(tokens) * 3 * D).reshape(-1, 3, D)
     with np.errstate(all="ignore"):  # leading bits of zero give a NaN, which rules nothing out
@@ -83,7 +83,7 @@ def nearest_exactly(
         scale = radius / exact.sqrt(sum(n**2 for n in normal)) / epsilon
         point = [x + n * scale for x, n in zip(start.tolist(), normal, strict=True)]
         squares = {
-            i: sum((p - y) ** 2 for p, y in zip(point, rows[i].tolist(), strict=True))
+            i: exact.mpf(sum((p - y) ** 2 for p, y in zip(point, rows[i].tolist(), strict=True)))
             for i in rivals
         }
         most = min(square.b for square in squares.values())

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from dpjax.privacy.strong import stream
 from dpjax.text import inversion, uniforms
-from dpjax.text.table import Table
+from dpjax.text.table import HostTable, Table
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
@@ -25,7 +25,7 @@ _PART = 128  # rows that are held in float64 at once, which then fit in the cach
 
 
 def rough_bounds(
-    table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: Array, products: Array
+    table: Table | HostTable, epsilon: ArrayLike, cap: ArrayLike, tokens: Array, products: Array
 ) -> Array:
     """Bound each token's weights from its float32 `products` with all rows, in NumPy or JAX.
 
@@ -45,9 +45,9 @@ def rough_bounds(
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """The exact sampler, on the host. The table holds NumPy arrays."""
+    """The exact sampler, on the host."""
 
-    table: Table
+    table: HostTable
     epsilon: float
     cap: float
     seed: bytes

@@ -20,6 +20,19 @@ class Table(NamedTuple):
     drawable: jax.Array
 
 
+class HostTable(NamedTuple):
+    """A `Table` in NumPy arrays."""
+
+    rows: np.ndarray
+    squares: np.ndarray
+    drawable: np.ndarray
+
+
+def to_host(table: Table) -> HostTable:
+    """Return the table in NumPy arrays, which share its memory on a CPU."""
+    return HostTable(*map(np.asarray, table))
+
+
 def make_table(embeddings: ArrayLike, drawable: ArrayLike | None = None) -> Table:
     rows = np.array(Sizes().check("embeddings", embeddings, "V dim"), np.float32)
     if not np.abs(rows).max() < 1e12:

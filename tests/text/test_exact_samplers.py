@@ -19,7 +19,7 @@ import scipy.stats
 from dpjax import InputError, text
 from dpjax.text import exact_nearest, exact_weights, inversion, uniforms
 from dpjax.text.methods import discrete
-from dpjax.text.table import make_table
+from dpjax.text.table import make_table, to_host
 
 SEED = bytes(32)
 UNIT = 2.0**-44  # a slot's weight with the default vocabulary
@@ -30,10 +30,6 @@ POINTS = np.random.default_rng(0).normal(size=(12, 3))
 def _many_digits():
     with decimal.localcontext(prec=90, Emin=decimal.MIN_EMIN):
         yield
-
-
-def on_host(table):
-    return jax.tree.map(np.asarray, table)
 
 
 def true_weight(table, epsilon, x, y, cap=np.inf):
@@ -77,7 +73,7 @@ def test_a_proposal_is_kept_with_its_true_chance_however_small(epsilon, cap, mon
     """At ε=900 the weights reach 1e-500, which is zero even in float64."""
     points = np.float32(POINTS)
     points[1], points[2] = points[0], points[0] + np.float32(1e-6)
-    sampler = exact_weights.Sampler(on_host(make_table(points)), epsilon, cap, SEED)
+    sampler = exact_weights.Sampler(to_host(make_table(points)), epsilon, cap, SEED)
     (bounds,) = sampler.tight_bounds(np.array([0]))
     for y, bound in enumerate(bounds):
         assert [*chance_of_keeping(sampler, 0, y, slots_for(bound), monkeypatch)] == [True, False]
@@ -103,7 +99,7 @@ def hard_tables():
 
 @pytest.mark.parametrize("name", hard_tables())
 def test_bounds_hold_on_the_host_the_device_and_with_tf32(name):
-    table = on_host(make_table(hard_tables()[name]))
+    table = to_host(make_table(hard_tables()[name]))
     tokens, gaps = np.arange(60), scipy.spatial.distance.cdist(table.rows, table.rows)
     cut = cut_to_tf32(table.rows) @ cut_to_tf32(table.rows).T
     for epsilon in (1e-9, 1, 7, 70, 1e9):
@@ -121,7 +117,7 @@ def test_bounds_hold_on_the_host_the_device_and_with_tf32(name):
 
 
 def test_a_bound_that_is_too_low_is_an_error():
-    sampler = exact_weights.Sampler(on_host(make_table(POINTS)), 1.0, 1e38, SEED)
+    sampler = exact_weights.Sampler(to_host(make_table(POINTS)), 1.0, 1e38, SEED)
     with pytest.raises(ArithmeticError, match="too coarsely"):
         sampler.keeps(*map(np.array, ([0], [1], [0.0], [1])), UNIT, SEED)
 
@@ -189,7 +185,7 @@ def test_laplace_lands_in_each_cell_with_the_closed_forms_chance(strong_key):
 
 
 def test_laplace_decides_in_intervals_as_in_floats(monkeypatch):
-    table, tokens = on_host(make_table(POINTS, np.arange(12) != 3)), np.arange(60) % 12
+    table, tokens = to_host(make_table(POINTS, np.arange(12) != 3)), np.arange(60) % 12
     in_floats = exact_nearest.draw(table, 2.0, SEED, tokens)
     monkeypatch.setattr(exact_nearest, "_FUNCTION_ERROR", 100.0)  # so that floats decide nothing
     np.testing.assert_array_equal(exact_nearest.draw(table, 2.0, SEED, tokens), in_floats)
@@ -198,7 +194,7 @@ def test_laplace_decides_in_intervals_as_in_floats(monkeypatch):
 
 def test_laplace_tells_apart_rows_that_float32_scores_cannot():
     rows = np.float32([[1000, 0], [1000, 1e-4], [-2000, 0]])
-    noisy = exact_nearest.draw(on_host(make_table(rows)), 2e4, SEED, np.zeros(300, int))
+    noisy = exact_nearest.draw(to_host(make_table(rows)), 2e4, SEED, np.zeros(300, int))
     chance = scipy.integrate.quad(lambda t: t * scipy.special.k1(t) / np.pi, 1, np.inf)[0]
     assert scipy.stats.binomtest(int(noisy.sum()), 300, chance).pvalue > 1e-3
 
@@ -213,7 +209,7 @@ def test_laplaces_tail_has_no_end(monkeypatch):
         return bytes(size) if purpose == ("more", 0, 1) else real(seed, purpose, size)
 
     monkeypatch.setattr(uniforms, "stream", bits)
-    table = on_host(make_table([[0.0], [80.0], [130.0], [900.0]]))
+    table = to_host(make_table([[0.0], [80.0], [130.0], [900.0]]))
     assert exact_nearest.draw(table, 1.0, SEED, np.array([0])).tolist() == [2]
 
 
@@ -230,7 +226,7 @@ def test_laplaces_error_bound_covers_the_unread_bits():
 @pytest.mark.parametrize("epsilon", [7, 100])
 def test_far_pairs_of_the_default_vocabulary_have_their_true_chances(smol, epsilon, monkeypatch):
     """A token's chance is its slots times the chance of keeping it, so both are checked."""
-    table, tokens = on_host(smol.table), smol.encode(" the Wojciechowski 4711 diabetes.")
+    table, tokens = to_host(smol.table), smol.encode(" the Wojciechowski 4711 diabetes.")
     tokens = np.r_[tokens, np.argmax(np.where(table.drawable, table.squares, 0))]
     sampler = exact_weights.Sampler(table, epsilon, 1e38, SEED)
     gaps = scipy.spatial.distance.cdist(table.rows[tokens], table.rows)

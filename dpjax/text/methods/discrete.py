@@ -21,7 +21,7 @@ from dpjax.pytrees import is_compiling, is_known
 from dpjax.text import exact_weights, inversion, uniforms
 from dpjax.text.problem import Problem, perturbation_of, perturbing, rounded_down
 from dpjax.text.rows import LEAST_BLOCK, Law, block_size, draw_tokens
-from dpjax.text.table import Table, by_product, distances, is_own, typical_distance
+from dpjax.text.table import Table, by_product, distances, is_own, to_host, typical_distance
 
 
 def exponential(problem: Problem) -> Mechanism:
@@ -116,7 +116,8 @@ def perturb(
             like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
             return strong.on_host(_draw_exactly, like, *arrays, each=True)
         rough = _in_blocks(device_bounds, table, epsilon, cap) if long else None
-        return jnp.asarray(_draw_exactly(*jax.tree.map(np.asarray, arrays), rough, progress))
+        draw_now = functools.partial(_draw_exactly, rough=rough, progress=progress)
+        return jnp.asarray(draw_now(*jax.tree.map(np.asarray, arrays)))
 
     bits = jax.random.bits(key, (len(tokens), 2), jnp.uint32)
     if traced:  # the distinct tokens are not known, so each position gets a row
@@ -137,7 +138,8 @@ def _draw_exactly(
     rough: Law | None = None,
     progress: Callable[[int], None] = lambda _: None,
 ) -> np.ndarray:
-    sampler = exact_weights.Sampler(table, float(epsilon), float(cap), strong.seeds_of(words)[0])
+    (seed,) = strong.seeds_of(words)
+    sampler = exact_weights.Sampler(to_host(table), float(epsilon), float(cap), seed)
     laws = [rough or sampler.rough_bounds, sampler.tight_bounds]
     return draw_tokens(laws, sampler.draw, tokens, len(table.rows), progress)
 

@@ -3,6 +3,7 @@
 A fresh key draws exactly, by `exact_nearest`. A seeded key, which is for experiments, uses float32.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -16,7 +17,7 @@ from dpjax.privacy.precision import einsum
 from dpjax.pytrees import is_known
 from dpjax.text import exact_nearest
 from dpjax.text.problem import Problem, perturbing
-from dpjax.text.table import Table
+from dpjax.text.table import Table, to_host
 
 _BLOCK = 512  # tokens at once
 _PART = 2048  # rows at once
@@ -63,7 +64,8 @@ def perturb(
         key = strong.bind(key, tokens, epsilon, table.squares, table.drawable, label="laplace")
         arrays = table, epsilon, jax.random.key_data(key), tokens
         if all(map(is_known, jax.tree.leaves(arrays))):
-            return jnp.asarray(_draw_exactly(*jax.tree.map(np.asarray, arrays), progress))
+            draw_now = functools.partial(_draw_exactly, progress=progress)
+            return jnp.asarray(draw_now(*jax.tree.map(np.asarray, arrays)))
         like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
         return strong.on_host(_draw_exactly, like, *arrays, each=True)
 
@@ -85,8 +87,9 @@ def _draw_exactly(
     parts = []
     for first in range(0, len(tokens), _BLOCK):
         seed = strong.stream(strong.seeds_of(words)[0], ("block", first), 32)
-        parts.append(exact_nearest.draw(table, float(epsilon), seed, tokens[first:][:_BLOCK]))
-        progress(len(parts[-1]))
+        block = tokens[first : first + _BLOCK]
+        parts.append(exact_nearest.draw(to_host(table), float(epsilon), seed, block))
+        progress(len(block))
     return np.concatenate(parts)
 
 
