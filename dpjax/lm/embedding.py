@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.files.cache import cache_folder, until_edited
+from dpjax.files.cache import until_edited
+from dpjax.files.embedding_cache import embedding_folder
 from dpjax.lm.hub import Files
 from dpjax.lm.private_cache import PrivateCache
 from dpjax.lm.recipe import Recipe, read_recipe
@@ -41,7 +42,7 @@ def embed(
             MPNet. Its sentence-transformers files choose the pooling and the longest text. Without
             them, the vector is the mean over the tokens.
         cache: Keep the vectors in `~/.cache/dpjax/embeddings`, or under `XDG_CACHE_HOME`, where
-            only you can read them. They stay until you delete that folder.
+            only you can read them. They stay until you delete that folder, or a record of a store.
 
     Returns:
         The vectors, (N, D) in float32.
@@ -65,7 +66,7 @@ def embed(
     embedder = _embedder(
         files, recipe, (files.path("config.json"), files.path("tokenizer.json"), *files.shards())
     )
-    store = PrivateCache(cache_folder() / "embeddings" if cache else None)
+    store = PrivateCache(embedding_folder() if cache else None)
     with _progress(len(distinct)) as advance:
         for key, part in _parts(distinct, embedder.digest if cache else b""):
             if (stored := store.read(key)) is not None:

@@ -8,6 +8,7 @@ from dpjax.privacy.keys import fresh_key, seeded_key
 from dpjax.privacy.mechanism import Mechanism, calibrate
 from dpjax.privacy.noise import add_gaussian_noise, add_laplace_noise
 from dpjax.privacy.own import OwnRelease
+from dpjax.privacy.witness import store_address
 
 __all__ = [
     "Family",
@@ -26,4 +27,5 @@ __all__ = [
     "gaussian_epsilon",
     "gaussian_multiplier",
     "seeded_key",
+    "store_address",
 ]

@@ -1,14 +1,14 @@
-"""A store's SQLite file: its terms, its records, and what each id has ever spent."""
+"""A store's records and accounts, changed in transactions that keep its witness in step."""
 
 import contextlib
+import copy
 import dataclasses
-import hashlib
-import json
+import logging
 import os
 import secrets
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +16,18 @@ import numpy as np
 
 from dpjax.errors import InputError
 from dpjax.files.atomic import sync_folder
-from dpjax.privacy.budgets import ACCOUNT
+from dpjax.files.embedding_cache import clear_embeddings
+from dpjax.privacy import store_file, witness
+from dpjax.privacy.store_file import DamagedError, Head, LiveRecords
 
-_FORMAT, _APPLICATION = 1, 0x64706A78
-_PAGE = 4096  # accounts in one row of the file
-_PATIENCE = 600  # seconds to wait for another process
-_TABLES = (
-    "CREATE TABLE store (terms TEXT, salt BLOB, asked REAL, edits INTEGER)",
-    "CREATE TABLE columns (part TEXT PRIMARY KEY, names TEXT)",
-    # A deleted record keeps its account, by its place, and a digest of its id.
-    "CREATE TABLE records (place INTEGER PRIMARY KEY, digest BLOB UNIQUE, id TEXT, row BLOB)",
-    "CREATE TABLE accounts (page INTEGER PRIMARY KEY, content BLOB)",
-)
+log = logging.getLogger("dpjax")
+
+_PRAGMAS = ("synchronous = EXTRA", "fullfsync = ON", "secure_delete = ON", "journal_mode = DELETE")
 
 
 @dataclasses.dataclass
 class Books:
-    """The live records. What is changed in `accounts` and `asked` is written back."""
+    """The records that are not deleted, their accounts, and the number of queries so far."""
 
     ids: list[str]
     rows: np.ndarray
@@ -40,134 +35,235 @@ class Books:
     asked: float
 
 
+@dataclasses.dataclass
+class _Change:
+    """An open transaction. `refusal` says why the file may not answer, if it may not."""
+
+    db: sqlite3.Connection
+    head: Head
+    refusal: str | None = None
+
+
 class Records:
-    """Every method is one transaction, under a lock that other threads and processes respect."""
+    """A store's file. Threads and processes take turns, and each method is all or nothing.
+
+    Attributes:
+        file: Its full path, or None if it is kept in memory.
+        terms: The store's family and settings.
+        identity: A name that all its copies share.
+        is_new: Whether it was made here, and has yet to be taken up.
+    """
 
     def __init__(self, path: str | os.PathLike[str] | None, terms: dict[str, Any] | None) -> None:
-        """With `terms`, a file that is absent is made. With no path, nothing is kept."""
-        self.name, self._lock = "the store" if path is None else os.fspath(path), threading.Lock()
-        self._live: tuple[int, list[str], np.ndarray, np.ndarray] | None = None
-        self._process = os.getpid()
-        file = None if path is None else Path(path).expanduser().absolute()
-        if file and not file.exists():
-            if terms is None:
-                raise InputError(f"{path} does not exist; to make a store, give its settings")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            # Not opened if it exists: closing a file drops this process's locks on it.
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(file, os.O_CREAT | os.O_EXCL, 0o600))
-            sync_folder(file.parent)
-        with self._errors():
-            self._db: sqlite3.Connection | None = sqlite3.connect(
-                file or ":memory:", _PATIENCE, isolation_level=None, check_same_thread=False
+        """Open the file. With `terms`, make it if it is absent. With no path, keep nothing."""
+        self.name = "the store" if path is None else os.fspath(path)
+        self.file = None if path is None else Path(path).expanduser().resolve()
+        self._lock, self._process, self._closed = threading.Lock(), os.getpid(), False
+        self._live: tuple[int, LiveRecords] | None = None
+        self._memory: sqlite3.Connection | None = None
+        if self.file is None:
+            assert terms is not None
+            self._memory = sqlite3.connect(
+                ":memory:", isolation_level=None, check_same_thread=False
             )
-            for pragma in ("synchronous = EXTRA", "fullfsync = ON", "secure_delete = ON"):
-                self._db.execute(f"PRAGMA {pragma}")
+            store_file.create(self._memory, Head(terms, secrets.token_hex(32), None))
+        elif terms is not None:
+            self._create_if_absent(self.file, terms)
         with self._transaction() as db:
-            if terms is not None and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                marks = (
-                    f"PRAGMA application_id = {_APPLICATION}",
-                    f"PRAGMA user_version = {_FORMAT}",
-                )
-                for statement in (*_TABLES, *marks):
-                    db.execute(statement)
-                if file:  # it may have been there, empty
-                    file.chmod(0o600)
-                first = json.dumps(terms), secrets.token_bytes(32)
-                db.execute("INSERT INTO store VALUES (?, ?, 0, 0)", first)
-            if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
-                raise InputError(f"{self.name} is not a dpjax store")
-            if db.execute("PRAGMA user_version").fetchone()[0] > _FORMAT:
-                raise InputError(f"{self.name} has a newer format; upgrade dpjax")
-            saved, self._salt = db.execute("SELECT terms, salt FROM store").fetchone()
-        self.terms: dict[str, Any] = json.loads(saved)
+            head = store_file.read_head(db, self.file)
+        self.terms, self.identity = head.terms, head.identity
+        self.is_new = head.moves == 0 and head.bound_for not in (None, store_file.ANYWHERE)
 
     def columns(self, part: str, names: Sequence[str] | None = None) -> list[str] | None:
-        """The names of a part's columns, which are the first `names` that were given."""
-        with self._transaction() as db:
-            if names:
-                db.execute("INSERT OR IGNORE INTO columns VALUES (?, ?)", [part, json.dumps(names)])
-            found = db.execute("SELECT names FROM columns WHERE part = ?", [part]).fetchone()
-        return json.loads(found[0]) if found else None
+        """Return the names of a part's columns, which are the first `names` that were given."""
+        if not names:
+            with self._threads_turn(), self._transaction() as db:
+                return self._head(db).columns.get(part)
+        with self._change() as change:
+            return change.head.columns.setdefault(part, list(names))
 
     def put(self, ids: Sequence[str], rows: np.ndarray) -> None:
-        """An id that was ever here gets its old place, and so its old account."""
-        contents = map(np.ndarray.tobytes, rows.astype("<i4"))
-        with self._transaction() as db:
-            db.executemany(
-                "INSERT INTO records (digest, id, row) VALUES (?, ?, ?) "
-                "ON CONFLICT (digest) DO UPDATE SET id = excluded.id, row = excluded.row",
-                zip(map(self._digest, ids), ids, contents, strict=True),
-            )
-            db.execute("UPDATE store SET edits = edits + 1")
+        """Add or replace records. An id that was ever here gets its old account."""
+        with self._change() as change:
+            erased = [
+                store_file.write_record(change.db, change.head, name, row.tobytes())
+                for name, row in zip(ids, rows.astype("<i4"), strict=True)
+            ]
+            if any(erased):
+                clear_embeddings()
+        self._warn_if_copy(change)
 
     def remove(self, ids: Sequence[str]) -> None:
-        with self._transaction() as db:
+        """Erase records, and keep their accounts."""
+        with self._change() as change:
             for name in ids:
-                wipe = "UPDATE records SET id = NULL, row = NULL WHERE digest = ? AND id NOTNULL"
-                if not db.execute(wipe, [self._digest(name)]).rowcount:
+                if not store_file.write_record(change.db, change.head, name, None):
                     raise InputError(f"{self.name} has no record {name!r}; nothing was deleted")
-            db.execute("UPDATE store SET edits = edits + 1")
+            if ids:
+                clear_embeddings()  # before the commit, so that no kill leaves them behind
+        self._warn_if_copy(change)
 
     @contextlib.contextmanager
-    def books(self, dtype: Any) -> Iterator[Books]:
-        """When this block ends, its charges are on disk."""
-        with self._transaction() as db:
-            asked, edits = db.execute("SELECT asked, edits FROM store").fetchone()
-            if self._live is None or self._live[0] != edits:
-                self._live = edits, *_read_live(db, dtype)
-            _, ids, places, rows = self._live
-            pages = dict(db.execute("SELECT page, content FROM accounts"))
-            size = db.execute("SELECT coalesce(max(place), 0) + 1 FROM records").fetchone()[0]
-            accounts = np.zeros(size, ACCOUNT)
-            for page, content in pages.items():
-                saved = np.frombuffer(content, ACCOUNT)
-                accounts[page * _PAGE :][: len(saved)] = saved
-            books = Books(ids, rows, accounts[places], asked)
+    def books(self, dtype: type[np.floating], *, charge: bool = True) -> Iterator[Books]:
+        """Yield the books. With `charge`, their changes are on disk when the block ends."""
+        with self._change() as change:
+            db, head = change.db, change.head
+            if charge and change.refusal:
+                raise InputError(f"{self.name} answers no queries: it {change.refusal}")
+            live = self._live_records(db, head, dtype)
+            accounts = store_file.read_accounts(db, head, live.accounts)
+            books = Books(live.ids, live.rows, accounts[live.places], head.asked)
             yield books
-            if books.asked != asked:
-                accounts[places] = books.accounts
-                for page, first in enumerate(range(0, size, _PAGE)):
-                    if (content := accounts[first : first + _PAGE].tobytes()) != pages.get(page):
-                        db.execute("REPLACE INTO accounts VALUES (?, ?)", [page, content])
-                db.execute("UPDATE store SET asked = ?", [books.asked])
+            if charge and books.asked != head.asked:
+                accounts[live.places] = books.accounts
+                store_file.write_accounts(db, head, accounts)
+                head.asked = books.asked
+
+    def take_up(self, dtype: type[np.floating], charge: Callable[[], None]) -> None:
+        """Make this the one file that answers, once `charge` has put it in the ledger."""
+        file = self._own_file()
+        with self._turn(), self._transaction() as db:
+            head, seen = self._checked_head(db, dtype), witness.read(self.identity)
+            if not witness.may_take_up(seen, head):
+                reason = witness.refusal(seen, head, file)
+                raise InputError(f"{self.name} cannot be taken up: it {reason}")
+            charge()
+            file.chmod(0o600)
+            witness.write(head, file, max(head.moves, seen.moves if seen else 0))
+        with self._change() as change:
+            change.head.bound_for = None
+
+    def hand_over(self, dtype: type[np.floating], address: str) -> None:
+        """Stop answering here, and mark the file as one that `address` may take up."""
+        file, address = self._own_file(), witness.check_address(address)
+        with self._turn(), self._transaction() as db:
+            head, seen = self._checked_head(db, dtype), witness.read(self.identity)
+            if seen is None or not witness.may_hand_over(seen, head, address):
+                reason = witness.refusal(seen, head, file)
+                raise InputError(f"{self.name} cannot be handed over: it {reason}")
+            # The witness goes first, so that there is no moment at which both places may answer.
+            witness.write(head, file, seen.moves, left_for=address)
+            head.bound_for, head.moves = address, seen.moves + 1
+            store_file.write_head(db, head)
 
     def close(self) -> None:
         with self._lock:
-            if self._db:
-                self._db.close()
-            self._db = self._live = None
+            if self._memory:
+                self._memory.close()
+            self._closed, self._live = True, None
 
-    def _digest(self, name: str) -> bytes:
-        return hashlib.blake2b(name.encode(), key=self._salt, digest_size=20).digest()
+    def _create_if_absent(self, file: Path, terms: dict[str, Any]) -> None:
+        with witness.lock("new"):
+            found_there = file.exists()
+            if not found_there:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.touch(0o600)
+                sync_folder(file.parent)
+            with self._transaction() as db:
+                if file.stat().st_size:
+                    return
+                if found_there and witness.was_store(file):
+                    raise InputError(
+                        f"{self.name} held a store and is now empty; to make a new store there, "
+                        "delete it first"
+                    )
+                file.chmod(0o600)
+                store_file.create(db, Head(terms, secrets.token_hex(32), witness.store_address()))
+
+    def _own_file(self) -> Path:
+        if self.file is None:
+            raise InputError("a store with no path has no file to move")
+        return self.file
+
+    def _warn_if_copy(self, change: _Change) -> None:
+        if change.refusal:
+            log.warning("only %s was changed, and it %s", self.name, change.refusal)
+
+    def _live_records(
+        self, db: sqlite3.Connection, head: Head, dtype: type[np.floating]
+    ) -> LiveRecords:
+        if self._live is None or self._live[0] != head.records_checksum:
+            self._live = head.records_checksum, store_file.read_records(db, head, dtype)
+        return self._live[1]
+
+    def _head(self, db: sqlite3.Connection) -> Head:
+        head = store_file.read_head(db, self.file)
+        if head.identity != self.identity:
+            raise InputError(f"{self.name} has been replaced by another store; open it again")
+        return head
+
+    def _checked_head(self, db: sqlite3.Connection, dtype: type[np.floating]) -> Head:
+        """Return the head of a file that has just been read whole."""
+        head, self._live = self._head(db), None
+        store_file.read_accounts(db, head, self._live_records(db, head, dtype).accounts)
+        return head
+
+    @contextlib.contextmanager
+    def _change(self) -> Iterator[_Change]:
+        """Save what the block does to the head. If the file may answer, tell its witness next."""
+        with self._turn():
+            with self._transaction() as db:
+                head, seen = self._head(db), None
+                change, before = _Change(db, head), copy.deepcopy(head)
+                if self.file:
+                    try:
+                        seen = witness.read(self.identity)
+                        change.refusal = witness.refusal(seen, head, self.file)
+                    except InputError as error:  # records can still be seen and deleted
+                        change.refusal = f"cannot be checked, as {error}"
+                yield change
+                if head == before:
+                    return
+                if seen and not change.refusal:
+                    head.stamp, head.previous_stamp = secrets.token_hex(16), seen.stamp
+                    head.bound_for = None
+                store_file.write_head(db, head)
+            if self.file and seen and not change.refusal:
+                witness.write(head, self.file, seen.moves)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Keep out every other thread and process, whichever copy of the store it has open."""
+        with (
+            self._threads_turn(),
+            witness.lock(self.identity) if self.file else contextlib.nullcontext(),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _threads_turn(self) -> Iterator[None]:
+        if os.getpid() != self._process:  # the child may have inherited a lock that is held
+            raise InputError(f"{self.name} was opened before a fork; open it again in this process")
+        with self._lock:
+            if self._closed:
+                raise InputError(f"{self.name} is closed")
+            yield
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        if os.getpid() != self._process:  # SQLite's locks do not pass to a child
-            raise InputError(f"{self.name} was opened before a fork; open it again in this process")
-        with self._lock, self._errors():
-            if self._db is None:
-                raise InputError(f"{self.name} is closed")
-            with self._db:  # commits, or rolls back
-                self._db.execute("BEGIN IMMEDIATE")
-                yield self._db
-
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
         try:
-            yield
-        except sqlite3.OperationalError as error:
-            raise OSError(f"cannot use {self.name}: {error}") from None
-        except sqlite3.DatabaseError:
+            with self._connection() as db, db:  # which commits, or rolls back
+                db.execute("BEGIN IMMEDIATE")
+                yield db
+        except (sqlite3.DatabaseError, DamagedError, UnicodeDecodeError) as error:
+            # SQLite reports a damaged schema with the code of a mistake in SQL.
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
+            if isinstance(error, sqlite3.OperationalError) and code != sqlite3.SQLITE_ERROR:
+                raise OSError(f"cannot use {self.name}: {error}") from None
             raise InputError(f"{self.name} is damaged or is not a dpjax store") from None
 
-
-def _read_live(db: sqlite3.Connection, dtype: Any) -> tuple[list[str], np.ndarray, np.ndarray]:
-    size, width = db.execute("SELECT count(id), max(length(row)) FROM records").fetchone()
-    ids, places, rows = [], np.empty(size, np.intp), np.empty((size, (width or 0) // 4), dtype)
-    for i, (place, name, row) in enumerate(
-        db.execute("SELECT place, id, row FROM records WHERE id NOTNULL")
-    ):
-        places[i], rows[i] = place, np.frombuffer(row, "<i4")
-        ids.append(name)
-    return ids, places, rows
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        """Connect afresh, since a connection that lasted would miss a file put in its place."""
+        if self._memory:
+            yield self._memory
+            return
+        file = self._own_file()
+        if not file.exists():
+            raise InputError(f"{self.name} is no longer there; if it was moved, open its new path")
+        uri = f"{file.as_uri()}?mode=rw"
+        db = sqlite3.connect(uri, witness.PATIENCE, isolation_level=None, uri=True)
+        with contextlib.closing(db):
+            for pragma in _PRAGMAS:
+                db.execute(f"PRAGMA {pragma}")
+            yield db

@@ -51,7 +51,8 @@ class Store:
     """Records on disk that answer any number of queries, under one guarantee.
 
     `attention.Store` and `memory.Store` add `insert` and `query`. A store closes at the end of a
-    `with` block. Threads may share one, and other processes may open the same file.
+    `with` block. Threads may share one, and other processes may open the same file. Only one file
+    of a store answers queries. A copy or a restored backup has only `spent`, `insert` and `delete`.
 
     Attributes:
         guarantee: Of all that the file will ever answer, for one id, or None.
@@ -59,7 +60,7 @@ class Store:
     """
 
     _family: ClassVar[str]
-    _dtype: ClassVar[Any]
+    _dtype: ClassVar[type[np.floating]]
     guarantee: Guarantee | None
 
     def _open(
@@ -83,9 +84,34 @@ class Store:
         asked = complete(**saved | given)
         for name in (name for name in given if asked[name] != saved[name]):
             raise InputError(f"{path} was made with {name}={saved[name]}, which cannot change")
+        if self._records.is_new and terms is not None:
+            self.take_up()
+
+    def take_up(self) -> None:
+        """Make this file the one that answers. Every other copy on this machine then refuses.
+
+        Call it once on a file that was handed over to this machine, copied or moved to another
+        disk, or made by dpjax 0.1.0.
+
+        Raises:
+            InputError: If the file may lack a charge, or the store may answer somewhere else.
+        """
+        self._records.take_up(self._dtype, lambda: None)
+
+    def hand_over(self, address: str) -> None:
+        """Stop answering here for good, so that another machine can take the store up.
+
+        Afterwards, bring the file there, open it and call `take_up`.
+
+        Args:
+            address: What `privacy.store_address()` gives on that machine.
+        """
+        self._records.hand_over(self._dtype, address)
 
     def delete(self, ids: Iterable[str | int]) -> None:
         """Remove records, at no cost. What an id has spent stays with it, should it come back.
+
+        Their bytes are erased from the file, and the cache of `lm.embed` is emptied.
 
         Args:
             ids: Theirs. If one is not in the store, nothing is removed.
@@ -98,7 +124,7 @@ class Store:
         Returns:
             The shares by id. Printing it gives a summary.
         """
-        with self._records.books(self._dtype) as books:
+        with self._records.books(self._dtype, charge=False) as books:
             shares = dict(zip(books.ids, (books.accounts["spent"] / WHOLE).tolist(), strict=True))
         return Spending(round(books.asked), shares)
 

@@ -15,7 +15,7 @@ import pytest
 import safetensors.numpy
 from tiny import write_encoder
 
-from dpjax import InputError, lm
+from dpjax import InputError, attention, lm
 from dpjax.lm import embedding, packing
 from dpjax.lm.encoder import load_encoder
 from dpjax.lm.hub import Files
@@ -317,3 +317,20 @@ def test_real_models_give_the_vectors_of_sentence_transformers(name):
 def test_neighbours_change_no_bit_of_the_default_model():
     texts = [f"{i} " + "card " * (i % 25 if i % 8 else 2 * i) for i in range(120)]
     check_neighbours_change_no_bit(fetch_or_skip(lm.DEFAULT_ENCODER), texts)
+
+
+@pytest.mark.parametrize("edit", [False, True])
+def test_a_record_that_leaves_a_store_leaves_the_cache(bert, cache, tmp_path, edit):
+    vectors = lm.embed(TEXTS, bert)
+    keys, ids, labels = vectors - vectors.mean(0), range(len(TEXTS)), [0] * len(TEXTS)
+
+    def is_cached():
+        return any(vectors[0].tobytes() in file.read_bytes() for file in cache.iterdir())
+
+    with attention.Store(tmp_path / "a", D=16, labels=[0, 1], epsilon=1, delta=1e-6) as store:
+        store.insert(ids, keys, labels)
+        store.insert(ids, keys, labels)  # the same again is no edit
+        assert is_cached()
+        store.insert([0], keys[1:2], [0]) if edit else store.delete([0])
+    assert not is_cached()
+    np.testing.assert_array_equal(lm.embed(TEXTS[1:], bert), vectors[1:])
