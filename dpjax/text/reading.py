@@ -1,19 +1,14 @@
 """The untrusted side: a reader goes through the release's chunks, and never gets clean text."""
 
-import contextlib
-import hashlib
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 from dpjax.errors import InputError, count
-from dpjax.files.atomic import write_atomic
 from dpjax.text.extractive import best_chunks
+from dpjax.text.journal import open_journal
 from dpjax.text.release import CHUNK, Release
-
-_FORMAT = 1
 
 
 class Reader(Protocol):
@@ -83,6 +78,7 @@ def read(
         chunk: Tokens in a chunk: 5,000, or what a trained reader is used to.
         top: Show the reader only this many chunks, chosen from the noisy text by BM25.
         journal: A folder for the memory after each chunk. The same call then resumes from there.
+            The file cannot be read without the release.
         progress: Called with the chunks done since its last call.
 
     Returns:
@@ -95,24 +91,19 @@ def read(
     chunks = release.chunks(chunk_of(reader) if chunk is None else chunk)
     if top is not None:
         chunks = best_chunks(question, chunks, count("top", top))
-    path, done, memory = None, 0, reader.start(question)
-    if journal is not None:
-        name = hashlib.sha256(json.dumps([_FORMAT, reader.name, question, chunks]).encode())
-        path = Path(journal, f"{name.hexdigest()[:24]}.json")
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then it starts over
-            saved = json.loads(path.read_bytes())
-            done, memory = int(saved["done"]), saved["memory"]
+    kept = None if journal is None else open_journal(Path(journal), reader.name, question, chunks)
+    done, memory = 0, reader.start(question)
+    if kept and (saved := kept.load()):
+        done, memory = saved
     progress(done)
     for number, text in enumerate(chunks[done:], done + 1):
         memory = reader.update(question, memory, text)
-        if path:
-            write_atomic(
-                path, json.dumps({"format": _FORMAT, "done": number, "memory": memory}).encode()
-            )
+        if kept:
+            kept.save(number, memory)
         progress(1)
     answer = reader.answer(question, memory)
-    if path:
-        path.unlink(missing_ok=True)
+    if kept:
+        kept.delete()
     return answer
 
 
