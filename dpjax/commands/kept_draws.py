@@ -8,7 +8,6 @@ import contextlib
 import hmac
 import logging
 import secrets
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from dpjax import text
 from dpjax.errors import InputError
 from dpjax.files.sealed import SUFFIX, read_sealed, write_sealed
 from dpjax.privacy.guarantee import Guarantee, as_json
-from dpjax.privacy.ledger import state_folder
+from dpjax.privacy.ledger import Ledger, state_folder
 from dpjax.text.journal import seal_old_journals
 
 log = logging.getLogger("dpjax")
@@ -28,11 +27,13 @@ _OLD_DRAWS = "[0-9a-f]" * 16 + ".safetensors"  # as dpjax 0.1.0 left them, unsea
 class KeptDraws:
     """The draws of one text, which the ledger knows by their paths."""
 
-    def __init__(self, secret: str, tokens: np.ndarray, vocabulary: text.Vocabulary) -> None:
+    def __init__(self, ledger: Ledger, tokens: np.ndarray, vocabulary: text.Vocabulary) -> None:
         # Not keyed by the secret itself, since the ledger holds that digest of the tokens.
-        sealing = hmac.digest(secret.encode(), b"sealed draws", "sha256")
+        sealing = hmac.digest(ledger.secret.encode(), b"sealed draws", "sha256")
         self._key = hmac.digest(sealing, np.asarray(tokens, "<i4").tobytes(), "sha256")
         self._vocabulary = vocabulary
+        mine = ledger.digest(tokens), vocabulary.fingerprint
+        self._draws = [draw for draw in ledger.draws if (draw.document, draw.embeddings) == mine]
 
     def save(self, path: Path, release: text.Release) -> None:
         """Write a draw, sealed unless it goes to a file that the user named."""
@@ -55,11 +56,11 @@ class KeptDraws:
         tokens, guarantee = np.array(saved.pop("tokens"), np.int32), saved.pop("guarantee")
         return text.Release(tokens, self._vocabulary, guarantee=Guarantee(**guarantee), **saved)
 
-    def seal_old(self, paths: Iterable[str | None]) -> None:
-        """Seal the old draws of this text, which have these paths, and every old journal."""
+    def seal_old(self) -> None:
+        """Seal the draws of this text that an earlier version left, and all of its journals."""
         folder = state_folder()
         seal_old_journals(folder)
-        names = {Path(path).name for path in paths if path}
+        names = {Path(draw.path).name for draw in self._draws if draw.path}
         for old in folder.glob(_OLD_DRAWS):
             if old.name in names:
                 with contextlib.suppress(InputError):  # a damaged one is refused where it is used

@@ -4,13 +4,13 @@ import argparse
 import dataclasses
 import logging
 import math
-import secrets
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dpjax import text
+from dpjax.commands.kept_draws import KeptDraws, locate, new_path
 from dpjax.commands.stand_ins import check_protection
 from dpjax.errors import InputError, positive, unknown
 from dpjax.files.atomic import check_writable
@@ -22,7 +22,6 @@ from dpjax.privacy.ledger import (
     charged,
     check_room,
     open_ledger,
-    state_folder,
 )
 from dpjax.sweep.compute import devices
 from dpjax.sweep.compute.progress import progress_bar
@@ -63,7 +62,9 @@ def check_unbudgeted(args: argparse.Namespace, document: str) -> text.Vocabulary
     """Text without noise cannot be charged, so a data set with a budget refuses it."""
     vocabulary = text.load_vocabulary(*filter(None, [args.embeddings]))
     with open_ledger() as ledger:
-        digest = ledger.digest(vocabulary.encode(document))  # which a copy of the file has too
+        tokens = vocabulary.encode(document)
+        digest = ledger.digest(tokens)  # which a copy of the file has too
+        KeptDraws(ledger, tokens, vocabulary).seal_old()
         name = charge_for(
             ledger, args.dataset, args.file, "text", "", None, document=digest
         ).dataset
@@ -99,6 +100,8 @@ def noisy_text(
     with open_ledger() as ledger:
         mine = (ledger.digest(tokens), vocabulary.fingerprint)
         earlier = [draw for draw in ledger.draws if (draw.document, draw.embeddings) == mine]
+        kept = KeptDraws(ledger, tokens, vocabulary)
+        kept.seal_old()
         if path is None and remember:
             latest = {draw.path: draw for draw in ledger.draws}  # a name may have been used again
             same = (
@@ -106,9 +109,8 @@ def noisy_text(
                 for p, d in latest.items()
                 if p and d in earlier and noise.items() <= vars(d).items()
             )
-            unused = state_folder() / f"{secrets.token_hex(8)}.safetensors"
-            path = next(filter(Path.exists, map(Path, same)), unused)
-            saved = text.load(path, vocabulary) if path.exists() else None
+            path = next(filter(Path.exists, map(locate, same)), new_path())
+            saved = kept.load(path) if path.exists() else None
         if saved:
             _check_saved(path, saved, tokens, noise, ledger)
             log.info("Using the noisy text saved in %s, which costs no more privacy.", path)
@@ -125,7 +127,7 @@ def noisy_text(
         draw = Draw(mine[0], ledger.digest(release.tokens), mine[1], path=where, **noise)
         with charged(ledger, charge, args.budget, path, draw):
             if path:
-                text.save(path, release)
+                kept.save(path, release)
                 log.info("This is a new draw, which spends epsilon. It is saved in %s.", path)
     if earlier:
         total = noise["epsilon"] + sum(draw.epsilon for draw in earlier)

@@ -72,10 +72,10 @@ def test_the_server_gets_a_function_of_the_release_and_the_question(ask, server,
     assert DOCUMENT[:120] not in "".join(server.prompts)
 
 
-def test_a_dry_run_shows_what_is_then_sent_and_the_answer_is_restored(ask, server):
+def test_a_dry_run_shows_what_is_then_sent_and_the_answer_is_restored(run, ask, server):
+    noisy = run("sanitize", "doc.txt", "--epsilon", 6, "--release", "r.st").out
     shown = ask("--dry-run", "--chunk", 5000).out
     assert not server.requests
-    noisy = text.load(next(Path("state").rglob("*.safetensors"))).text
     server.reply = lambda prompt: noisy
     outcome = ask("--chunk", 5000)
     assert server.prompts[0] in shown
@@ -122,7 +122,7 @@ def test_a_releases_name_shows_nothing_of_the_text(ask, monkeypatch):
     for folder in ("one", "two"):
         monkeypatch.setenv("XDG_STATE_HOME", folder)
         ask("--dry-run")
-    assert len({path.name for path in Path().rglob("*.safetensors")}) == 2
+    assert len({path.name for path in Path().rglob("*.sealed")}) == 2
 
 
 def test_no_proxy_gets_what_was_meant_for_this_machine(server, monkeypatch):
