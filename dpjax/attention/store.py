@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from dpjax.errors import InputError, count, real
 from dpjax.privacy import budgets, store
 from dpjax.privacy.advice import swamped
 from dpjax.privacy.budgets import BLOCK, HEAVIEST, ROUND, UNIT
+from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.records import Books
 from dpjax.tables.matrix import from_python
 
@@ -37,7 +38,7 @@ class Store(store.Store):
         path: The SQLite file, which is as secret as the records. None keeps nothing.
         D: The width of a key. Only its direction counts.
         epsilon: The budget of each id, for all time.
-        delta: Between 0 and 1.
+        delta: At most 1e-5 in a store that is charged.
         labels: The public set of labels, if the values are labels.
         Dv: Or else the width of a value,
         values: and its bound: `(low, high)` or a radius, by default (−1, 1).
@@ -46,6 +47,9 @@ class Store(store.Store):
             and fade afterwards.
         threshold: The cosine below which a record is not touched, by default 0.25. Set it near
             that of unrelated keys.
+        dataset: The data set that pays for the store in the ledger; by default the file's own. A
+            store with no path is charged only if this is given.
+        budget: The most ε that the data set may spend in all, from now on.
 
     Examples:
         >>> from dpjax import attention
@@ -70,13 +74,16 @@ class Store(store.Store):
         adjacency: str | None = None,
         queries: int | None = None,
         threshold: float | None = None,
+        dataset: str | None = None,
+        budget: float | None = None,
     ) -> None:
         given: dict[str, Any] = {"D": D, "epsilon": epsilon, "delta": delta, "labels": labels}
         given |= {"Dv": Dv, "values": values, "adjacency": adjacency, "queries": queries}
-        self._open(path, given | {"threshold": threshold}, _terms, ["D"])
-        self._std, self.guarantee = budgets.noise_for(
-            self.settings, "record", opposed=not self.labels
-        )
+        self._open(path, given | {"threshold": threshold}, _terms, ["D"], dataset, budget)
+
+    @staticmethod
+    def _noise(terms: Mapping[str, Any]) -> tuple[float, Guarantee | None]:
+        return budgets.noise_for(terms, "record", opposed=not terms["labels"])
 
     @property
     def labels(self) -> tuple[str, ...]:

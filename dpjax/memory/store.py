@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from dpjax.memory.plan import radius
 from dpjax.privacy import budgets, store
 from dpjax.privacy.advice import swamped
 from dpjax.privacy.budgets import BLOCK, HEAVIEST, ROUND, UNIT
+from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.records import Books
 from dpjax.tables.matrix import from_python
 
@@ -36,11 +37,14 @@ class Store(store.Store):
         D: The width of a memory.
         r: The gate's radius.
         epsilon: The budget of each id, for all time.
-        delta: Between 0 and 1.
+        delta: At most 1e-5 in a store that is charged.
         T: The steps of a query, by default 3.
         adjacency: "replace-one", the default, or "add_remove".
         queries: How many are expected, by default 1,000. Memories spread their budgets over these,
             and fade afterwards.
+        dataset: The data set that pays for the store in the ledger; by default the file's own. A
+            store with no path is charged only if this is given.
+        budget: The most ε that the data set may spend in all, from now on.
 
     Examples:
         >>> from dpjax import memory
@@ -63,10 +67,16 @@ class Store(store.Store):
         T: int | None = None,
         adjacency: str | None = None,
         queries: int | None = None,
+        dataset: str | None = None,
+        budget: float | None = None,
     ) -> None:
-        given = {"D": D, "r": r, "epsilon": epsilon, "delta": delta, "T": T}
-        self._open(path, given | {"adjacency": adjacency, "queries": queries}, _terms, ["D", "r"])
-        self._std, self.guarantee = budgets.noise_for(self.settings, MEMORY, opposed=True)
+        given: dict[str, Any] = {"D": D, "r": r, "epsilon": epsilon, "delta": delta, "T": T}
+        given |= {"adjacency": adjacency, "queries": queries}
+        self._open(path, given, _terms, ["D", "r"], dataset, budget)
+
+    @staticmethod
+    def _noise(terms: Mapping[str, Any]) -> tuple[float, Guarantee | None]:
+        return budgets.noise_for(terms, MEMORY, opposed=True)
 
     def insert(self, ids: Iterable[str | int], bank: ArrayLike) -> None:
         """Add memories, or replace those with these ids. An id keeps what it has spent.

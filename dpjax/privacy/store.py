@@ -1,5 +1,6 @@
 """What the families' stores share: their life on disk, and the owner's view of the budgets."""
 
+import abc
 import collections
 import dataclasses
 import logging
@@ -14,10 +15,12 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from dpjax.errors import InputError, count
+from dpjax.privacy import spending
 from dpjax.privacy.accounting import check_budget, check_sampling
 from dpjax.privacy.budgets import WHOLE
 from dpjax.privacy.checks import Sizes
 from dpjax.privacy.guarantee import Guarantee
+from dpjax.privacy.ledger import DataSet, open_ledger, write_ledger
 from dpjax.privacy.records import Books, Records
 from dpjax.privacy.sampling import REPLACE
 from dpjax.pytrees import is_compiling, is_known
@@ -47,7 +50,7 @@ class Spending:
         )
 
 
-class Store:
+class Store(abc.ABC):
     """Records on disk that answer any number of queries, under one guarantee.
 
     `attention.Store` and `memory.Store` add `insert` and `query`. A store closes at the end of a
@@ -69,34 +72,103 @@ class Store:
         given: Mapping[str, Any],
         complete: Callable[..., dict[str, Any]],
         needed: Iterable[str],
+        dataset: str | None,
+        budget: float | None,
     ) -> None:
-        """`complete(**given)` checks the settings, and fills in their defaults."""
+        """Open or make the store. `complete(**given)` checks the settings and adds defaults."""
+        has_payer = dataset is not None or budget is not None
+        if has_payer:
+            spending.set_budget(_origin(path, dataset), budget)  # it holds whatever follows
         given = {name: value for name, value in given.items() if value is not None}
+        file = None if path is None else Path(path).expanduser()
         missing = [name for name in ("epsilon", "delta", *needed) if name not in given]
-        if missing and (path is None or not Path(path).expanduser().exists()):
+        if missing and (file is None or not file.exists()):
             where = "" if path is None else f"{path} does not exist, and "
             raise InputError(f"{where}a new store needs {', '.join(missing)}")
         terms = None if missing else {"family": self._family} | complete(**given)
+        if terms is not None and file and not (file.exists() and file.stat().st_size):
+            self._check_room(_origin(path, dataset), terms, has_payer)  # before a file is made
+
         self._records, self._warned = Records(path, terms), False
         self.settings = saved = dict(self._records.terms)
         if (family := saved.pop("family")) != self._family:
             raise InputError(f"{path} is a store of {family}, not of {self._family}")
         asked = complete(**saved | given)
-        for name in (name for name in given if asked[name] != saved[name]):
-            raise InputError(f"{path} was made with {name}={saved[name]}, which cannot change")
-        if self._records.is_new and terms is not None:
-            self.take_up()
+        for name in given:
+            if asked[name] != saved[name]:
+                raise InputError(f"{path} was made with {name}={saved[name]}, which cannot change")
+        self._std, self.guarantee = self._noise(saved)
 
-    def take_up(self) -> None:
+        if has_payer:
+            self._enrol(dataset, budget)
+        if file is None and has_payer:
+            self._charge_once(dataset)
+        elif self._records.is_new and terms is not None:
+            self.take_up(dataset=dataset)
+
+    @staticmethod
+    @abc.abstractmethod
+    def _noise(terms: Mapping[str, Any]) -> tuple[float, Guarantee | None]:
+        """Return the noise on every answer, and the guarantee of all of them together."""
+
+    def _cost(self, guarantee: Guarantee | None, has_payer: bool) -> spending.Cost | None:
+        """Return what the ledger is charged. With no noise there is no release to charge."""
+        if guarantee is None and has_payer:
+            raise InputError("this store has no guarantee, so it cannot be charged to a data set")
+        return None if guarantee is None else spending.Cost(self._family, "store", guarantee)
+
+    def _check_room(self, origin: spending.Origin, terms: dict[str, Any], has_payer: bool) -> None:
+        if cost := self._cost(self._noise(terms)[1], has_payer):
+            with open_ledger() as ledger:
+                spending.check_room(ledger, origin, cost)
+
+    def _enrol(self, dataset: str | None, budget: float | None) -> None:
+        """Enter the store in a data set, where its charge counts even if it was made earlier."""
+        self._cost(self.guarantee, has_payer=True)
+        origin = _origin(self._records.file, dataset, self._records.identity)
+        if origin.dataset is not None:
+            with open_ledger() as ledger:
+                entry = ledger.datasets.setdefault(origin.dataset, DataSet(named=True))
+                entry.add(origin.path, tuple(map(ledger.digest, origin.contents)))
+                write_ledger(ledger)
+        spending.set_budget(origin, budget)
+
+    def _charge_once(self, dataset: str | None) -> None:
+        """Charge the store's whole guarantee, unless this ledger has that charge."""
+        if not (cost := self._cost(self.guarantee, has_payer=False)):
+            return
+        origin = _origin(self._records.file, dataset, self._records.identity)
+        with open_ledger() as ledger:
+            digest = ledger.digest(*origin.contents)
+            if any(digest in charge.digests for charge in ledger.charges):
+                for name in spending.datasets_of(ledger, origin):  # the file may have moved
+                    ledger.datasets[name].add(origin.path, ())
+                write_ledger(ledger)
+                return
+        spending.record(origin, cost)
+
+    def take_up(self, *, dataset: str | None = None, budget: float | None = None) -> None:
         """Make this file the one that answers. Every other copy on this machine then refuses.
 
         Call it once on a file that was handed over to this machine, copied or moved to another
-        disk, or made by dpjax 0.1.0.
+        disk, or made by dpjax 0.1.0. The store is charged, unless the ledger here has it already.
+
+        Args:
+            dataset: The data set to charge; by default the file's own.
+            budget: The most ε that the data set may spend in all, from now on.
 
         Raises:
-            InputError: If the file may lack a charge, or the store may answer somewhere else.
+            InputError: If the file may lack a charge, the store may answer somewhere else, or the
+                ledger refuses it.
         """
-        self._records.take_up(self._dtype, lambda: None)
+        if dataset is not None or budget is not None:
+            self._enrol(dataset, budget)
+        if self.guarantee and self.guarantee.delta > spending.DELTA_CAP:
+            raise InputError(
+                f"{self._records.name} was made with delta={self.guarantee.delta:g}, which is over "
+                f"{spending.DELTA_CAP:g}, the limit for a store; make a new one"
+            )
+        self._records.take_up(self._dtype, lambda: self._charge_once(dataset))
 
     def hand_over(self, address: str) -> None:
         """Stop answering here for good, so that another machine can take the store up.
@@ -176,6 +248,16 @@ class Store:
                 or f"the store was made for {self.settings['queries']:,} queries and is far past "
                 "them, so noise will soon swamp its answers. What would help: new records",
             )
+
+
+def _origin(
+    path: str | os.PathLike[str] | None, dataset: str | None, identity: str | None = None
+) -> spending.Origin:
+    """Describe a store to the ledger. Its bytes change, so its copies are known by `identity`."""
+    if dataset is not None or path is None:
+        dataset = spending.origin_of(None, dataset).dataset
+    file = None if path is None else str(Path(path).expanduser().resolve())
+    return spending.Origin(dataset, file, () if identity is None else (identity.encode(),))
 
 
 def budget_terms(
