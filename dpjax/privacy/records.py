@@ -144,7 +144,7 @@ class Records:
             # The witness goes first, so that there is no moment at which both places may answer.
             witness.write(head, file, seen.moves, left_for=address)
             head.bound_for, head.moves = address, seen.moves + 1
-            store_file.write_head(db, head)
+            self._save(db, head)
 
     def close(self) -> None:
         with self._lock:
@@ -192,6 +192,11 @@ class Records:
             raise InputError(f"{self.name} has been replaced by another store; open it again")
         return head
 
+    def _save(self, db: sqlite3.Connection, head: Head) -> None:
+        if self.file and not os.access(self.file, os.W_OK):
+            raise OSError(f"cannot use {self.name}: it is read-only")
+        store_file.write_head(db, head)
+
     def _checked_head(self, db: sqlite3.Connection, dtype: type[np.floating]) -> Head:
         """Return the head of a file that has just been read whole."""
         head, self._live = self._head(db), None
@@ -217,7 +222,7 @@ class Records:
                 if seen and not change.refusal:
                     head.stamp, head.previous_stamp = secrets.token_hex(16), seen.stamp
                     head.bound_for = None
-                store_file.write_head(db, head)
+                self._save(db, head)
             if self.file and seen and not change.refusal:
                 witness.write(head, self.file, seen.moves)
 
@@ -266,4 +271,10 @@ class Records:
         with contextlib.closing(db):
             for pragma in _PRAGMAS:
                 db.execute(f"PRAGMA {pragma}")
-            yield db
+            if os.access(file, os.W_OK) or not store_file.is_old(db):
+                yield db
+                return
+            # A read-only file of version 1 can be migrated only in memory.
+            with contextlib.closing(sqlite3.connect(":memory:", isolation_level=None)) as image:
+                db.backup(image)
+                yield image

@@ -55,7 +55,7 @@ class Head:
         asked: How many queries have been answered.
         records_checksum: The exclusive or of every entry's hash, so that an edit reads no others.
         accounts_checksum: The hash of the pages of accounts.
-        stamp: A random name for this state of the store.
+        stamp: A name for this state of the store.
         previous_stamp: The stamp that the witness held when this state was written.
         moves: How often the store has been handed over.
     """
@@ -110,17 +110,21 @@ def create(db: sqlite3.Connection, head: Head) -> None:
     write_head(db, head)
 
 
+def is_old(db: sqlite3.Connection) -> bool:
+    """Say whether the file is of version 1."""
+    return _pragma(db, "user_version") == 1
+
+
 def read_head(db: sqlite3.Connection, file: Path | None) -> Head:
     """Return the checked head, after migrating a file of version 1."""
     if _pragma(db, "application_id") != _APPLICATION:
         raise DamagedError
-    version = _pragma(db, "user_version")
-    if version > _FORMAT:
+    if _pragma(db, "user_version") > _FORMAT:
         raise InputError(f"{file} has a newer format; upgrade dpjax")
     # SQLite reads the missing end of a last page as zeros.
     if file and file.stat().st_size < _pragma(db, "page_count") * _pragma(db, "page_size"):
         raise DamagedError
-    if version == 1:
+    if is_old(db):
         _migrate(db)
     content, checksum = db.execute("SELECT content, checksum FROM head").fetchone() or (None, None)
     if not isinstance(content, bytes) or hashlib.sha256(content).digest() != checksum:
@@ -242,6 +246,9 @@ def _migrate(db: sqlite3.Connection) -> None:
     for place, digest, name, row in records:
         _add_entry(db, head, place, digest, None if name is None else name.encode() + b"\0" + row)
     write_accounts(db, head, accounts)
+    # Equal copies get equal stamps, as if they had been copied after the migration.
+    state = f"{head.asked} {head.records_checksum} {head.accounts_checksum}"
+    head.stamp = hashlib.sha256(state.encode()).hexdigest()[:32]
     write_head(db, head)
 
 

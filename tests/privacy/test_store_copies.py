@@ -341,6 +341,16 @@ def test_a_store_of_version_1_opens_whole_and_answers_once_taken_up(machine):
         store.take_up()
 
 
+def test_a_read_only_store_of_version_1_opens_unchanged(monkeypatch):
+    old = Path(shutil.copy(STORED / "store-1-memory.db", "a")).read_bytes()
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write whatever the mode
+    store = memory.Store("a")
+    with pytest.raises(OSError, match="read-only"):
+        store.delete(["person 1"])
+    assert store.spent().shares["person 1"] == 0.6897671068668094
+    assert Path("a").read_bytes() == old
+
+
 def test_the_migration_keeps_every_row():
     with contextlib.closing(sqlite3.connect(shutil.copy(STORED / "store-1-memory.db", "a"))) as db:
         rows = dict(db.execute("SELECT id, row FROM records WHERE id NOTNULL"))
