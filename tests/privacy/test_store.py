@@ -244,13 +244,19 @@ def test_after_100_kills_no_answer_left_uncharged(tmp_path):
         for kills in range(2, 102, 2):
             for parent in (one, other):
                 parent.stdin.write(b"\n"), parent.stdin.flush()
-            for child in [int(parent.stdout.readline()) for parent in (one, other)]:
+            children = [int(parent.stdout.readline()) for parent in (one, other)]
+            enough = said.stat().st_size + 3
+            for _ in range(6000):  # a busy machine is slow to answer
+                if said.stat().st_size >= enough:
+                    break
+                time.sleep(0.01)
+            assert said.stat().st_size >= enough  # no kill has locked the store
+            for child in children:
                 time.sleep(rng.uniform(0, 0.08))
                 os.kill(child, 9)
             time.sleep(0.02)
             answers = said.stat().st_size
             assert answers <= store.spent().queries <= answers + kills
-    assert answers > 100
     for _ in range(store.spent().queries):
         twin.query([[1.0, 0.0]])
     assert store.spent() == twin.spent()
