@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,9 @@ def in_a_process(*words: object, source: Path = released.ROOT) -> dict[str, Any]
     command = [sys.executable, str(script), *sys.argv[1:], "--child", *map(str, words)]
     quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONPATH": str(source)}
     quiet.pop("JAX_NUM_CPU_DEVICES", None)  # each case chooses its own
-    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=quiet)
+    with tempfile.TemporaryDirectory() as state:  # so that the user's ledger is not charged
+        quiet["XDG_STATE_HOME"] = state
+        done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=quiet)
     return json.loads(done.stdout.splitlines()[-1])
 
 

@@ -156,7 +156,8 @@ def _read(path: Path) -> Ledger:
 
 def _charge_from(entry: dict[str, Any]) -> Charge:
     guarantee = entry["guarantee"] and Guarantee(**entry["guarantee"])
-    return Charge(**entry | {"guarantee": guarantee, "digests": tuple(entry["digests"])})
+    fields: dict[str, Any] = entry | {"guarantee": guarantee, "digests": tuple(entry["digests"])}
+    return Charge(**fields)
 
 
 def _fill_from_version_1(ledger: Ledger) -> None:

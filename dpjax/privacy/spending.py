@@ -102,6 +102,13 @@ def set_budget(origin: Origin, budget: float | None) -> None:
         write_ledger(ledger)
 
 
+def enrol(origin: Origin) -> None:
+    """Record which data sets a file belongs to, without a charge."""
+    with open_ledger() as ledger:
+        _enrol(ledger, origin)
+        write_ledger(ledger)
+
+
 def datasets_of(ledger: Ledger, origin: Origin) -> list[str]:
     """Return the names of the data sets in which this file has been seen."""
     digests = tuple(map(ledger.digest, origin.contents))

@@ -20,7 +20,7 @@ from dpjax.privacy.accounting import check_budget, check_sampling
 from dpjax.privacy.budgets import WHOLE
 from dpjax.privacy.checks import Sizes
 from dpjax.privacy.guarantee import Guarantee
-from dpjax.privacy.ledger import DataSet, open_ledger, write_ledger
+from dpjax.privacy.ledger import open_ledger
 from dpjax.privacy.records import Books, Records
 from dpjax.privacy.sampling import REPLACE
 from dpjax.pytrees import is_compiling, is_known
@@ -126,11 +126,7 @@ class Store(abc.ABC):
         """Enter the store in a data set, where its charge counts even if it was made earlier."""
         self._cost(self.guarantee, has_payer=True)
         origin = _origin(self._records.file, dataset, self._records.identity)
-        if origin.dataset is not None:
-            with open_ledger() as ledger:
-                entry = ledger.datasets.setdefault(origin.dataset, DataSet(named=True))
-                entry.add(origin.path, tuple(map(ledger.digest, origin.contents)))
-                write_ledger(ledger)
+        spending.enrol(origin)
         spending.set_budget(origin, budget)
 
     def _charge_once(self, dataset: str | None) -> None:
@@ -140,12 +136,11 @@ class Store(abc.ABC):
         origin = _origin(self._records.file, dataset, self._records.identity)
         with open_ledger() as ledger:
             digest = ledger.digest(*origin.contents)
-            if any(digest in charge.digests for charge in ledger.charges):
-                for name in spending.datasets_of(ledger, origin):  # the file may have moved
-                    ledger.datasets[name].add(origin.path, ())
-                write_ledger(ledger)
-                return
-        spending.record(origin, cost)
+            charged = any(digest in charge.digests for charge in ledger.charges)
+        if charged:
+            spending.enrol(origin)  # the file may have moved
+        else:
+            spending.record(origin, cost)
 
     def take_up(self, *, dataset: str | None = None, budget: float | None = None) -> None:
         """Make this file the one that answers. Every other copy on this machine then refuses.

@@ -161,7 +161,7 @@ def test_bad_input(command, dpjax, tiny):
     assert command("sanitize", "--epsilon", 5, "--budget", 9).status == 0
     Path("copy.txt").write_text(MEMO)
     assert dpjax("sanitize", "copy.txt", *inf, "--embeddings", tiny).status == 2
-    assert command("sanitize", *inf).err.endswith("a budget of epsilon=9, and inf is past it\n")
+    assert command("sanitize", *inf).err.count("budget of epsilon=9, and text without noise")
     for line, cause in {
         "/(/": "line 1",
         "persn: A": "did you mean",
