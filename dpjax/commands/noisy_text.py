@@ -92,7 +92,7 @@ def noisy_text(
     if saved is None:
         built = text.mechanism(embeddings=vocabulary, **noise)
         asked = text.Problem(table=vocabulary, epsilon=noise["epsilon"]).guarantee
-        if not built.guarantee or dataclasses.replace(built.guarantee, delta=0.0) != asked:
+        if built.guarantee != asked:
             raise InputError(f"{method} must state problem.guarantee, and states {built.guarantee}")
         noise["cap"] = built.settings.get("cap")
 
@@ -143,7 +143,9 @@ def _check_saved(
     sources = {draw.document for draw in ledger.draws if draw.release == digest}
     if len(saved.tokens) != len(tokens) or (sources and ledger.digest(tokens) not in sources):
         raise InputError(f"{path} was made from another text; choose another --release")
-    found = {"method": saved.method, "epsilon": saved.guarantee.epsilon, "cap": saved.cap}
+    noise = noise | {"method": Path(noise["method"]).name}  # a release holds no folder
+    method = Path(saved.method).name
+    found = {"method": method, "epsilon": saved.guarantee.epsilon, "cap": saved.cap}
     for name, value in found.items():
         if noise[name] not in (None, value):
             raise InputError(f"{path} was made with {name}={value}; choose another --release")
@@ -161,6 +163,10 @@ def _explained(release: text.Release, tokens: np.ndarray, args: argparse.Namespa
         "length and the question are not hidden.",
         *(release.guarantee, release.method, release.vocabulary.name, epsilon, epsilon * usual),
     )
+    if release.guarantee.delta:
+        log.info(
+            "This older draw has a delta, which can make that bound empty; a new one has none."
+        )
     if args.protect:
         log.info(
             "That is for the text outside the spans, given the spans: finding them read the text."
