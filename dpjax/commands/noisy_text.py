@@ -4,18 +4,18 @@ import argparse
 import dataclasses
 import logging
 import math
-import secrets
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dpjax import text
+from dpjax.commands.kept_draws import KeptDraws, locate, new_path
 from dpjax.commands.stand_ins import check_protection
 from dpjax.errors import InputError, positive, unknown
 from dpjax.files.atomic import check_writable
 from dpjax.privacy import fresh_key
-from dpjax.privacy.ledger import Draw, Ledger, open_ledger, state_folder
+from dpjax.privacy.ledger import Draw, Ledger, open_ledger
 from dpjax.privacy.spending import Cost, Origin, charged, check_room, origin_of, record, set_budget
 from dpjax.sweep.compute import devices
 from dpjax.sweep.compute.progress import progress_bar
@@ -55,11 +55,12 @@ def check_noise(args: argparse.Namespace) -> None:
 def charge_plain_text(args: argparse.Namespace, document: str) -> text.Vocabulary:
     """Record that a text goes out without noise. A data set with a budget refuses that."""
     vocabulary = text.load_vocabulary(*filter(None, [args.embeddings]))
-    origin, cost = _origin(args, vocabulary.encode(document)), Cost("text", "stand-ins", None)
-    if args.dry_run:
-        with open_ledger() as ledger:
-            check_room(ledger, origin, cost)
-    else:
+    tokens = vocabulary.encode(document)
+    origin, cost = _origin(args, tokens), Cost("text", "stand-ins", None)
+    with open_ledger() as ledger:
+        KeptDraws(ledger, tokens, vocabulary).seal_old()
+        check_room(ledger, origin, cost)
+    if not args.dry_run:
         record(origin, cost)
     log.info("There is no noise: all but the replaced spans is sent as it is.")
     return vocabulary
@@ -91,7 +92,7 @@ def noisy_text(
     if saved is None:
         built = text.mechanism(embeddings=vocabulary, **noise)
         asked = text.Problem(table=vocabulary, epsilon=noise["epsilon"]).guarantee
-        if not built.guarantee or dataclasses.replace(built.guarantee, delta=0.0) != asked:
+        if built.guarantee != asked:
             raise InputError(f"{method} must state problem.guarantee, and states {built.guarantee}")
         noise["cap"] = built.settings.get("cap")
 
@@ -99,6 +100,8 @@ def noisy_text(
     with open_ledger() as ledger:
         mine = (ledger.digest(tokens), vocabulary.fingerprint)
         earlier = [draw for draw in ledger.draws if (draw.document, draw.embeddings) == mine]
+        kept = KeptDraws(ledger, tokens, vocabulary)
+        kept.seal_old()
         if path is None and remember:
             latest = {draw.path: draw for draw in ledger.draws}  # a name may have been used again
             same = (
@@ -106,9 +109,8 @@ def noisy_text(
                 for p, d in latest.items()
                 if p and d in earlier and noise.items() <= vars(d).items()
             )
-            unused = state_folder() / f"{secrets.token_hex(8)}.safetensors"
-            path = next(filter(Path.exists, map(Path, same)), unused)
-            saved = text.load(path, vocabulary) if path.exists() else None
+            path = next(filter(Path.exists, map(locate, same)), new_path())
+            saved = kept.load(path) if path.exists() else None
         if saved:
             _check_saved(path, saved, tokens, noise, ledger)
             log.info("Using the noisy text saved in %s, which costs no more privacy.", path)
@@ -122,7 +124,7 @@ def noisy_text(
         draw = Draw(mine[0], ledger.digest(release.tokens), mine[1], path=where, **noise)
         with charged(ledger, origin, cost, path, draw):
             if path:
-                text.save(path, release)
+                kept.save(path, release)
                 log.info("This is a new draw, which spends epsilon. It is saved in %s.", path)
     if earlier:
         total = noise["epsilon"] + sum(draw.epsilon for draw in earlier)
@@ -141,7 +143,9 @@ def _check_saved(
     sources = {draw.document for draw in ledger.draws if draw.release == digest}
     if len(saved.tokens) != len(tokens) or (sources and ledger.digest(tokens) not in sources):
         raise InputError(f"{path} was made from another text; choose another --release")
-    found = {"method": saved.method, "epsilon": saved.guarantee.epsilon, "cap": saved.cap}
+    noise = noise | {"method": Path(noise["method"]).name}  # a release holds no folder
+    method = Path(saved.method).name
+    found = {"method": method, "epsilon": saved.guarantee.epsilon, "cap": saved.cap}
     for name, value in found.items():
         if noise[name] not in (None, value):
             raise InputError(f"{path} was made with {name}={value}; choose another --release")
@@ -159,6 +163,10 @@ def _explained(release: text.Release, tokens: np.ndarray, args: argparse.Namespa
         "length and the question are not hidden.",
         *(release.guarantee, release.method, release.vocabulary.name, epsilon, epsilon * usual),
     )
+    if release.guarantee.delta:
+        log.info(
+            "This older draw has a delta, which can make that bound empty; a new one has none."
+        )
     if args.protect:
         log.info(
             "That is for the text outside the spans, given the spans: finding them read the text."

@@ -10,6 +10,7 @@ from dpjax.privacy.noise import add_gaussian_noise, add_laplace_noise
 from dpjax.privacy.own import OwnRelease
 from dpjax.privacy.spending import charge
 from dpjax.privacy.sums import noisy_sum
+from dpjax.privacy.witness import store_address
 
 __all__ = [
     "Family",
@@ -30,4 +31,5 @@ __all__ = [
     "gaussian_multiplier",
     "noisy_sum",
     "seeded_key",
+    "store_address",
 ]

@@ -62,7 +62,7 @@ def test_sanitize(mine, tiny):
         mine("sanitize", *words, "noise:common_only", "--release", "noisy").out
         == "The lamp is lit."
     )
-    assert text.load("noisy").method == "noise:common_only"
+    assert text.load("noisy", text.load_vocabulary(tiny)).method == "noise:common_only"
     Path("my code/bare.py").write_text(
         "from dpjax.privacy import Mechanism\ndef keep(_): return Mechanism(lambda k, x: x, None)"
     )
