@@ -56,16 +56,16 @@ EXACT = {
     "ratio": lambda: recalling("ratio"),
     "global": lambda: recalling("global"),
     "endpoint": lambda: recalling("endpoint"),
+    "brace": lambda: recalling("brace"),
 }
-FLOATS = {"brace": lambda: recalling("brace")}
 
 
 @pytest.mark.slow
 @pytest.mark.guards
-@pytest.mark.parametrize("name", EXACT | FLOATS)
+@pytest.mark.parametrize("name", EXACT)
 def test_both_kinds_of_key_give_the_same_error(strong_key, monkeypatch, name):
-    (built, data, read), size = (EXACT | FLOATS)[name](), 3000
-    assert built.noise == ("exact" if name in EXACT else "floating-point")
+    (built, data, read), size = EXACT[name](), 3000
+    assert built.noise == "exact"
     calls, add = [], privacy.discrete.add
     monkeypatch.setattr(privacy.discrete, "add", lambda *x: calls.append(x) or add(*x))
     many = jax.jit(jax.vmap(lambda key: read(built(key, data)).ravel()))
@@ -73,7 +73,7 @@ def test_both_kinds_of_key_give_the_same_error(strong_key, monkeypatch, name):
         np.asarray(many(jax.random.split(key, size)), float)
         for key in (strong_key(), privacy.seeded_key(0))
     )
-    assert bool(calls) == (name in EXACT)
+    assert calls
     assert scipy.stats.ks_2samp(fresh, seeded).pvalue.min() > 1e-4
     assert fresh.std(0).mean() == pytest.approx(seeded.std(0).mean(), rel=0.08)
     # Sums over positions show noise that is correlated in the wrong way.
@@ -106,7 +106,7 @@ def test_a_key_makes_one_release(strong_key, name):
 
 @pytest.mark.parametrize("name", RELEASES)
 def test_the_header_says_how_the_noise_was_made(strong_key, tmp_path, name):
-    (family, make), noise = RELEASES[name], "floating-point" if name == "brace" else "exact"
+    (family, make), noise = RELEASES[name], "exact"
     with warnings.catch_warnings(action="error"):
         family.save(tmp_path / "fresh", make(strong_key(), 1.0, **BUDGET))
         assert family.load(tmp_path / "fresh").noise == noise
@@ -158,6 +158,18 @@ def test_diagnose_repeats_the_call(strong_key, method):
     (built, data, _), key = recalling(method), strong_key()
     released = built(key, data).trajectory
     np.testing.assert_allclose(memory.diagnose(built, key, data).trajectory, released, atol=1e-5)
+
+
+def test_braces_grid_does_not_show_the_gates_count(strong_key, monkeypatch):
+    """The noise is 300 times narrower where the gate is full, and lies on the same grid."""
+    drawn, add = [], privacy.discrete.add
+    monkeypatch.setattr(privacy.discrete, "add", lambda *x: drawn.append(add(*x)) or drawn[-1])
+    built = memory.mechanism("brace", N=300, D=2, r=1, T=1, M=200, epsilon=1e5, delta=1e-5)
+    for distance in (0, 9):
+        built(strong_key(), (np.full((300, 2), distance), np.zeros((200, 2))))
+    assert drawn[1].std() / drawn[0].std() == pytest.approx(300, rel=0.15)
+    full, empty = (np.gcd.reduce(np.int64(noise.ravel() * 2.0**50)) for noise in drawn)
+    assert full == empty
 
 
 def test_a_stream_cannot_branch(strong_key):

@@ -138,7 +138,8 @@ def _check_saved(
     path: Path, saved: text.Release, tokens: np.ndarray, noise: dict[str, Any], ledger: Ledger
 ) -> None:
     """A release holds nothing of the clean text, so only the ledger knows what it was made from."""
-    assert saved.guarantee is not None
+    if saved.guarantee is None:
+        raise InputError(f"{path} was made with a seeded key; choose another --release")
     digest = ledger.digest(saved.tokens)
     sources = {draw.document for draw in ledger.draws if draw.release == digest}
     if len(saved.tokens) != len(tokens) or (sources and ledger.digest(tokens) not in sources):

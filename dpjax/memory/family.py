@@ -1,5 +1,6 @@
 """The family, and the short ways to use its methods."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, positive, real
 from dpjax.memory.accountant import LEAST_GAMMA
+from dpjax.memory.kernel import bank_of
 from dpjax.memory.methods.baselines import clean, endpoint, lse
 from dpjax.memory.methods.brace import brace, global_bound, naive, published
 from dpjax.memory.methods.ratio import ratio
@@ -106,7 +108,7 @@ def mechanism(
     budget: dict[str, Any] = {"epsilon": epsilon, "delta": delta, "per_query": per_query}
     problem = Problem(N=N, D=D, M=M, T=T, r=radius(beta, r), **budget)
     options |= changed(mechanism, FAMILY.options, locals())
-    return FAMILY.build(method, problem, **options)
+    return dataclasses.replace(FAMILY.build(method, problem, **options), private=bank_of)
 
 
 def retrieve(

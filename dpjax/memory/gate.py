@@ -13,12 +13,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dpjax.memory.blocks import offset_sums, squared_distances
+from dpjax.privacy import exact_sum
 from dpjax.privacy.split import Split
 
 MOST_MEMORIES, MOST_DIMENSIONS = 2**27, 2**16  # beyond these the sums are no longer exact
 ROUNDOFF = 2.0**-24
-_LOW_BITS = 24
-_LOW = 2**_LOW_BITS - 1
 _ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves the nearest whole number in the last bits
 
 
@@ -59,10 +58,10 @@ def gate(
             block, centre, whole_steps, [mask.astype(jnp.int32) for mask in inside]
         )
         count, outer, total = carry
-        return (count + counts[0], outer + counts[-1], add_steps(total, steps)), None
+        return (count + counts[0], outer + counts[-1], exact_sum.add(total, steps)), None
 
-    zero, zeros = jnp.int32(0), jnp.zeros(centre.shape, jnp.int32)
-    count, outer, total = jax.lax.scan(add, (zero, zero, (zeros, zeros)), blocks)[0]
+    zero, zeros = jnp.int32(0), exact_sum.zeros(centre.shape)
+    count, outer, total = jax.lax.scan(add, (zero, zero, zeros), blocks)[0]
     return Gate(count, as_lengths(total, step), outer)
 
 
@@ -76,12 +75,7 @@ def nearest_whole(numbers: jax.Array) -> jax.Array:
     return (numbers.astype(jnp.float32) + _ROUNDER).view(jnp.int32) - _ROUNDER.view(np.int32)
 
 
-def add_steps(total: Split, steps: jax.Array) -> Split:
-    """Add to a whole number that is kept as two int32s."""
-    high, low = total[0], total[1] + (steps & _LOW)
-    return high + (steps >> _LOW_BITS) + (low >> _LOW_BITS), low & _LOW
-
-
-def as_lengths(total: Split, step: jax.Array) -> Split:
-    high, low = (part.astype(step.dtype) for part in total)
-    return high * (step * 2**_LOW_BITS), low * step
+def as_lengths(total: exact_sum.Total, step: jax.Array) -> Split:
+    """Return a total of steps as two floats, which hold it exactly up to `MOST_MEMORIES`."""
+    high, middle, low = exact_sum.as_floats(total, step.dtype)
+    return (high + middle) * step, low * step

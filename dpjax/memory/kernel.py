@@ -14,8 +14,7 @@ from dpjax.memory.walk import clean_walk, walk
 from dpjax.memory_limit import memory_limit
 from dpjax.privacy import Guarantee, Mechanism
 from dpjax.privacy.checks import Sizes, as_pair, using
-from dpjax.privacy.floats import standard_normal
-from dpjax.privacy.mechanism import EXACT, FLOATS, key_for
+from dpjax.privacy.mechanism import EXACT, key_for
 from dpjax.privacy.noise import draws
 from dpjax.privacy.precision import as_float
 from dpjax.privacy.strong import settled
@@ -56,9 +55,14 @@ def run(plan: Plan, key: jax.Array, data: Any) -> Retrieval:
 
 
 def planned(plan: Plan, guarantee: Guarantee | None, **settings: Any) -> Mechanism:
-    r, noise = float(plan.r), EXACT if plan.public_scale else FLOATS
+    r = float(plan.r)
     settings = {"beta": 2 / r**2, "r": r} | settings
-    return Mechanism(Partial(run, plan), guarantee, settings, noise=noise)
+    return Mechanism(Partial(run, plan), guarantee, settings, noise=EXACT, private=bank_of)
+
+
+def bank_of(data: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """Return the private part of `(bank, queries)`."""
+    return data[0]
 
 
 def diagnose(mechanism: Mechanism, key: jax.Array, data: Any) -> Diagnostics:
@@ -110,10 +114,7 @@ def trace(plan: Plan, key: jax.Array, data: Any) -> Diagnostics:
 
 
 def walks(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
-    if plan.public_scale:
-        each = draws(key, (len(queries), plan.T), plan.D, queries.dtype)
-    else:
-        each = standard_normal(key, (len(queries), plan.T, plan.D), queries.dtype)
+    each = draws(key, (len(queries), plan.T), plan.D, queries.dtype)
     return over_queries(walk, plan, bank, queries, each)
 
 

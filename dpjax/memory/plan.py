@@ -30,7 +30,6 @@ class Plan:
     T: int = static_field()
     r: np.float32
     noise: np.float32 = _ZERO  # z where Δ depends on the bank, and else the standard deviation
-    public_scale: bool = static_field(True)  # only then can the noise be exact
 
     # For BRACE's walk alone.
     bound: Callable[..., Any] | None = static_field(None)  # Δ, from the plan and the gate's count

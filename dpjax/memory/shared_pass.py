@@ -14,8 +14,9 @@ import jax.numpy as jnp
 
 from dpjax.memory import sieve
 from dpjax.memory.blocks import BLOCK
-from dpjax.memory.gate import Gate, add_steps, as_lengths, nearest_whole, step_of
+from dpjax.memory.gate import Gate, as_lengths, nearest_whole, step_of
 from dpjax.memory.sieve import TEAM
+from dpjax.privacy import exact_sum
 from dpjax.privacy.summation import sums_of
 
 SPAN = 4 * BLOCK  # rows in a product: enough that handing it to other threads pays
@@ -57,11 +58,11 @@ def shared_gates(bank: jax.Array, near: jax.Array, r: jax.Array) -> Callable[[ja
             counts = jax.vmap(_counts)(verdicts)
             # Both may wrap round. Their difference, the sum of a block's offsets, cannot.
             offsets = sums - counts[..., None] * own
-            total = jax.lax.scan(lambda x, y: (add_steps(x, y), None), carry[1], offsets)[0]
+            total = jax.lax.scan(lambda x, y: (exact_sum.add(x, y), None), carry[1], offsets)[0]
             return (carry[0] + _total(jnp.unstack(counts)), total), None
 
-        zeros = jnp.zeros_like(own)
-        count, total = jax.lax.scan(add_span, (zeros[:, 0], (zeros, zeros)), spans)[0]
+        empty = jnp.zeros_like(own[:, 0]), exact_sum.zeros(own.shape)
+        count, total = jax.lax.scan(add_span, empty, spans)[0]
         return Gate(count, as_lengths(total, step), count)
 
     def gates(centres: jax.Array) -> Gate:

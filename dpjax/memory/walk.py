@@ -9,8 +9,9 @@ from dpjax.memory import certificate
 from dpjax.memory.gate import gate
 from dpjax.memory.plan import Plan
 from dpjax.privacy import clip_norm
+from dpjax.privacy.discrete import GAUSSIAN
 from dpjax.privacy.floats import snap
-from dpjax.privacy.noise import with_noise
+from dpjax.privacy.noise import with_exact_noise
 from dpjax.privacy.strong import is_strong
 
 
@@ -70,7 +71,8 @@ def walk(
     plan: Plan, blocks: jax.Array, query: jax.Array, draws: jax.Array
 ) -> tuple[jax.Array, Step]:
     """One query's states, (T, D), and its steps. A step draws normals, or has a strong key."""
-    # From r, as a grid tied to the noise's own scale would show the gate's count.
+    # Both grids are public: one that is tied to the noise's own scale would show the gate's count.
+    most = plan.noise * jnp.maximum(certificate.mean_bound(plan, 1), plan.floor)
     grid = jnp.where(plan.noise > 0, plan.r / 256, 0)
 
     def step(carry: Any, now: tuple[jax.Array, jax.Array]) -> Any:
@@ -78,7 +80,7 @@ def walk(
         reference, made = propose(plan, blocks, query, reference, state, t)
         std = plan.noise * made.sensitivity
         if is_strong(draw):
-            state += with_noise((jnp.zeros_like(state), made.move), draw, std)
+            state += with_exact_noise(GAUSSIAN, draw, (made.move,), std, most)
         else:
             state += snap(made.move + std * draw, grid)
         state = query + clip_norm(state - query, (t + 1) * plan.r)

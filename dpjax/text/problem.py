@@ -15,8 +15,10 @@ from dpjax.errors import InputError, positive
 from dpjax.privacy import Guarantee, Mechanism
 from dpjax.privacy.checks import Sizes
 from dpjax.privacy.family import presets_field
+from dpjax.privacy.flow import mark_exact
 from dpjax.privacy.guarantee import METRIC
 from dpjax.privacy.mechanism import EXACT
+from dpjax.privacy.strong import is_strong
 from dpjax.pytrees import is_known
 from dpjax.text.table import Table, make_table
 from dpjax.text.vocabulary import Vocabulary
@@ -106,7 +108,10 @@ def checked_tokens(tokens: Any, V: int, name: str = "tokens") -> Any:
 
 def _run(perturb: Any, table: Table, key: jax.Array, tokens: Any, *progress: Any) -> jax.Array:
     clean = jnp.asarray(checked_tokens(tokens, len(table.rows)), jnp.int32)
-    return perturb(key, jnp.clip(clean, 0, len(table.rows) - 1), *progress)
+    noisy = perturb(key, jnp.clip(clean, 0, len(table.rows) - 1), *progress)
+    if perturb.func is _unchanged or not is_strong(key):
+        return noisy
+    return mark_exact(noisy, key, 1.0, clean)  # so that a method built on ours earns the label
 
 
 def _unchanged(key: jax.Array, tokens: jax.Array, *progress: Any) -> jax.Array:

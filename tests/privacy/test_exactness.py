@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from dpjax import InputError, attention, audit, memory, noisyhead, privacy
+from dpjax import InputError, attention, audit, memory, noisyhead, privacy, text
 from dpjax.privacy.exactness import Flaw
 from dpjax.privacy.mechanism import flaw_of
 
@@ -237,10 +237,18 @@ def test_our_attention_earns_the_label(strong_key, method, options):
     assert flaw_of(built, strong_key(), data) is None
 
 
-@pytest.mark.parametrize("method", ["ratio", "global", "endpoint"])
+@pytest.mark.parametrize("method", ["ratio", "brace", "published", "global", "endpoint"])
 def test_our_retrievals_earn_the_label(strong_key, method):
     built = memory.mechanism(method, N=40, D=2, r=1, **BUDGET)
     assert flaw_of(built, strong_key(), (ROWS[:, 0], ROWS[0, :1])) is None
+
+
+@pytest.mark.parametrize("method", text.METHODS)
+@pytest.mark.parametrize(("epsilon", "flaw"), [(2, None), (np.inf, Flaw.BYPASS)])
+def test_a_method_built_on_our_text_noise_earns_the_label(strong_key, method, epsilon, flaw):
+    ours = text.mechanism(method, embeddings=[[0.0], [1.0], [3.0]], epsilon=epsilon)
+    built = privacy.Mechanism(lambda key, tokens: ours.kernel(key, tokens) % 2, GUARANTEE)
+    assert flaw_of(built, strong_key(), np.arange(3)) is flaw
 
 
 def head_by(kernel, **expected):

@@ -10,6 +10,7 @@ from tiny import chat_server
 
 from dpjax import lm, text
 from dpjax.files.text import read_text
+from dpjax.privacy import seeded_key
 
 DOCUMENT = "Nothing happens here. " * 9 + "The code for the vault is 471100. " + "Rain falls. " * 9
 QUESTION = "What is the code for the vault?"
@@ -53,6 +54,12 @@ def test_sanitize_draws_anew_unless_it_is_saved(run, tiny):
     assert_refused(
         run("sanitize", "doc.txt", "--epsilon", 1, "--release", "r.st"), "made with epsilon="
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*seeded key")
+def test_a_seeded_release_is_not_sent(run, tiny):
+    text.save("r.st", text.sanitize(seeded_key(0), DOCUMENT, text.load_vocabulary(tiny), epsilon=5))
+    assert_refused(run("sanitize", "doc.txt", "--release", "r.st"), "seeded key")
 
 
 def test_the_server_gets_a_function_of_the_release_and_the_question(ask, server, tiny, monkeypatch):

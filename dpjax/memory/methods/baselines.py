@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from dpjax.memory import kernel
 from dpjax.memory.blocks import offset_sums, squared_distances
-from dpjax.memory.methods.bank import with_public_queries
 from dpjax.memory.neighbours import ANY, LONE, neighbours
 from dpjax.memory.plan import UNIT, Plan
 from dpjax.memory.problem import Problem, budget_of, plan_for
@@ -37,7 +36,7 @@ def endpoint(problem: Problem) -> Mechanism:
     z = gaussian_multiplier(epsilon, delta, queries)
     noise, guarantee = certify(2 * (problem.T * problem.r), z, delta, unit=UNIT, steps=problem.M)
     plan = plan_for(problem, method="endpoint", run=_endpoints, noise=noise)
-    return with_public_queries(kernel.planned(plan, guarantee, z=z))
+    return kernel.planned(plan, guarantee, z=z)
 
 
 def _clean(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:

@@ -9,7 +9,6 @@ import numpy as np
 
 from dpjax.errors import InputError
 from dpjax.memory import accountant, certificate, kernel
-from dpjax.memory.methods.bank import with_public_queries
 from dpjax.memory.neighbours import ANY, FIRES, LONE, SMALL, neighbours
 from dpjax.memory.plan import UNIT, Plan
 from dpjax.memory.problem import Problem, budget_of, plan_for
@@ -84,7 +83,7 @@ def global_bound(
     z = gaussian_multiplier(epsilon, delta, problem.T * queries)
     noise, guarantee = certify(1, z, delta, unit=UNIT, steps=problem.T * problem.M)
     plan = _plan(problem, "global", _worst, max_count, noise=noise, **correction(problem, kappa))
-    return with_public_queries(kernel.planned(plan, guarantee, z=z))
+    return kernel.planned(plan, guarantee, z=z)
 
 
 @only(neighbours, *ANY, *SMALL)
@@ -126,7 +125,6 @@ def _certified(
 
 def _plan(problem: Problem, name: str, bound: Any, max_count: float | None, **more: Any) -> Plan:
     floor = np.float32(2 * problem.r / min(problem.N, max_count or problem.N))
-    more["public_scale"] = bound is _worst
     return plan_for(problem, method=name, run=_run, bound=bound, floor=floor, **more)
 
 

@@ -11,7 +11,6 @@ import scipy.special
 from dpjax.errors import InputError, fraction, unknown
 from dpjax.memory import kernel, shared_pass
 from dpjax.memory.gate import Gate, gate, reach_factor
-from dpjax.memory.methods.bank import with_public_queries
 from dpjax.memory.neighbours import ANY, LONE, SMALL, neighbours
 from dpjax.memory.plan import UNIT, Plan, Retrieval
 from dpjax.memory.problem import Problem, budget_of, plan_for
@@ -36,7 +35,7 @@ def ratio(problem: Problem) -> Mechanism:
     needed = float(noise) / problem.r * max(math.sqrt(problem.D), math.sqrt(3))
     advice = swamped(needed, problem.N, "fewer queries or steps, or a store")
     plan = plan_for(problem, method="ratio", run=_run, noise=noise)
-    return with_public_queries(kernel.planned(plan, guarantee, z=z, **advice))
+    return kernel.planned(plan, guarantee, z=z, **advice)
 
 
 def _run(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
