@@ -11,25 +11,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from dpjax.attention import short
+from dpjax.attention.domains import Box, as_domain
 from dpjax.attention.family import FAMILY, UNNAMED, unnamed
 from dpjax.attention.labels import PRIVATE, numbers_of, public_set, released_set, spelt
+from dpjax.attention.methods import sketch
 from dpjax.attention.methods.sketch import Sketch
 from dpjax.attention.methods.trees import Trees
 from dpjax.attention.problem import Problem
 from dpjax.attention.short import Slots
 from dpjax.attention.spec import checked_budget, same_rows
 from dpjax.errors import InputError
-from dpjax.privacy import Guarantee, Method, compose
+from dpjax.privacy import Guarantee, Mechanism, Method, compose
 from dpjax.privacy.accounting import check_sampling
 from dpjax.privacy.checks import Sizes, as_array, check_key
 from dpjax.privacy.own import draw
 from dpjax.privacy.sampling import REPLACE
 from dpjax.pytrees import is_known
-from dpjax.tables.matrix import from_python
+from dpjax.tables.matrix import from_python, usable_rows
 
 log = logging.getLogger("dpjax")
 
 _NARROW = 16  # coordinates, of which a mean takes too large a share
+_STEPS = 1000  # that rounding must leave between the centre of a bound and its end
 _MANY = 2**25  # one-hot entries, from which each stays a byte
 
 
@@ -43,12 +47,14 @@ def release(
     method: str | Method = UNNAMED,
     mask: ArrayLike | None = None,
     labels: Sequence[Any] | str | None = None,
+    check_totals: bool = True,
     **options: Any,
 ) -> Sketch | Trees | Slots:
     """Make a private summary of keys and values, which answers any number of queries.
 
     It builds `mechanism` for the arrays' shapes, which are public, and calls it once. Rows are
     clipped to the bounds `keys` and `values`, by default [0, 1] and [−1, 1] in each coordinate.
+    In `sketch` and `slots`, a row with a gap or without one of the labels adds nothing.
 
     Args:
         key: `dpjax.privacy.fresh_key()`, for a release that will be published.
@@ -63,6 +69,7 @@ def release(
         labels: The public set of labels, or "private" to release the common ones under the same
             budget. An answer then has a probability for each. Keys are bounded by a norm of 1
             unless `keys` is given.
+        check_totals: False if no row of a table sums up others, whatever its numbers suggest.
         **options: As for `mechanism`. `cells` and `max_length` are N unless given.
 
     Returns:
@@ -78,12 +85,42 @@ def release(
         >>> round(attention.attend(release, [[0.3]]).item(), 1)  # every value is 0.5
         0.5
     """
+    K, options["columns"] = from_python("K", K, check_totals=check_totals)
     if labels is not None:
         budget = {"epsilon": epsilon, "delta": delta, "method": method, "mask": mask}
         return _of_labels(key, K, V, labels, budget | options)
+    V, _ = from_python("V", V, check_totals=check_totals)
     made = _release(key, K, V, epsilon, delta, method, mask, **options)
     if isinstance(made, Slots) and _is_one_hot(V):
         log.warning("V looks like one-hot labels; with labels=, the answers are more accurate")
+    return made
+
+
+def check_precision(**bounds: Any) -> None:
+    """Refuse a bound so far from 0 that rounding would blur the rows within it."""
+    resolution = np.finfo(jnp.result_type(float)).eps
+    for name, bound in bounds.items():
+        box = as_domain(name, bound)
+        if isinstance(box, Box) and abs(box.centre) * resolution > box.half / _STEPS:
+            raise InputError(
+                f"{name} from {box.low:.15g} to {box.high:.15g} are too far from 0 for float32; "
+                f"subtract a public offset, such as {box.low:.15g}, from the {name} and their bound"
+            )
+
+
+def _draw_usable(built: Mechanism, key: jax.Array, data: Any, labelled: bool) -> Any:
+    """Draw the release, with the rows that cannot be used masked if the method takes a mask."""
+    K, V, *mask = data
+    takes_mask = getattr(built.kernel, "func", None) in (sketch._build, short._build)
+    if takes_mask and K.ndim == 2 and all(map(is_known, data)):
+        used = usable_rows(np.asarray(K), np.asarray(V))
+        used &= np.asarray(V).any(1) if labelled else True
+        if not used.all():
+            data = (K, V, jnp.asarray(used & np.asarray(mask[0], bool) if mask else used))
+    made = draw(built, key, data, Sketch, Trees, Slots)
+    if isinstance(made, Sketch) and len(data) > 2 and not mask:
+        # The caller gave no mask, so the public count must not show that there was one.
+        made = dataclasses.replace(made, rows=jnp.full_like(made.rows, len(K)))
     return made
 
 
@@ -102,6 +139,8 @@ def _of_labels(key: jax.Array, K: Any, V: Any, labels: Any, options: dict[str, A
     if isinstance(labels, str) and labels == PRIVATE:
         check_key(key)
         (first, key), cells = jax.random.split(key), spelt("V", V)
+        if is_known(K) and np.ndim(K := as_array("K", K)) == 2 and len(K) == len(cells):
+            V = cells = [x if used else "" for x, used in zip(cells, usable_rows(K), strict=True)]
         budget = checked_budget(options["epsilon"], options["delta"], options.get("group", 1))
         if budget.epsilon == math.inf or options["mask"] is not None:
             raise InputError("labels='private' needs a finite epsilon, and takes no mask")
@@ -134,10 +173,10 @@ def _release(
     delta: float,
     method: str | Method,
     mask: Any,
+    columns: tuple[str, ...] | None,
     labelled: bool = False,
     **options: Any,
 ) -> Any:
-    (K, names), (V, _) = from_python("K", K), from_python("V", V)
     K, mask = as_array("K", K), None if mask is None else as_array("mask", mask)
     K, V = same_rows(Sizes(), K, V, has_heads=jnp.ndim(K) > 2)
     shape = K.shape
@@ -154,12 +193,13 @@ def _release(
     sizes = {"D": shape[-1], "Dv": V.shape[-1], "presets": {"cells": facts["N"]}}
     facts["labels"] = labelled
     problem = Problem(epsilon=epsilon, delta=delta, masked=mask is not None, **sizes | facts)
+    check_precision(keys=problem.keys, values=problem.values)
     data = jax.device_put((K, V) if mask is None else (K, V, mask))  # asarray would copy twice
     if method is UNNAMED:
         method, options = unnamed(problem, options)
-    made = draw(FAMILY.build(method, problem, **options), key, data, Sketch, Trees, Slots)
+    made = _draw_usable(FAMILY.build(method, problem, **options), key, data, labelled)
     if isinstance(made, Slots) and shape[-1] <= _NARROW and is_known(K):
         rows = np.nan_to_num(np.asarray(K, float).reshape(-1, shape[-1])[:10_000].clip(-1e30, 1e30))
         if np.sum(rows.mean(0) ** 2) > rows.var(0).sum() and rows.var(0).all():
             log.warning("slots fit narrow keys badly off centre; subtract a public offset")
-    return dataclasses.replace(made, columns=names)
+    return dataclasses.replace(made, columns=columns)

@@ -18,10 +18,11 @@ examples:
       epsilon=4 delta=1e-6 out=intents.safetensors
   dpjax release memory data=bank.npy queries=queries.npy r=2 epsilon=1 delta=1e-6 out=answers.st
 
-noisyhead also takes method, features, categories, decimal, L, lam, T and the method's options.
+noisyhead also takes method, features, categories, ids, L, lam, T and the method's options.
 attention also takes method, queries, scale, degree, group, heads, cells, noise, adaptive, columns,
-decimal, adjacency and model. labels is a list, a file with one on each line, or private.
-memory also takes method, beta (in place of r), T, kappa, gamma, columns, header and decimal.
+adjacency and model. labels is a list, a file with one on each line, or private.
+memory also takes method, beta (in place of r), T, kappa, gamma, columns, header and public_queries.
+All take decimal, footer, multiline and check_totals, for a table that leaves a doubt.
 method=module:attr is your own, and options.NAME=VALUE sets a method's option.
 Each release is charged to dataset=NAME, by default the file's path. With budget=E, this and later
 releases are refused if they would take it past epsilon=E in all. See dpjax budget."""
@@ -174,6 +175,10 @@ def _predict_flags(predict: argparse.ArgumentParser) -> None:
     add("--text", metavar="COLUMN", help="if the texts' column has another name here")
     add("--model", metavar="NAME", help="where the release's encoder is, if it has moved")
     add("--decimal", choices=("point", "comma"), help="if the file does not show which it uses")
+    add("--footer", type=int, metavar="N", help="the file's last N lines are notes")
+    add("--multiline", choices=("true", "false"), help="whether a quoted cell may span lines")
+    add("--check-totals", choices=("true", "false"), help="false if no row sums up others")
+    add("--ids", choices=("text", "number"), help="whether the tasks 007 and 7 differ")
 
 
 def _noise_flags(command: argparse.ArgumentParser) -> None:

@@ -14,8 +14,8 @@ from dpjax.experiments.attention.examples import Layout, cells
 from dpjax.files.atomic import check_writable, refuse_existing, write_new
 from dpjax.privacy.storage import read_header
 from dpjax.sweep.report.tables import to_csv
-from dpjax.tables.header import Options
 from dpjax.tables.matrix import Wanted, aligned, read_matrix
+from dpjax.tables.options import Options
 
 log = logging.getLogger("dpjax")
 
@@ -46,20 +46,25 @@ def _noisyhead(args: Any) -> dict[str, Any]:
     _refuse_text_flags(args)
     if head.columns is None:
         raise InputError(f"{args.release} was not fitted on a table; use noisyhead.predict")
-    return {"prediction": noisyhead.predict_table(head, args.file, decimal=args.decimal)}
+    reading = _reading(args) | {"ids": args.ids, "check_totals": args.check_totals != "false"}
+    return {"prediction": noisyhead.predict_table(head, args.file, **reading)}
 
 
 def _attention(args: Any) -> dict[str, Any]:
     release, shown = attention.load(args.release), {}
+    if args.ids or args.check_totals:
+        raise InputError("--ids and --check-totals are for a release of noisyhead")
     if len(getattr(release, "labels", None) or "ab") < 2:
         raise InputError(f"{args.release} cannot tell labels apart: too few were common enough")
     if source := getattr(release, "text", None):
         column = args.text or source[0]
-        texts = shown["text"] = cells(Layout(text=column).table(args.file), column)
+        texts = shown["text"] = cells(
+            Layout(text=column, **_reading(args)).table(args.file), column
+        )
         Q, known = lm.embed(texts, args.model or source[1]), np.array([x != "" for x in texts])
     else:
         _refuse_text_flags(args)
-        Q = _queries(args.file, release.columns, args.decimal)
+        Q = _queries(args.file, release.columns, Options(**_reading(args)))
         known = np.ones(len(Q), bool)
     if Q.ndim != 2 or Q.shape[1] != release.spec.D:
         raise InputError(
@@ -72,9 +77,14 @@ def _attention(args: Any) -> dict[str, Any]:
     return shown | {f"v{j}": np.float64(x.astype(str)) for j, x in enumerate(answers.T)}
 
 
-def _queries(path: Path, columns: tuple[str, ...] | None, decimal: str | None) -> np.ndarray:
+def _queries(path: Path, columns: tuple[str, ...] | None, options: Options) -> np.ndarray:
     wanted = Wanted("Q", ("query", "queries"), key="a file of the queries alone", like=columns)
-    return aligned(read_matrix(path, wanted, Options(decimal=decimal))[0], columns, "the keys'")
+    return aligned(read_matrix(path, wanted, options)[0], columns, "the keys'")
+
+
+def _reading(args: Any) -> dict[str, Any]:
+    multiline = args.multiline and args.multiline == "true"
+    return {"decimal": args.decimal, "footer": args.footer, "multiline": multiline}
 
 
 def _refuse_text_flags(args: Any) -> None:

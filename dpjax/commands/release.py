@@ -54,6 +54,7 @@ class _Attention(_Shared, AttentionKeys):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Memory(_Shared, memory_file.FileKeys, memory_common.Options):
     method: str = "ratio"
+    public_queries: bool = False
 
 
 def release(family: str, arguments: Sequence[str]) -> str:
@@ -116,10 +117,9 @@ def _memory(config: _Memory, method: Method) -> tuple[Any, str]:
             f"{config.data} holds no queries; give queries=FILE. They are published as they are, "
             "so they must not come from the bank"
         )
-    memory_file.check_queries(bank, queries)
     r, facts = (
         config.gate_radius(1),
-        {key: getattr(config, key) for key in ("epsilon", "delta", "T")},
+        {key: getattr(config, key) for key in ("epsilon", "delta", "T", "public_queries")},
     )
     made = memory.retrieve(fresh_key(), bank, queries, method=method, r=r, **facts)
     memory_file.note_radius(bank, queries, r)

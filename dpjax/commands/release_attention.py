@@ -63,11 +63,13 @@ def release_attention(config: Any, method: Method) -> tuple[Any, str]:
     if config.model and not config.text:
         raise InputError("model embeds texts; give their column as text=")
     if config.text or config.label:
-        layout = {key: getattr(config, key) for key in ("text", "label", "decimal")}
+        layout = {key: getattr(config, key) for key in ("text", "label")} | config.reading()
         model = _place(config.model or lm.DEFAULT_ENCODER)
-        (K, names), V = Layout(**layout, **config.chosen("KV"), model=model).read(config.data)
+        (K, names), V = Layout(**layout, **config.chosen("KV"), model=model, guess=False).read(
+            config.data
+        )
     else:
-        (K, names), (V, _) = config.read("KV")
+        (K, names), (V, _) = config.read("KV", guess=False)
     if labels is None:
         note_clipping("values", np.asarray(V), bounds["values"])
     else:

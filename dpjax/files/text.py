@@ -68,7 +68,27 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def decode(source: str, content: bytes) -> str:
-    """From UTF-8, -16, -32 or Windows' Western encoding, with \\n for every kind of line end."""
+    """Return the text, with \\n for every kind of line end."""
+    return _characters(source, content).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_rows(source: str, content: bytes) -> str:
+    """Return a table's text, in which no line has changed another's characters or its own end."""
+    text = _characters(source, content)
+    if not text.isascii() and text.encode("cp1252", "replace") == content:
+        for number, line in enumerate(content.splitlines(), 1):
+            # In a file with no other accents, this line would be read as UTF-8.
+            if not line.isascii() and line.decode(errors="ignore").encode() == line:
+                raise InputError(f"{source}, line {number} alone is UTF-8; save it all as UTF-8")
+    if "\r" not in text:
+        return text
+    # The first line shows whether a carriage return alone ends a line.
+    ends_lines = re.match(r"[^\r\n]*+\r++(?!\n)", text)
+    return re.sub(r"\r+\n", "\n", text).replace("\r", "\n" if ends_lines else " ")
+
+
+def _characters(source: str, content: bytes) -> str:
+    """Decode UTF-8, -16, -32 or Windows' Western encoding."""
     is_wide = 16 * (top := content[:4096]).count(0) > len(top)
     kinds = _WIDE if is_wide or content[:2] in (b"\xff\xfe", b"\xfe\xff") else _NARROW
     # Left to itself it takes "µg;€" in UTF-8 for Windows-1252, and refuses many accents as noise.
@@ -83,7 +103,7 @@ def decode(source: str, content: bytes) -> str:
         if len(re.findall(r"[À-ÿ]{4}", sample := text[:100_000])) > len(sample) / 100:
             raise InputError(f"{source} is neither UTF-8 nor Western text; save it as UTF-8")
         log.warning("%s is not UTF-8, so it is read as Windows-1252", source)
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff")
 
 
 def _without_markup(source: str, text: str) -> str:

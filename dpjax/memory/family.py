@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -15,13 +14,15 @@ from dpjax.memory.methods.ratio import ratio
 from dpjax.memory.neighbours import neighbours
 from dpjax.memory.plan import Retrieval, radius
 from dpjax.memory.problem import Problem
+from dpjax.memory.queries import check_not_memories, needs_float64
 from dpjax.memory.storage import load, save
 from dpjax.privacy import Family, Mechanism, Method
-from dpjax.privacy.checks import Sizes
+from dpjax.privacy.checks import Sizes, as_array
 from dpjax.privacy.options import changed
 from dpjax.privacy.own import draw
 from dpjax.privacy.precision import as_float
-from dpjax.pytrees import is_known
+from dpjax.privacy.strong import is_strong
+from dpjax.pytrees import is_compiling, is_known
 from dpjax.tables.matrix import from_python
 
 
@@ -115,6 +116,8 @@ def retrieve(
     epsilon: float | None = None,
     delta: float | None = None,
     method: str | Method = "ratio",
+    public_queries: bool = False,
+    check_totals: bool = True,
     **options: Any,
 ) -> Retrieval:
     """Privately move each query towards the memories that lie near it.
@@ -124,15 +127,20 @@ def retrieve(
 
     Args:
         key: `dpjax.privacy.fresh_key()`, for answers that will be published.
-        bank: The private memories, (N, D), or a table such as a DataFrame.
+        bank: The private memories, (N, D), or a table such as a DataFrame. A row with a gap
+            adds nothing.
         queries: Public and finite, (M, D), or (D,) for one. Tables' columns are matched by name.
         epsilon: One budget for all queries, unless `per_query` is set.
         delta: Between 0 and 1.
         method: As for `mechanism`.
+        public_queries: States that the queries were chosen without looking at the bank. Without
+            it, a fresh key refuses a query that equals a memory, since queries are published.
+        check_totals: False if no row of a table sums up others, whatever its numbers suggest.
         **options: As for `mechanism`. One of `r` and `beta` is required.
 
     Returns:
-        The retrieval, with `answers`, (M, D), and its `guarantee`.
+        The retrieval, with `answers`, (M, D), and its `guarantee`. For queries too far from 0
+        for float32, such as times, its arrays are NumPy's float64.
 
     Examples:
         >>> import numpy as np
@@ -143,14 +151,26 @@ def retrieve(
         >>> round(found.answers.item(), 1)
         1.0
     """
-    sizes, (bank, names) = Sizes(), from_python("bank", bank)
-    queries, _ = from_python("queries", queries, names)
-    rows = as_float(sizes.check("bank", bank, "N D"), "bank")
-    points = sizes.check("queries", jnp.atleast_2d(as_float(queries, "queries")), "M D")
-    if is_known(points) and not np.isfinite(points).all():
-        raise InputError(f"query {np.argwhere(~np.isfinite(points))[0, 0]} is NaN or infinite")
+    bank, names = from_python("bank", bank, check_totals=check_totals)
+    queries = as_array("queries", from_python("queries", queries, names)[0])
+    sizes = Sizes()
+    bank = sizes.check("bank", bank, "N D")
+    queries = sizes.check("queries", queries if queries.ndim > 1 else queries.reshape(1, -1), "M D")
+    if is_known(queries) and not np.isfinite(queries).all():
+        raise InputError(f"query {np.argwhere(~np.isfinite(queries))[0, 0]} is NaN or infinite")
     for name in options.keys() & sizes.keys():
         raise InputError(f"the option {name} is read from the arrays; leave it out")
     options |= sizes
     built = mechanism(method, epsilon=epsilon, delta=delta, **options)
-    return draw(built, key, (rows, points), Retrieval)
+    r = radius(options.get("beta"), options.get("r"))
+    is_wide = is_known(queries) and needs_float64(bank, queries, r)
+    if is_strong(key) and is_known(bank) and is_known(queries) and public_queries is not True:
+        check_not_memories(np.asarray(bank), np.asarray(queries), r)
+    if not is_wide:
+        return draw(built, key, (as_float(bank, "bank"), as_float(queries, "queries")), Retrieval)
+    if is_compiling():
+        raise InputError("under jit, queries this far from 0 need a public offset subtracted")
+    with jax.enable_x64(True):
+        data = as_float(bank, "bank").astype(float), as_float(queries, "queries").astype(float)
+        # Outside this block, JAX would round its own arrays to float32 at their first use.
+        return jax.tree.map(np.asarray, draw(built, key, data, Retrieval))

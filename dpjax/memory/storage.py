@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from dpjax.errors import InputError
 from dpjax.memory.plan import Retrieval
@@ -50,7 +51,9 @@ def load(path: str | os.PathLike[str], *, into: Callable[..., Any] | None = None
     try:
         if (own := read_own(path, into, arrays, stamp, public)) is not None:
             return own
-        tensors: dict[str, Any] = {name: jnp.asarray(array) for name, array in arrays.items()}
+        tensors: dict[str, Any] = dict(arrays)
+        if arrays["trajectory"].dtype != np.float64:  # which JAX would round to float32
+            tensors = {name: jnp.asarray(array) for name, array in arrays.items()}
         return Retrieval(**tensors, method=public["method"], **stamp)
     except (KeyError, TypeError):
         raise InputError(f"{path} is damaged: it does not hold a retrieval") from None

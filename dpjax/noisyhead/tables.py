@@ -17,14 +17,13 @@ from dpjax.noisyhead.head import OURS, Head, answers
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.scaling import Columns, scale_rows
 from dpjax.noisyhead.slopes import Mixed
-from dpjax.noisyhead.tasks import groups_of, read_tasks, values_of
+from dpjax.noisyhead.tasks import groups_of, read_tasks, task_rows, values_of
 from dpjax.privacy import Method, OwnRelease
 from dpjax.privacy.checks import check_key
 from dpjax.privacy.own import draw
 from dpjax.privacy.strong import for_one_run
-from dpjax.tables.header import Options
+from dpjax.tables.options import Options, ReadingKeys
 from dpjax.tables.read import Source, read_table
-from dpjax.tables.summaries import summary_rows
 
 log = logging.getLogger("dpjax")
 
@@ -41,6 +40,10 @@ def fit_table(
     bounds: Mapping[str, Sequence[float]] | None = None,
     categories: Mapping[str, Sequence[Any]] | None = None,
     decimal: str | None = None,
+    footer: int | None = None,
+    multiline: bool | None = None,
+    check_totals: bool = True,
+    ids: str | None = None,
     method: str | Method = "noisyhead",
     L: int | None = None,
     N: int | None = None,
@@ -62,6 +65,10 @@ def fit_table(
         bounds: Public [low, high] by column name. Never take them from the data.
         categories: The public levels of each feature that is a category, by column name.
         decimal: "point" or "comma", for a file that does not show which it uses.
+        footer: How many of the last lines are notes. With 0, every row is a record.
+        multiline: Whether a quoted cell may hold several lines, for a file that leaves a doubt.
+        check_totals: False if no row sums up others, whatever its numbers suggest.
+        ids: "number" if the tasks 007 and 7 are one, and "text" if they are two.
         method: As for `mechanism`. Prefer `mixed`, which `dpjax release` uses.
         L: Use only each task's first L + 1 rows.
         N: As for `fit`.
@@ -71,7 +78,12 @@ def fit_table(
         The head for `predict_table`, with its guarantee and the table's `columns`.
     """
     check_key(key)
-    tasks = read_tasks(table, task, target, features, bounds, decimal, categories, guess=False)
+    reading = ReadingKeys(
+        decimal=decimal, footer=footer, multiline=multiline, check_totals=check_totals
+    ).reading()
+    tasks = read_tasks(
+        table, task, target, features, bounds, categories, ids=ids, guess=False, **reading
+    )
     tasks = tasks.first_rows(L)
     size = len(tasks.sizes)
     problem = table_problem(
@@ -98,7 +110,14 @@ def fit_table(
 
 
 def predict_table(
-    head: Head | OwnRelease, table: Source, *, decimal: str | None = None
+    head: Head | OwnRelease,
+    table: Source,
+    *,
+    decimal: str | None = None,
+    footer: int | None = None,
+    multiline: bool | None = None,
+    check_totals: bool = True,
+    ids: str | None = None,
 ) -> np.ndarray:
     """Predict each row's target from the other rows of its task.
 
@@ -108,6 +127,10 @@ def predict_table(
         head: From `fit_table`, or from `load` of such a head.
         table: A file, DataFrame or dict of columns, with the columns that the head was fitted on.
         decimal: "point" or "comma", for a file that does not show which it uses.
+        footer: As for `fit_table`.
+        multiline: As for `fit_table`.
+        check_totals: As for `fit_table`.
+        ids: As for `fit_table`.
 
     Returns:
         A prediction for each row, (rows,), in the target's units. It is NaN for a row with a gap
@@ -116,12 +139,14 @@ def predict_table(
     columns = head.columns
     if columns is None:
         raise InputError("this head was not fitted on a table; use predict")
-    rows = read_table(table, Options([columns.task, columns.target], decimal=decimal))
-    used = ~summary_rows(rows, rows.find(columns.task))
-    values, groups = (
-        values_of(rows.where(used), columns, decimal),
-        groups_of(rows.where(used), columns.task),
-    )
+    reading = ReadingKeys(
+        decimal=decimal, footer=footer, multiline=multiline, check_totals=check_totals
+    ).reading()
+    options = Options([columns.task, columns.target], **reading)
+    rows = read_table(table, options)
+    values, groups = values_of(rows, columns, decimal), groups_of(rows, columns.task, ids)
+    used = task_rows(rows, columns, values, groups, options)
+    values, groups = values[used], np.unique(groups[used], return_inverse=True)[1]
     if (gaps := np.isnan(values[:, :-1]).any(1)).any():
         log.warning("%d rows get NaN: they have a gap in a feature", gaps.sum())
     values[gaps] = [0] * columns.D + [np.nan]  # so that they are no examples either

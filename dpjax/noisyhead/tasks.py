@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dpjax.errors import InputError, count
+from dpjax.errors import InputError, count, unknown
 from dpjax.limits import check_limit
 from dpjax.noisyhead.scaling import Columns
-from dpjax.tables.columns import choose, reasons
-from dpjax.tables.header import Options
+from dpjax.tables.columns import choose, count_owners, reasons
+from dpjax.tables.notes import repeated_headers
 from dpjax.tables.numbers import census, read_numbers
+from dpjax.tables.options import Options
 from dpjax.tables.read import Source, read_table
-from dpjax.tables.summaries import summary_rows
-from dpjax.tables.table import MISSING, Table, label, labels, listed
+from dpjax.tables.summaries import closing_rows, find_summaries
+from dpjax.tables.table import FILLER, MISSING, Table, label, labels, listed
 
 log = logging.getLogger("dpjax")
 
 MOST_LEVELS = 100
+_IDS = ("text", "number")
 
 
 class Tasks(NamedTuple):
@@ -50,26 +52,34 @@ def read_tasks(
     target: str,
     features: Sequence[str] | None = None,
     bounds: Mapping[str, Any] | None = None,
-    decimal: str | None = None,
     categories: Mapping[str, Any] | None = None,
+    *,
+    ids: str | None = None,
     guess: bool = True,
+    **reading: Any,
 ) -> Tasks:
-    """The table's tasks. What was understood goes to the log, for the owner."""
-    table = read_table(source, Options([task, target], decimal=decimal))
-    table = table.where(~summary_rows(table, table.find(task), guess))
-    groups = groups_of(table, task)
-    if groups.max() == 0:
+    """Read a table's tasks, with the `ReadingKeys` given. The owner is told what was understood."""
+    options = Options([task, target], guess=guess, **reading)
+    table = read_table(source, options)
+    table = table.where(~repeated_headers(table))
+    groups = groups_of(table, task, ids, guess)
+    if groups.max() < 1:
         raise InputError(f"{table.source} has a single {task!r}; the head learns across many")
+    named = groups >= 0
     columns, left_out = _describe(
-        table, groups, task, target, features, bounds or {}, categories or {}, guess
+        table.where(named), groups[named], task, target, features, bounds, categories, guess
     )
     check_limit("noisyhead", "D", columns.D)
     try:
-        values = values_of(table, columns, decimal)
+        values = values_of(table, columns, options.decimal)
     except InputError as error:
         if features is None and f"column {columns.target!r}" not in str(error):
             raise InputError(f"{error} (to leave a column out, list features=[...])") from None
         raise
+    keep = task_rows(table, columns, values, groups, options)
+    if not keep.all():
+        table, values = table.where(keep), values[keep]
+        groups = np.unique(groups[keep], return_inverse=True)[1]
     if np.bincount(groups).max() < 2:
         raise InputError(
             f"{table.source}: no two rows share a {task!r}, so no prompt has an example; "
@@ -80,45 +90,63 @@ def read_tasks(
     )
     used = f"{columns.target} is predicted from {listed(columns.features)}"
     log.warning("%s. %s.%s", read, used, reasons(left_out))
-    name = table.source
+    _note_gaps(table, columns, values, groups)
     del table  # its text is most of the memory
     pa.default_memory_pool().release_unused()
-    tasks = _without_gaps(name, columns, values, groups)
+    tasks = _without_gaps(columns, values, groups)
     _note_scaling(tasks)
     return tasks
 
 
-def groups_of(table: Table, name: str) -> np.ndarray:
-    """Each row's task, numbered by first appearance.
+def groups_of(table: Table, name: str, ids: str | None = None, guess: bool = True) -> np.ndarray:
+    """Return each row's task, numbered by first appearance, or −1 where its cell is empty.
 
     Spellings of one label are one task: split in two, a person would lose half of their protection.
     """
+    if ids is not None and ids not in _IDS:
+        raise unknown("kind of ids", ids, _IDS)
     position = table.find(name)
     spellings, index = labels(table.columns[position])
-    numbers: dict[str, int] = {}
-    groups = np.array([numbers.setdefault(label(each), len(numbers)) for each in spellings])[index]
-    if gaps := [numbers[each] for each in MISSING & numbers.keys()]:
-        row = int(np.isin(groups, gaps).argmax())
-        raise table.bad_cell(row, position, "is not a label; fill it in or drop the row")
-    if merged := len(spellings) - len(numbers):
+    folded = [_unpadded(label(x)) if ids == "number" else label(x) for x in spellings]
+    numbers = {each: i for i, each in enumerate(dict.fromkeys(filter(_is_name, folded)))}
+    if merged := sum(map(_is_name, folded)) - len(numbers):
         log.warning("%d labels in %r only respell others, and count as those", merged, name)
+    groups = np.array([numbers.get(each, -1) for each in folded])[index]
     unpadded: dict[str, str] = {}
-    for each in numbers:
-        bare = re.sub(r"(?<!\d)0+(?=\d)", "", each) if "0" in each else each
-        if (other := unpadded.setdefault(bare, each)) != each:
-            log.warning(
-                "%r and %r in %r count as two tasks. If they are one person, that doubles their "
-                "exposure: give them one label, and look for more",
-                *(other, each, name),
-            )
+    for each in numbers if ids is None else ():
+        if (other := unpadded.setdefault(_unpadded(each), each)) != each:
+            problem = f"may be the same as {other!r}; say ids=number if it is, and else ids=text"
+            error = table.bad_cell(int(np.argmax(groups == numbers[each])), position, problem)
+            if not guess:
+                raise error
+            log.warning("%s. For now they are two tasks", error)
             break
     return groups
+
+
+def _is_name(folded: str) -> bool:
+    return bool(folded.strip(FILLER))
+
+
+def _unpadded(name: str) -> str:
+    return re.sub(r"(?<![\d.,])0+(?=\d)", "", name) if "0" in name else name
+
+
+def task_rows(
+    table: Table, columns: Columns, values: np.ndarray, groups: np.ndarray, options: Options
+) -> np.ndarray:
+    """Find the rows that belong to a task: they name one, and do not sum up others."""
+    totals = find_summaries(table, values, options, closing_rows(table, groups))
+    if (unowned := (groups < 0) & ~totals & ~np.isnan(values).all(1)).any():
+        problem = "is not a label; fill it in or drop the row"
+        raise table.bad_cell(int(unowned.argmax()), table.find(columns.task), problem)
+    return (groups >= 0) & ~totals
 
 
 def values_of(table: Table, columns: Columns, decimal: str | None) -> np.ndarray:
     """The features and then the target, with NaN for a gap or a level that was not declared."""
     names, levels = [*columns.features, columns.target], dict(columns.categories)
-    numbers = read_numbers(table, [x for x in names if x not in levels], decimal, gaps=True)
+    numbers = read_numbers(table, [x for x in names if x not in levels], decimal)
     if not levels:
         return numbers
     rest, parts = iter(numbers.T), []
@@ -138,20 +166,26 @@ def _level(spelling: str) -> str:
     return {"true": "1", "false": "0"}.get(name := label(spelling), name)
 
 
-def _without_gaps(source: str, columns: Columns, values: np.ndarray, groups: np.ndarray) -> Tasks:
-    """A task that loses every row keeps an empty prompt, since the number of tasks is public."""
+def _note_gaps(table: Table, columns: Columns, values: np.ndarray, groups: np.ndarray) -> None:
     gaps = np.isnan(values)
-    keep, counts = ~gaps.any(1), dict(zip(_origins(columns), gaps.sum(0), strict=True))
-    if not keep.all():
-        where = listed([f"{n:,} in {name}" for name, n in counts.items() if n])
-        if np.bincount(groups, keep).max() < 2:
-            raise InputError(
-                f"{source}: no task has two rows without a gap ({where}); see features="
-            )
-        skipped = f"{np.sum(~keep):,} of the rows"
-        log.warning(
-            "%s: a gap leaves out %s, each within its own task (%s)", source, skipped, where
+    if not (unusable := gaps.any(1)).any():
+        return
+    counts = dict(zip(_origins(columns), gaps.sum(0), strict=True))
+    where = listed([f"{n:,} in {name}" for name, n in counts.items() if n])
+    if np.bincount(groups, ~unusable).max() < 2:
+        raise InputError(
+            f"{table.source}: no task has two rows without a gap ({where}); see features="
         )
+    log.warning(
+        "%s: a gap leaves out %s of the rows, each within its own task (%s), first at %s",
+        *(table.source, f"{unusable.sum():,}", where, table.place(int(unusable.argmax()))),
+    )
+
+
+def _without_gaps(columns: Columns, values: np.ndarray, groups: np.ndarray) -> Tasks:
+    """A task that loses every row keeps an empty prompt, since the number of tasks is public."""
+    keep = ~np.isnan(values).any(1)
+    if not keep.all():
         first = np.unique(groups, return_index=True)[1][np.bincount(groups, keep) == 0]
         keep[first], values[first] = True, [pair[0] if pair else 0 for pair in columns.ranges]
     order = np.flatnonzero(keep)[np.argsort(groups[keep], kind="stable")]
@@ -183,11 +217,12 @@ def _describe(
     task: str,
     target: str,
     features: Sequence[str] | None,
-    bounds: Mapping[str, Any],
-    categories: Mapping[str, Any],
+    bounds: Mapping[str, Any] | None,
+    categories: Mapping[str, Any] | None,
     guess: bool,
 ) -> tuple[Columns, dict[str, str]]:
     """The columns to use, and the reason for each other one."""
+    bounds, categories = bounds or {}, categories or {}
     if not isinstance(bounds, Mapping):
         raise InputError(f"bounds must look like {{age: [0, 100]}}, got {bounds!r}")
     if not isinstance(categories, Mapping):
@@ -220,8 +255,22 @@ def _describe(
     for name in (x for x in chosen if features is not None and x not in levels and x not in pairs):
         numbers, text = census(table, table.find(name))
         levels |= {name: _levels_seen(table, name, guess)} if numbers.sum() < text.sum() else {}
+    if not guess:
+        _check_lists(table, chosen, groups)
     ends = tuple(map(pairs.get, [*chosen, target]))
     return Columns(task, target, tuple(chosen), ends, tuple(sorted(levels.items()))), left_out
+
+
+def _check_lists(table: Table, chosen: Sequence[str], groups: np.ndarray) -> None:
+    """Refuse a column of lists whose length the rows of one large task may have set."""
+    for name, parts in table.vectors.items():
+        if not set(parts).isdisjoint(chosen):
+            owners = count_owners(census(table, table.find(parts[0]))[0], groups)
+            if 2 * owners <= groups.max() + 2:
+                raise InputError(
+                    f"{table.source}: only {owners} of the tasks have lists of {len(parts)} "
+                    f"numbers in {name!r}; leave it out with features=[...]"
+                )
 
 
 def _levels_seen(table: Table, name: str, guess: bool) -> tuple[str, ...]:

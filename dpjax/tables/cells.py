@@ -1,13 +1,18 @@
-"""Any column as numbers or as text, and a column of lists as one for each coordinate."""
+"""Any column as numbers or as text, and a column of lists as one for each coordinate.
 
+Libraries infer one type for a whole column, which lets one cell respell the others. So cells from
+Python, JSON and spreadsheets are converted one by one.
+"""
+
+import collections
 import contextlib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dpjax.errors import InputError
 from dpjax.tables.table import Table, is_text, matches
@@ -17,11 +22,14 @@ LIST = (
     r"(?s)\s*(array\(|tensor\()?[\[{]\s*[-+]?\.?\d[^\[(]*[\s,][^\[(]*[\]}].*"
     r"|\s*\(\s*[-+]?\.?\d[^\[(\]]*[\s,][^\[(\]]*\)\s*|\s*\[\s*[-+]?[\d.]+\s*\]\s*"
 )
-_GAP = r"(?i)\s*(|na|nan|none|null|\[\s*\])\s*"
+_INSIDE = re.compile(r"(?s)[\[{]([^\]}]*)[\]}]|^\s*\(([^\[]*)\)")
+_NUMBERS = (int, float, Decimal, np.integer, np.floating, np.bool_)
+_LISTS = (list, tuple, np.ndarray)
 
 
 def from_columns(source: str, named: Iterable[tuple[Any, Any]]) -> Table:
-    names, columns, vectors, mixed = [], [], {}, set()
+    """Make a table of columns of any kind. A matrix or a column of lists `x` gives x0, x1..."""
+    names, columns, vectors, stored = [], [], {}, {}
     for key, values in named:
         name = str(key)
         if hasattr(values, "__array__") and getattr(values, "ndim", 1) > 1:
@@ -30,87 +38,114 @@ def from_columns(source: str, named: Iterable[tuple[Any, Any]]) -> Table:
                     f"{source}: {name!r} has shape {matrix.shape}; give one row an example"
                 )
         else:
-            column = as_column(values)
-            if (rows := _matrix(column)) is None:
-                names.append(name)
-                mixed |= {name} if is_mixed(values, column) else set()
-                columns.append(column if _is_flat(column) else _as_text(column.to_pylist()))
-                continue
-            matrix = rows
-        vectors[name] = [f"{name}{i}" for i in range(matrix.shape[1])]
-        names += vectors[name]
-        columns += map(as_column, matrix.T)
-    return Table(source, names, columns, vectors=vectors, mixed=mixed)
+            cells = _cells(values)
+            matrix = _matrix(cells)
+        if matrix is None:
+            parts = {name: cells}
+        else:
+            parts = {f"{name}{i}": _cells(each) for i, each in enumerate(matrix.T)}
+            vectors[name] = list(parts)
+        for part, cells in parts.items():
+            if isinstance(cells, list):
+                cells, numbers = _of_objects(cells)
+                if numbers is not None:
+                    stored[part] = numbers
+            names.append(part)
+            columns.append(cells)
+    return Table(source, names, columns, vectors=vectors, stored=stored)
 
 
 def as_column(values: Any) -> pa.Array:
-    """Numbers, text with "" for a gap, or what `_matrix` may make sense of."""
-    if isinstance(values, np.ndarray) and values.dtype.kind != "O":
-        is_narrow = values.dtype.kind in "fV" and values.dtype.itemsize < 4
-        values = values.astype(np.float32 if is_narrow else values.dtype.newbyteorder("="))
-    try:
-        column = (
-            values
-            if isinstance(values, (pa.Array, pa.ChunkedArray))
-            else pa.array(values, from_pandas=True)
-        )
-    except (pa.ArrowException, OverflowError, TypeError):
-        return _as_text(np.asarray(values) if hasattr(values, "__array__") else values)
+    """Return a column as numbers, or as text with "" for a gap."""
+    cells = _cells(values)
+    return _of_objects(cells)[0] if isinstance(cells, list) else cells
+
+
+def _cells(values: Any) -> pa.Array | list[Any]:
+    """Return a column that has a type as numbers or text, and any other as a list of its cells."""
+    if isinstance(values, (pa.Array, pa.ChunkedArray)):
+        column = values
+    elif getattr(values, "dtype", np.dtype(object)) == np.dtype(object):
+        return _objects(values)
+    else:
+        if isinstance(values, np.ndarray):
+            is_narrow = values.dtype.kind in "fV" and values.dtype.itemsize < 4
+            values = values.astype(np.float32 if is_narrow else values.dtype.newbyteorder("="))
+        try:
+            column = pa.array(values, from_pandas=True)
+        except (pa.ArrowException, OverflowError, TypeError):
+            return _objects(np.asarray(values))
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
     if pa.types.is_boolean(column.type):
         return column.cast(pa.int8())
     if pa.types.is_decimal(column.type):
         return column.cast(pa.float64())
-    if _is_number(column.type) or pa.types.is_nested(column.type):
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         return column
+    if pa.types.is_nested(column.type):
+        return list(column.to_numpy(zero_copy_only=False))
     with contextlib.suppress(pa.ArrowException):
         if not pa.types.is_duration(column.type):
             return column.cast(pa.large_string()).fill_null("")
-    return _as_text(column.to_pylist())
+    return column.to_pylist()
 
 
-def is_mixed(values: Any, column: pa.Array) -> bool:
-    """Whether one cell of text has turned stored fractions into text, with a decimal point."""
-    if not is_text(column) or isinstance(values, (pa.Array, pa.ChunkedArray)):
-        return False
-    return any(isinstance(cell, (float, np.floating, Decimal)) and cell % 1 > 0 for cell in values)
+def _objects(values: Any) -> list[Any]:
+    """List a column's cells, with None for pandas' kinds of missing value."""
+    if hasattr(values, "isna"):
+        return [None if gap else cell for cell, gap in zip(values, values.isna(), strict=True)]
+    return list(values)
 
 
-def _as_text(cells: Iterable[Any]) -> pa.Array:
-    return pa.array(["" if cell is None else str(cell) for cell in cells], pa.large_string())
+def _of_objects(cells: Sequence[Any]) -> tuple[pa.Array, np.ndarray | None]:
+    """Return the column, and also its stored numbers if other cells have made it text."""
+    numbers = np.array([float(cell) if _is_number(cell) else np.nan for cell in cells])
+    others = (cells[row] for row in np.flatnonzero(np.isnan(numbers)))
+    if all(cell is None or _is_number(cell) for cell in others):
+        return pa.array(numbers, from_pandas=True), None
+    text = pa.array(list(map(_spelling, cells)), pa.large_string())
+    return text, None if np.isnan(numbers).all() else numbers
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+def _is_number(cell: Any) -> bool:
+    """Tell whether a float holds the cell. A longer whole number may be an id, and stays text."""
+    if isinstance(cell, (int, np.integer)):
+        return -(2**53) < cell < 2**53
+    return isinstance(cell, _NUMBERS)
 
 
-def _is_flat(column: pa.Array) -> bool:
-    return is_text(column) or _is_number(column.type)
+def _spelling(cell: Any) -> str:
+    if _is_number(cell):
+        return "" if cell != cell else str(float(cell)).removesuffix(".0")
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    return "" if cell is None else str(cell.tolist() if isinstance(cell, np.ndarray) else cell)
 
 
-def _matrix(column: pa.Array) -> np.ndarray | None:
-    """The rows of a column of lists of numbers, which all have one length. A gap is NaN."""
-    with contextlib.suppress(pa.ArrowException):
-        if is_text(column):
-            top = column[:100]
-            if not matches(top, LIST).any() and not matches(top, _GAP).all():
-                return None
-            column = pc.if_else(matches(column, _GAP), None, column)
-            if not matches(column.drop_null(), LIST).all():
-                return None
-            inside = pc.extract_regex(
-                column, r"(?s)[\[{]\s*(?P<x>[^\]}]*?)[\s,]*[\]}]|^\s*\((?P<y>[^\[]*)\)"
-            )
-            joined = pc.binary_join_element_wise(*inside.flatten(), pa.scalar("", column.type))
-            column = pc.ascii_split_whitespace(pc.replace_substring(joined, ",", " "))
-        if hasattr(column.type, "value_type"):
-            sizes = pc.list_value_length(column).fill_null(0).to_numpy()
-            if len(widths := np.unique(sizes[sizes > 0])) == 1:
-                flat = column.flatten()
-                numbers = flat if _is_number(flat.type) else flat.cast(pa.float64())
-                rows = numbers.to_numpy(zero_copy_only=False).reshape(-1, widths[0])
-                if sizes.all():
-                    return rows
-                return np.where(sizes[:, None] > 0, rows[np.cumsum(sizes > 0) - 1], np.nan)
-    return None
+def _matrix(cells: pa.Array | list[Any]) -> np.ndarray | None:
+    """Return a column's lists, if over two thirds have one length. Any other row is NaN."""
+    if isinstance(cells, pa.Array):
+        if not is_text(cells) or 3 * matches(cells, LIST).sum() <= 2 * len(cells):
+            return None
+        cells = cells.to_pylist()
+    elif not any(issubclass(kind, (str, *_LISTS)) for kind in set(map(type, cells))):
+        return None
+    rows = list(map(_list_in, cells))
+    width, count = collections.Counter(map(len, rows)).most_common(1)[0]
+    if not width or 3 * count <= 2 * len(rows):
+        return None
+    return np.array([row if len(row) == width else np.full(width, np.nan) for row in rows])
+
+
+def _list_in(cell: Any) -> Sequence[float] | np.ndarray:
+    """Return the numbers of a cell that is a list of them, and else none."""
+    if isinstance(cell, str):
+        found = _INSIDE.search(cell)
+        if not (found and re.fullmatch(LIST, cell)):
+            return ()
+        cell = (found[1] or found[2] or "").replace(",", " ").split()
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if isinstance(cell, _LISTS) and (numbers := np.asarray(cell, float)).ndim == 1:
+            return numbers
+    return ()

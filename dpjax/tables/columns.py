@@ -8,7 +8,7 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.tables.cells import LIST
 from dpjax.tables.numbers import census, plain
-from dpjax.tables.table import Table, fold, is_text, listed, matches
+from dpjax.tables.table import Table, fold, listed, matches
 
 _WHO = "row|record|sample|case|patient|subject|person|participant|student|customer|user|account"
 _ID = re.compile(
@@ -38,11 +38,19 @@ def choose(
             left_out[name or "(unnamed)"] = "a date" if _DATE.fullmatch(words) else "an id"
             continue
         numbers, text = census(table, position)
-        is_numeric = numbers.sum() > text.sum()
-        doubt = _doubt(table, position, numbers | text) if is_numeric else _unread(table, position)
-        if not guess and owners is not None and numbers.any():
-            deciding = owners[numbers if is_numeric else text]
-            doubt = doubt or ("one task's own" if deciding.min() == deciding.max() else None)
+        lists = _lists(table, position)
+        for_numbers, for_text, voters = _votes(numbers | lists, text & ~lists, owners)
+        is_numeric = 2 * for_numbers > voters
+        # One more vote must not be enough to bring in a column that is left out.
+        is_close = 2 * (for_numbers + 1) > voters and (for_numbers or not guess)
+        if (is_numeric or is_close) and lists.sum() > numbers.sum():
+            doubt = "lists of numbers, but not all as [0.1, 0.2] and of one length"
+        elif is_numeric:
+            doubt = _doubt(table, position)
+        elif is_close or for_numbers > for_text:
+            doubt = "numbers and text alike" if for_text else "mostly gaps"
+        else:
+            doubt = None
         if doubt and not guess:
             raise InputError(
                 f"{table.source}: column {name!r} looks like {doubt}; "
@@ -61,26 +69,38 @@ def reasons(left_out: dict[str, str]) -> str:
     return f" Left out: {listed(parts)}." if parts else ""
 
 
-def _unread(table: Table, position: int) -> str | None:
-    """Vectors must not pass for text because one is damaged, or their form is unknown."""
-    if not is_text(column := table.columns[position]):
-        return None
-    cells = column.filter(~matches(column, ""))
-    if 2 * matches(cells, f"{LIST}|{_UNREAD}").sum() > len(cells):
-        return "lists of numbers, but not all as [0.1, 0.2] and of one length"
-    return None
+def count_owners(cells: np.ndarray, owners: np.ndarray) -> int:
+    """Count the owners who have any of the marked cells."""
+    return int(np.count_nonzero(np.bincount(owners, cells)))
 
 
-def _doubt(table: Table, position: int, filled: np.ndarray) -> str | None:
-    """What only its values suggest. They are private, so a release must not act on it."""
-    if 2 * filled.sum() < len(table):
-        return "mostly gaps"
+def _votes(
+    numbers: np.ndarray, text: np.ndarray, owners: np.ndarray | None
+) -> tuple[int, int, int]:
+    """Count the owners who have more numbers than text, those with other text, and all of them."""
+    if owners is not None:
+        numbers, text = np.bincount(owners, numbers), np.bincount(owners, text)
+    is_numeric = numbers > text
+    return int(is_numeric.sum()), int(np.sum(~is_numeric & (text > 0))), len(numbers)
+
+
+def _lists(table: Table, position: int) -> np.ndarray:
+    """Find vectors, which must not pass for text because they are damaged or of an unknown form."""
+    column = table.columns[position]
+    if plain(table, position)[0] is not None:
+        return np.zeros(len(column), bool)
+    return matches(column, f"{LIST}|{_UNREAD}")
+
+
+def _doubt(table: Table, position: int) -> str | None:
+    """Say what only its values suggest. They are private, so a release must not act on it."""
     values = plain(table, position)[0]
-    if values is None or len(values) < 8 or (values[:100] % 1 > 0).any():
+    if values is None or len(known := values[np.isfinite(values)]) < 8:
         return None
-    if (np.diff(values) == 1).all():
+    if (known[:100] % 1 > 0).any():
+        return None
+    if (np.diff(known) == 1).all():
         return "row numbers"
-    known = values[~np.isnan(values)]
     year, month, day = known // 10**4, known // 100 % 100, known % 100
     calendar = (abs(year - 2000) <= 100) & (abs(month - 6.5) < 6) & (abs(day - 16) < 16)
     since_1970 = any((abs(known / unit - 1.6e9) < 4e8).all() for unit in (1, 1e3, 1e6, 1e9))

@@ -1,37 +1,21 @@
-"""Which of a sheet's or a text's first rows is the header, and which rows are no data."""
+"""Which of a sheet's or a text's first rows is the header."""
 
 import collections
-import dataclasses
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from dpjax.errors import InputError
 from dpjax.tables.numbers import is_number
-from dpjax.tables.table import MISSING, fold, is_text, matches
+from dpjax.tables.options import Options
+from dpjax.tables.table import FILLER, MISSING, fold
 
 WITHIN = 200  # rows
 _LABEL = re.compile(r"|(.*[ _.])?(id|index|name|label|code)|country|region|state|city|item|user")
-_FILLER = " \t\n\u00a0\x1a=_-"
-_NOTE = r"(?is)\s*(#|\*|(sources?|notes?|quelle|exported|generated|\D+:)\s).*"
 
 Rows = Mapping[int, list[str]]  # by number, from 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """How to read a table."""
-
-    expected: Sequence[str] = ()  # names that its header has
-    header: bool | None = None
-    decimal: str | None = None
-    guess: bool = True  # False asks where the rows alone would have to decide
-    prose: bool = False  # cells are free text, so none may pass for a header, a rule or a note
 
 
 class Start(NamedTuple):
@@ -47,53 +31,46 @@ def filled(rows: Sequence[Sequence[str]]) -> Rows:
         cells = [cell.strip() for cell in row]
         while cells and not cells[-1]:
             cells.pop()
-        if "".join(cells).strip(_FILLER) and cells != ["#"]:
+        if "".join(cells).strip(FILLER):
             kept[number] = cells
     return kept
 
 
-def fit(rows: Rows, options: Options) -> tuple[int, int, int, int]:
-    """The best header's count of expected names, its count of words, minus its row, and a tie."""
+def fit(rows: Rows, options: Options) -> tuple[int, int, int]:
+    """Find the first row with the most expected names: their count, minus its row, its width."""
     wanted = set(map(fold, options.expected))
 
-    def score(number: int) -> tuple[int, int, int, int]:
+    def score(number: int) -> tuple[int, int, int]:
         names = set(map(fold, _names(rows[number])))
-        words = sum(bool(re.search(r"[^\W\d]", name)) for name in names)
-        found = len(wanted & names)
-        if options.prose:
-            return found, 0, -number, len(names)
-        return found, 0 if found == len(wanted) > 1 else words, -number, 0
+        return len(wanted & names), -number, len(names)
 
-    return max(map(score, rows), default=(0, 0, 0, 0))
+    return max(map(score, rows), default=(0, 0, 0))
 
 
-def splits_numbers(rows: Rows) -> bool:
-    """Whether most rows have several cells, and a number or a list of them."""
-    data = [row for row in rows.values() if not row[0].startswith("# ")]
-    return 2 * sum(len(row) > 1 and any(map(_is_value, row)) for row in data) >= len(data)
+def split_numbers(rows: Rows) -> tuple[int, int]:
+    """Count the rows that have several cells and a number or a list, and all rows with digits."""
+    data = [row for row in rows.values() if not _is_comment(row) and re.search(r"\d", "".join(row))]
+    return sum(len(row) > 1 and any(map(_is_value, row)) for row in data), len(data)
 
 
 def find_start(source: str, rows: Rows, options: Options, delimiter: str | None) -> Start:
+    """Find the header, if there is one. Every row under it is a record."""
     if not rows:
         raise InputError(f"{source} has no rows of data")
     if options.expected:
-        number = -fit(rows, options)[2]
-        return _under({number: rows[number]} if options.prose else rows, number)
-    data = {i: r for i, r in rows.items() if not r[0].startswith("# ") and any(map(_is_value, r))}
+        return _under(rows, -fit(rows, options)[1])
+    data = {i: row for i, row in rows.items() if not _is_comment(row) and any(map(_is_value, row))}
     if not data:
         raise InputError(f"{source} has no rows of numbers")
     width = _usual_width(list(data.values()))
     # Narrower rows above the table are titles, unless they hold nothing but numbers.
     first = next(i for i, row in data.items() if len(row) >= width or all(map(_is_value, row)))
-    titles = [i for i, row in rows.items() if i < first and not row[0].startswith("# ")]
+    titles = [i for i, row in rows.items() if i < first and not _is_comment(row)]
     above = [i for i in titles if len(rows[i]) >= width]
     body = [row for i, row in data.items() if i >= first]
-    if titles and len(last := rows[titles[-1]]) == width - 1 and _has_row_names(body, last):
-        above = above or titles[-1:]
-    if above and (len(above) > 1 or options.header is False):
-        raise InputError(
-            f"{source}, line {above[-1] + 1} is neither the header nor a row of numbers"
-        )
+    if not above and titles:
+        narrow = [i for i in titles if len(rows[i]) == width - 1]
+        above = [i for i in narrow[:1] if _has_row_names(body, rows[i])]
     if (
         not above
         and delimiter == ","
@@ -104,70 +81,34 @@ def find_start(source: str, rows: Rows, options: Options, delimiter: str | None)
             f"{source}, line {first + 1}: {','.join(body[0])[:40]} could be one number or two; "
             "say decimal=comma or decimal=point"
         )
+    if options.header is False:
+        return Start(None, 0, width)
+    if len(above) > 1 and not options.header:
+        raise InputError(
+            f"{source}, line {above[1] + 1} is neither the header nor a row of numbers; "
+            f"delete it, or say header=true if the header is line {above[0] + 1}"
+        )
     if above:
-        return _under(rows, above[-1])
-    header = _numbers_are_names(body, options.guess) if options.header is None else options.header
+        return _under(rows, above[0])
+    if titles and not options.guess:
+        raise InputError(
+            f"{source}, line {titles[0] + 1} could be a title or a record; "
+            "delete it, or say header=false if every line is a record"
+        )
+    header = options.header or _numbers_are_names(body, options.guess)
     if header is None:
         raise InputError(
             f"{source}, line {first + 1} could be a row or a header; "
             "say header=true or header=false"
         )
-    return _under(rows, first) if header else Start(None, first, width)
+    if header:
+        return _under(rows, first)
+    # Empty rows at the top are records, as they are anywhere else. NumPy's comments are not.
+    return Start(None, max((i + 1 for i in rows if i < first), default=0), width)
 
 
-def is_data(
-    source: str, columns: Sequence[pa.Array], names: Sequence[str] | None, options: Options
-) -> np.ndarray:
-    """False for empty rows, rules, comments, a repeated header, and notes under the table."""
-    size = len(columns[0])
-    if options.prose:  # only the empty rows at its end, which are no records wherever they stand
-        full = [~matches(x, "") if is_text(x) else ~_is_filler(x) for x in columns]
-        return np.logical_or.accumulate(np.any(full, axis=0)[::-1])[::-1]
-    empty = np.ones(size, bool)  # in all cells but the first
-    for column in columns[1:]:
-        rows = np.flatnonzero(empty)
-        empty[rows] = _is_filler(column if len(rows) == size else column.take(rows))
-    if not is_text(first := columns[0]):
-        return ~(empty & _is_filler(first))
-    skipped, alone = empty.copy(), first.filter(empty)
-    skipped[empty] = _is_filler(alone) | matches(alone, "(?s)#.*")
-    if any(not name.isdigit() for name in names or () if name):  # or it could hide a row
-        rows = np.arange(size)
-        for name, column in zip(names or (), columns, strict=True):
-            cells = pc.utf8_trim_whitespace(
-                (column if len(rows) == size else column.take(rows)).cast(pa.large_string())
-            )
-            rows = rows[pc.equal(cells, name).fill_null(False).to_numpy(zero_copy_only=False)]
-        skipped[rows] = True
-    for row in range(size - 1, max(size - WITHIN, 0), -1):
-        cell = first[row].as_py()
-        if not skipped[row]:
-            remark = empty[row] and len(columns) > 1 and " " in cell.strip() and not is_number(cell)
-            whole = not any(_is_filler(column[row : row + 1])[0] for column in columns[-1:])
-            if not (remark or (re.fullmatch(_NOTE, cell + " ") and (empty[row] or not whole))):
-                break
-            skipped[row] = True
-    if not options.guess and (skipped & ~empty).any():
-        _check_notes(source, columns, skipped & ~empty)
-    return ~skipped
-
-
-def _check_notes(source: str, columns: Sequence[pa.Array], skipped: np.ndarray) -> None:
-    """If records look like notes, the last one would decide whether those above it are used."""
-    alike = matches(columns[0], _NOTE) & _is_filler(columns[-1])
-    rows = np.flatnonzero(alike).tolist()
-    numeric = (i for i in rows if any(is_number(str(x[i].as_py())) for x in columns[1:]))
-    if (alike & skipped).any() and len(found := list(itertools.islice(numeric, 2))) > 1:
-        raise InputError(
-            f"{source}: rows such as {columns[0][found[-1]].as_py()[:40]!r} could be notes or "
-            "records; delete them if they are notes, and else delete the last column"
-        )
-
-
-def _is_filler(column: pa.Array) -> np.ndarray:
-    if is_text(column):
-        return pc.equal(pc.utf8_ltrim(column, _FILLER), "").to_numpy(zero_copy_only=False)
-    return column.is_null().to_numpy(zero_copy_only=False)
+def _is_comment(row: Sequence[str]) -> bool:
+    return row[0] == "#" or row[0].startswith("# ")
 
 
 def _names(row: Sequence[str]) -> list[str]:
@@ -177,8 +118,8 @@ def _names(row: Sequence[str]) -> list[str]:
 
 def _under(rows: Rows, number: int) -> Start:
     names, body = _names(rows[number]), [row for i, row in rows.items() if i > number]
-    width = _usual_width(body) if body else 0
-    if width == len(names) + 1 and _has_row_names(body, names):
+    wider = [row for row in body if len(row) == len(names) + 1]
+    if 2 * len(wider) > len(body) and len(wider) > 1 and _has_row_names(wider, names):
         names.insert(0, "")
     return Start(names, number + 1, len(names))
 
@@ -209,6 +150,8 @@ def _numbers_are_names(body: Sequence[Sequence[str]], guess: bool) -> bool | Non
     """Whether a first row such as pandas' 0, 1, 2, or years, is a header. None if unsure."""
     row, cells = body[0], [cell for cell in body[0] if _is_value(cell)]
     labelled = bool(row[0] and _LABEL.fullmatch(fold(row[0]))) or (not row[0] and _has_labels(body))
+    if not labelled and _has_words_over_numbers(body):
+        return None
     if not all(cell.isdecimal() for cell in cells):
         return None if labelled else False
     numbers = [int(cell) for cell in cells]
@@ -222,6 +165,12 @@ def _numbers_are_names(body: Sequence[Sequence[str]], guess: bool) -> bool | Non
     if counts or years:
         return True if decimals and guess else None
     return None if labelled or (even and decimals) else False
+
+
+def _has_words_over_numbers(body: Sequence[Sequence[str]]) -> bool:
+    """Tell whether the first row, as in "x, y, 2024", has a word where most rows have a number."""
+    words = [i for i, cell in enumerate(body[0]) if cell and not _is_value(cell)]
+    return any(2 * sum(any(map(is_number, x[i : i + 1])) for x in body) > len(body) for i in words)
 
 
 def _has_labels(body: Sequence[Sequence[str]]) -> bool:

@@ -1,4 +1,7 @@
-"""Matrices from a user's file or table: a bank, queries, keys and values."""
+"""Matrices from a user's file or table: a bank, queries, keys and values.
+
+A private row that cannot be used stays, as a row of NaN, so that the number of rows does not move.
+"""
 
 import dataclasses
 import logging
@@ -12,17 +15,19 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.tables.cells import LIST
 from dpjax.tables.columns import choose, reasons
-from dpjax.tables.header import Options
-from dpjax.tables.numbers import LARGEST, census, read_numbers
+from dpjax.tables.numbers import LARGEST, read_numbers
+from dpjax.tables.options import Options
 from dpjax.tables.read import Source, is_table, of_arrays, open_source, read_table, readable
-from dpjax.tables.summaries import may_have_summaries, summary_rows
+from dpjax.tables.summaries import find_summaries
 from dpjax.tables.table import Table, fold, is_text, listed, matches
 
 log = logging.getLogger("dpjax")
 
+_QUERIES = ("Q", "queries")  # the matrices that are public
+
 
 class Matrix(NamedTuple):
-    values: np.ndarray  # float32
+    values: np.ndarray  # float64, unless it was stored as a narrower float
     columns: tuple[str, ...] | None = None  # the names, where a table has them
 
 
@@ -34,6 +39,10 @@ class Wanted(NamedTuple):
     columns: Sequence[str] | None = None  # as the user chose them
     key: str = "columns=[...]"  # how to choose them
     like: Sequence[str] | None = None  # another matrix's columns, to use if a table has them
+
+    @property
+    def is_public(self) -> bool:
+        return self.name in _QUERIES
 
 
 def read_matrix(
@@ -68,18 +77,24 @@ def read_matrices(
         found = of_arrays(source, found)
     chosen = [found.expanded(each.columns or _numbered(found, each)) for each in wanted]
     used = {name for names in chosen for name in names}
-    table = _without_summaries(found, used, options.guess)
     parts = "; ".join(f"{each.name} is {listed(x)}" for each, x in zip(wanted, chosen, strict=True))
-    others = {name: "not asked for" for name in table.names if name not in used}
-    log.warning("%s has %s rows. %s.%s", source, f"{len(table):,}", parts, reasons(others))
-    return [Matrix(_values(table, names, options), tuple(names)) for names in chosen]
+    others = {name: "not asked for" for name in found.names if name not in used}
+    log.warning("%s has %s rows. %s.%s", source, f"{len(found):,}", parts, reasons(others))
+    return _side_by_side(found, chosen, options)
 
 
-def matrix_in(table: Table, wanted: Wanted, options: Options) -> Matrix:
-    """With every row of the table, so that it lines up with the other columns."""
-    lists = wanted.columns or _vectors(table, wanted, options.guess)
-    names = table.expanded(lists or _numbered(table, wanted))
-    return Matrix(_values(table, names, options), tuple(names))
+def matrices_in(table: Table, wanted: Sequence[Wanted], options: Options) -> list[Matrix]:
+    """Return matrices with every row of the table, so that they line up with its other columns."""
+    chosen = [
+        table.expanded(each.columns or _vectors(table, each, guess=False) or _numbered(table, each))
+        for each in wanted
+    ]
+    return _side_by_side(table, chosen, options) if chosen else []
+
+
+def usable_rows(*matrices: np.ndarray) -> np.ndarray:
+    """Find the rows that are finite in every matrix."""
+    return np.logical_and.reduce([np.isfinite(each).all(-1) for each in matrices])
 
 
 def aligned(matrix: Matrix, columns: Sequence[str] | None, whose: str) -> np.ndarray:
@@ -122,11 +137,15 @@ def _array(
         )
     if not array.size:
         raise InputError(f"{where} is empty")
-    with np.errstate(over="ignore"):
-        values = np.ascontiguousarray(np.atleast_2d(array), np.float32)
+    is_narrow = array.dtype.kind in "fV" and array.dtype.itemsize <= 4
+    values = np.ascontiguousarray(np.atleast_2d(array), np.float32 if is_narrow else np.float64)
     if not (good := (np.abs(values) <= LARGEST).all(-1)).all():
         row = ", ".join(map(str, np.argwhere(~good)[0]))
-        raise InputError(f"{where}[{row}] has a NaN, an infinity or a value beyond ±{LARGEST:g}")
+        problem = f"{where}[{row}] has a NaN, an infinity or a value beyond ±{LARGEST:g}"
+        if wanted.is_public or values.ndim > 2:
+            raise InputError(problem)
+        _note_unusable(good, problem)
+        values = np.where(good[:, None], values, np.nan)
     log.warning("%s has shape %s, and is read as %s.", where, values.shape, wanted.name)
     return Matrix(values)
 
@@ -135,6 +154,9 @@ def _numbered(table: Table, wanted: Wanted) -> list[str]:
     stem = re.compile(rf"(?:{'|'.join([wanted.name.lower(), *wanted.others])})[ _.]?(\d*)")
     found = [(int(m[1] or -1), name) for name in table.names if (m := stem.fullmatch(fold(name)))]
     found = [each for each in found if each[0] >= 0] or found  # `key` beside k0 is a label
+    for position, name in enumerate(table.names):
+        if stem.fullmatch(fold(name)):
+            _check_lists(table, position)
     if not found:
         raise InputError(
             f"{table.source} has no columns for {wanted.name}, such as {wanted.name.lower()}0; "
@@ -147,7 +169,6 @@ def _of_table(table: Table, wanted: Wanted, options: Options) -> Matrix:
     shared = table.named and set(map(fold, wanted.like or ())) <= set(map(fold, table.names))
     given = wanted.columns or (shared and wanted.like)
     names = table.expanded(given or _vectors(table, wanted, options.guess))
-    table = _without_summaries(table, set(names), options.guess)
     why = "beside the lists" if table.vectors and not wanted.columns else "not asked for"
     left_out = {name: why for name in table.names if name not in names}
     if not names:
@@ -159,22 +180,29 @@ def _of_table(table: Table, wanted: Wanted, options: Options) -> Matrix:
                 f"{table.source}: {listed(names)} could be columns or rows; "
                 f"save a matrix or a list of records, or name the columns with {wanted.key}"
             )
+        if not options.guess:
+            _check_order(table, names, wanted)
     if not names:
-        raise InputError(f"{table.source} has no column of numbers")
+        raise InputError(f"{table.source} has no column of numbers.{reasons(left_out)}")
     read = f"{table.source} has {len(table):,} rows, and its columns for {wanted.name} are"
     log.warning("%s %s.%s", read, listed(names), reasons(left_out))
-    return Matrix(_values(table, names, options), tuple(names) if table.named else None)
+    values = _values(table, names, options, wanted.is_public)
+    return Matrix(values, tuple(names) if table.named else None)
+
+
+def _check_order(table: Table, names: Sequence[str], wanted: Wanted) -> None:
+    """Refuse records whose columns would come in another order if one of them changed."""
+    if len({tuple(name for name in order if name in names) for order in table.orders}) > 1:
+        raise InputError(
+            f"{table.source}: its records have {listed(names)} in several orders; "
+            f"give one with {wanted.key}"
+        )
 
 
 def _vectors(table: Table, wanted: Wanted, guess: bool) -> list[str]:
     """The column of lists, if there is one. A damaged one must not pass for text."""
-    for position, column in enumerate(table.columns):
-        if is_text(column) and 2 * matches(column[:100], LIST).sum() > len(column[:100]):
-            sizes = [len(re.findall(r"[^\s,]*\d[^\s,]*", cell)) for cell in column.to_pylist()]
-            row = next((i for i, size in enumerate(sizes) if size != sizes[0]), 0)
-            raise table.bad_cell(
-                row, position, "is not a whole list of numbers as long as the rest"
-            )
+    for position in range(len(table.names)):
+        _check_lists(table, position)
     names = _matching(table.vectors, wanted) or list(table.vectors)
     if names[1:]:
         raise InputError(f"{table.source} has lists in {listed(names)}; choose with {wanted.key}")
@@ -190,32 +218,54 @@ def _vectors(table: Table, wanted: Wanted, guess: bool) -> list[str]:
     return names
 
 
-def _without_summaries(table: Table, used: set[str], guess: bool) -> Table:
-    """The first column of text names the rows, unless it is a category that they share."""
-    for position, (name, column) in enumerate(zip(table.names, table.columns, strict=True)):
-        if name in used or not is_text(column):
-            continue
-        numbers, text = (int(cells.sum()) for cells in census(table, position))
-        if not text:
-            continue
-        lead = max(2 * len(column.unique()) - len(column), numbers - text)  # a row moves it by 2
-        if not guess and lead in (-1, 0) and may_have_summaries(table, position):
-            raise InputError(
-                f"{table.source}: rows in {name!r} may sum up others; "
-                "delete them if they do, and else delete that column"
-            )
-        return table.where(~summary_rows(table, position, guess)) if lead > 0 else table
-    return table
+def _check_lists(table: Table, position: int) -> None:
+    """Refuse a column with so many lists that one more could make it a matrix."""
+    if not is_text(column := table.columns[position]):
+        return
+    if (lists := matches(column, LIST)).any() and 2 * (lists.sum() + 1) > len(table):
+        sizes = [len(re.findall(r"[^\s,]*\d[^\s,]*", cell)) for cell in column.to_pylist()]
+        row = next((i for i, size in enumerate(sizes) if size != sizes[0]), 0)
+        raise table.bad_cell(row, position, "is not a whole list of numbers as long as the rest")
 
 
-def _values(table: Table, names: Sequence[str], options: Options) -> np.ndarray:
-    return np.ascontiguousarray(read_numbers(table, names, options.decimal), np.float32)
+def _side_by_side(table: Table, chosen: Sequence[Sequence[str]], options: Options) -> list[Matrix]:
+    values = _values(table, [name for names in chosen for name in names], options, False)
+    parts = np.split(values, np.cumsum(list(map(len, chosen)))[:-1], axis=1)
+    return [Matrix(part, tuple(names)) for part, names in zip(parts, chosen, strict=True)]
 
 
-def from_python(name: str, value: Any, like: Sequence[str] | None = None) -> tuple[Any, Any]:
-    """A table's matrix in the order of `like`, and its columns' names. An array stays as it is."""
+def _values(table: Table, names: Sequence[str], options: Options, is_public: bool) -> np.ndarray:
+    values = np.ascontiguousarray(read_numbers(table, names, options.decimal))
+    totals = False if is_public else find_summaries(table, values, options)
+    if not (good := usable_rows(values)).all():
+        row, column = np.argwhere(np.isnan(values))[0].tolist()
+        problem = f"is missing, or is not a number within ±{LARGEST:g}"
+        error = table.bad_cell(row, table.find(names[column]), problem)
+        if is_public:
+            raise error
+        _note_unusable(good, str(error))
+    values[~good | totals] = np.nan
+    return values
+
+
+def _note_unusable(good: np.ndarray, example: str) -> None:
+    """Tell the owner. If most rows are unusable, the columns or the format must be wrong."""
+    share = f"{np.sum(~good):,} of {len(good):,} rows"
+    if 2 * good.sum() < len(good):
+        raise InputError(f"{example}, and {share} cannot be used; fill them in or delete them")
+    log.warning("%s. Such rows add nothing: %s.", example, share)
+
+
+def from_python(
+    name: str, value: Any, like: Sequence[str] | None = None, *, check_totals: bool = True
+) -> tuple[Any, Any]:
+    """Return a table's matrix in the order of `like`, and its columns' names.
+
+    An array stays as it is.
+    """
     if not is_table(value):
         return value, None
-    table = dataclasses.replace(read_table(value, Options()), source=name)
-    matrix = _of_table(table, Wanted(name, key="an array of them", like=like), Options(guess=False))
+    options = Options(guess=False, check_totals=check_totals)
+    table = dataclasses.replace(read_table(value, options), source=name)
+    matrix = _of_table(table, Wanted(name, key="an array of them", like=like), options)
     return aligned(matrix, like, "the private rows'"), matrix.columns

@@ -4,6 +4,7 @@ Otherwise one person's "1,02" could turn everyone's "1.021" into 1021.
 """
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterable, Sequence
 
@@ -28,21 +29,25 @@ _STYLES = {
 _ANY = "|".join(_STYLES.values())
 
 
-def read_numbers(
-    table: Table, names: Sequence[str], decimal: str | None = None, *, gaps: bool = False
-) -> np.ndarray:
-    """The named columns as a float64 matrix. A gap is refused, or with `gaps` is NaN."""
+def read_numbers(table: Table, names: Sequence[str], decimal: str | None = None) -> np.ndarray:
+    """Return the named columns as a float64 matrix, with NaN for a cell that holds no number.
+
+    A cell such as "1.5 m" holds one that we would have to guess, so it is refused, unless a gap
+    makes its row unusable anyway.
+    """
     if decimal is not None and decimal not in _STYLES:
         raise unknown("decimal mark", decimal, _STYLES)
     positions = [table.find(name) for name in names]
     values = np.empty((len(table), len(names)), order="F")
-    for position, column in zip(positions, values.T, strict=True):
-        column[:] = _column(table, position, decimal, positions)
-        if not gaps and (missing := np.isnan(column)).any():
-            problem = f"is a missing value (NaN), of {missing.sum():,} there; fill in or drop them"
-            raise table.bad_cell(int(missing.argmax()), position, problem)
-        if (huge := np.abs(column) > LARGEST).any():
-            raise table.bad_cell(int(huge.argmax()), position, f"is beyond ±{LARGEST:g}")
+    unread = np.zeros(values.shape, bool, order="F")
+    for i, position in enumerate(positions):
+        values[:, i], unread[:, i] = _column(table, position, decimal, positions)
+        values[np.abs(values[:, i]) > LARGEST, i] = np.nan
+    if unread.any():
+        unread[(np.isnan(values) & ~unread).any(1)] = False
+    if unread.any():
+        row, i = np.argwhere(unread)[0].tolist()
+        raise table.bad_cell(row, positions[i], "is not a number; write one, or leave it empty")
     return values
 
 
@@ -76,27 +81,38 @@ def is_number(cell: str) -> bool:
     return text in _WORDS or bool(re.fullmatch(_ANY, text, re.ASCII))
 
 
-def _column(table: Table, position: int, decimal: str | None, others: Sequence[int]) -> np.ndarray:
-    column, (values, mark) = table.columns[position], plain(table, position)
-    if table.names[position] in table.mixed:
-        decimal = "point"
-        if (commas := matches(column, "(?s).*,.*")).any():
-            raise table.bad_cell(int(commas.argmax()), position, "is text among stored numbers")
+def _column(
+    table: Table, position: int, decimal: str | None, others: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray | bool]:
+    """Return a column's numbers, and which of its other cells have digits."""
+    column, name = table.columns[position], table.names[position]
+    if (stored := table.stored.get(name)) is not None:
+        # A stored number has no decimal mark, whatever the text around it uses.
+        columns = list(table.columns)
+        columns[position] = pc.if_else(np.isnan(stored), column, pa.scalar("", column.type))
+        typed = dataclasses.replace(table, columns=columns, stored={})
+        numbers, unread = _column(typed, position, decimal, [position])
+        return np.where(np.isnan(stored), numbers, stored), unread
+    values, mark = plain(table, position)
     if values is not None:
         usual = "point" if table.delimiter == "," else None
         if mark is None or mark == (decimal or usual or _style_of(column[:1000])):
-            return values
+            return values, False
     cleaned = _cleaned(column)
-    text, gaps, words = _bare(cleaned), _among(cleaned, MISSING), _among(cleaned, _WORDS)
+    text, words = _bare(cleaned), _among(cleaned, _WORDS)
     fits = {style: matches(text, pattern) for style, pattern in _STYLES.items()}
+    gaps = ~(fits["point"] | fits["comma"] | words)
+    # A repeated header, a comment and a spreadsheet's #DIV/0! have digits, but no number.
+    unread = gaps & matches(cleaned, r"(?s)([^#].*)?\pN.*") & ~_among(cleaned, [fold(name)])
     beside = map(_style_of, filter(is_text, (table.columns[i] for i in others)))
     style = decimal or _style(fits) or next(filter(None, beside), None)
-    if (bad := ~(fits[style or "point"] | gaps | words)).any():
-        row = int(bad.argmax())
-        other = fits["point"][row] or fits["comma"][row]
-        raise table.bad_cell(
-            row, position, f"does not fit a decimal {style}" if other else "is not a number"
-        )
+    if (other := ~(fits[style or "point"] | gaps | words)).any():
+        if not decimal:
+            problem = f"does not fit a decimal {style}; say decimal=point or decimal=comma"
+            raise table.bad_cell(int(other.argmax()), position, problem)
+        if 2 * other.sum() > np.sum(~gaps):
+            raise table.bad_cell(int(other.argmax()), position, f"does not fit a decimal {style}")
+        gaps |= other
     # Semicolons are what spreadsheets write where a point groups thousands.
     doubtful = {"point": ",", "comma": ".", None: ",." if table.delimiter == ";" else ","}[style]
     if not decimal and (both := fits["point"] & fits["comma"]).any():
@@ -116,7 +132,7 @@ def _column(table: Table, position: int, decimal: str | None, others: Sequence[i
         text = pc.replace_substring(text, group, "")
     text = pc.if_else(gaps | words, None, pc.replace_substring(text, ",", "."))
     values = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
-    return np.where(words, _among(cleaned, _WORDS[:2]), values)
+    return np.where(words, _among(cleaned, _WORDS[:2]), values), unread
 
 
 def _cleaned(column: pa.Array) -> pa.Array:

@@ -7,7 +7,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,13 @@ from dpjax.files.arrays import arrays_in
 from dpjax.files.content import OFFICE_97, ZIP, read_bytes, reading
 from dpjax.files.delimited import read_cells, split_line
 from dpjax.files.records import json_values
-from dpjax.files.text import decode
+from dpjax.files.text import decode_rows
 from dpjax.tables import header
-from dpjax.tables.cells import as_column, from_columns, is_mixed
-from dpjax.tables.header import Options
+from dpjax.tables.cells import as_column, from_columns
+from dpjax.tables.notes import records_among
 from dpjax.tables.numbers import is_number
-from dpjax.tables.table import Table
+from dpjax.tables.options import Options
+from dpjax.tables.table import Table, fold
 
 Source = Any  # a path, a DataFrame, an Arrow table, a mapping of columns or a list of records
 
@@ -34,7 +35,7 @@ _SPACED = re.compile(r"(?=.*\d,\d)([^\s,]+ +)?(-?\d+(,\d+)? +)+-?\d+(,\d+)? *") 
 
 def is_table(value: Any) -> bool:
     """Whether a value from Python has named columns."""
-    records = isinstance(value, (list, tuple)) and value and isinstance(value[0], Mapping)
+    records = isinstance(value, (list, tuple)) and any(isinstance(x, Mapping) for x in value)
     fields = getattr(getattr(value, "dtype", None), "names", None)
     return bool(records or fields or isinstance(value, Mapping) or hasattr(value, "columns"))
 
@@ -45,33 +46,43 @@ def read_table(source: Source, options: Options) -> Table:
 
 
 def open_source(source: Source, options: Options) -> Table | Mapping[str, np.ndarray]:
-    """A table, or the arrays of an npy, npz or safetensors file."""
+    """Return a table, or the arrays of an npy, npz or safetensors file."""
     if not isinstance(source, (str, os.PathLike)):
         if not is_table(source):
             raise InputError(f"expected a table or a file's path, got {type(source).__name__}")
-        return _of_object("the table", source)
+        return _without_footer(_of_object("the table", source), options)
     name, content = os.fspath(source), read_bytes(source)
     if (arrays := arrays_in(name, content)) is not None:
         only = next(iter(arrays.values())) if len(arrays) == 1 else None
-        return _of_object(name, only) if is_table(only) else arrays
+        if is_table(only):
+            return _without_footer(_of_object(name, only), options)
+        if options.footer:
+            raise InputError(f"{name} holds arrays, which have no footer; leave out footer=")
+        return arrays
     if content.startswith(b"PAR1") and b"\x15" in content[:8]:
         import pyarrow.parquet
 
         with reading(name, "Parquet"):
-            return _of_object(name, pyarrow.parquet.ParquetFile(io.BytesIO(content)).read())
-    if content.startswith(b"<stata_dta>") or name.lower().endswith(".dta"):
+            table = _of_object(name, pyarrow.parquet.ParquetFile(io.BytesIO(content)).read())
+    elif content.startswith(b"<stata_dta>") or name.lower().endswith(".dta"):
         import pandas
 
         with reading(name, "a Stata file"):
-            return _of_object(name, pandas.read_stata(io.BytesIO(content)))
-    if content.startswith((ZIP, OFFICE_97)):
+            table = _of_object(name, pandas.read_stata(io.BytesIO(content)))
+    elif content.startswith((ZIP, OFFICE_97)):
         return _of_workbook(name, content, options)
-    text = decode(name, content)
-    del content
-    if _JSON.match(text) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name.lower()):
+    else:
+        text = decode_rows(name, content)
+        del content
+        if not (_JSON.match(text) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name.lower())):
+            return _of_text(name, text, options)
         with reading(name, "JSON"):
-            return _of_json(name, json_values(name, text))
-    return _of_text(name, text, options)
+            table = _of_json(name, json_values(name, text, blanks=not options.guess), options)
+    return _without_footer(table, options)
+
+
+def _without_footer(table: Table, options: Options) -> Table:
+    return table.where(np.arange(len(table)) < len(table) - (options.footer or 0))
 
 
 def of_arrays(source: str, arrays: Mapping[str, np.ndarray]) -> Table:
@@ -93,12 +104,7 @@ def readable(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def _of_object(source: str, table: Any) -> Table:
     if isinstance(table, (list, tuple)):
-        if not all(isinstance(record, Mapping) for record in table):
-            raise InputError(f"{source} has a record that is not a mapping of names to values")
-        # The commonest order of names, so that the first record does not set everyone's.
-        orders = collections.Counter(map(tuple, table)).most_common()
-        names = dict.fromkeys(name for order, _ in orders for name in order)
-        return from_columns(source, ((k, [record.get(k) for record in table]) for k in names))
+        return _of_records(source, table)
     if isinstance(table, np.ndarray):
         return from_columns(source, ((name, table[name]) for name in table.dtype.names or ()))
     if hasattr(table, "reset_index"):
@@ -113,28 +119,51 @@ def _of_object(source: str, table: Any) -> Table:
     return dataclasses.replace(found, index=index)
 
 
+def _of_records(source: str, records: Sequence[Any]) -> Table:
+    """Make a table of mappings. They have no header, and no one of them may stand in for it."""
+    records = [{} if record is None else record for record in records]
+    for number, record in enumerate(records, 1):
+        if not isinstance(record, Mapping):
+            raise InputError(f"{source}, row {number} is not a mapping of names to values")
+    counts = collections.Counter(map(tuple, records)).most_common()
+    keys = sorted({key for order, _ in counts for key in order}, key=str)
+    spellings = collections.Counter(fold(str(key)) for key in keys)
+    for key in keys:
+        if spellings[fold(str(key))] > 1 and not all(key in order for order, _ in counts if order):
+            number = next(i for i, record in enumerate(records, 1) if record and key not in record)
+            raise InputError(f"{source}, row {number} spells {key!r} another way; use one spelling")
+    # One record can move two counts by 1 each, and so put any of these orders first.
+    leading = [order for order, count in counts if order and count >= counts[0][1] - 2] or [()]
+    orders = [list(dict.fromkeys([*order, *keys])) for order in leading]
+    table = from_columns(source, ((k, [record.get(k) for record in records]) for k in orders[0]))
+    return dataclasses.replace(table, orders=[list(map(str, order)) for order in orders])
+
+
 def _of_rows(source: str, rows: Any, names: Sequence[Any] | None = None) -> Table:
-    for number, row in enumerate(rows):
-        if len(row) != len(names or rows[0]):
-            raise InputError(
-                f"{source}, row {number + 1} has {len(row)} values, not {len(names or rows[0])}"
-            )
+    if not isinstance(rows, np.ndarray):
+        width = len(names or next(filter(None, rows), ()))
+        rows = [row or [None] * width for row in rows]
+        for number, row in enumerate(rows, 1):
+            if len(row) != width:
+                raise InputError(f"{source}, row {number} has {len(row)} values, not {width}")
     columns = list(rows.swapaxes(0, 1) if isinstance(rows, np.ndarray) else zip(*rows, strict=True))
     table = from_columns(source, zip(names or range(1, len(columns) + 1), columns, strict=False))
     return dataclasses.replace(table, named=names is not None)
 
 
-def _of_json(source: str, values: list[Any]) -> Table:
+def _of_json(source: str, values: list[Any], options: Options) -> Table:
     """Records, rows or columns, in any of the forms that pandas writes."""
     data = values[0] if len(values) == 1 else values
     names = data.get("columns") if isinstance(data, dict) and "data" in data else None
     names = names if isinstance(names, list) else None
     if isinstance(data, dict):
-        nested = [x for x in data.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
+        nested = [x for x in data.values() if isinstance(x, list) and _are_records(x)]
         data = data["data"] if names else nested[0] if len(nested) == 1 else data
     if isinstance(data, dict) and data and all(isinstance(x, dict) for x in data.values()):
-        inner = next(iter(data.values()))
-        by_row = all(key.isdecimal() for key in data) and not all(key.isdecimal() for key in inner)
+        inner = dict.fromkeys(key for each in data.values() for key in each)
+        by_row = all(key.isdecimal() for key in data) and not all(
+            any(key.isdecimal() for key in each) for each in data.values()
+        )
         data = (
             list(data.values())
             if by_row
@@ -148,10 +177,19 @@ def _of_json(source: str, values: list[Any]) -> Table:
         raise InputError(f"{source} has no rows of data")
     if is_table(data):
         return _of_object(source, data)
-    rows = data if all(isinstance(row, list) for row in data) else [data]
-    if not names and all(isinstance(x, str) and not is_number(x) for x in rows[0]):
+    rows = data if any(isinstance(row, list) for row in data) else [data]
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, list | None):
+            raise InputError(f"{source}, row {number} is not a list of values")
+    is_header = rows[0] and all(isinstance(x, str) and not is_number(x) for x in rows[0])
+    if not names and (is_header if options.header is None else options.header):
         names, *rows = rows
     return _of_rows(source, rows, names)
+
+
+def _are_records(values: list[Any]) -> bool:
+    """Tell a list of records from a column in which a cell is a mapping."""
+    return 2 * sum(isinstance(value, dict) for value in values) > len(values)
 
 
 def _of_workbook(source: str, content: bytes, options: Options) -> Table:
@@ -167,7 +205,7 @@ def _of_workbook(source: str, content: bytes, options: Options) -> Table:
         for name, rows in sheets.items()
     }
     fits = {
-        name: header.fit(top, options)[0] if options.expected else header.splits_numbers(top)
+        name: header.fit(top, options)[0] if options.expected else _splits(top)
         for name, top in tops.items()
         if top
     }
@@ -177,70 +215,114 @@ def _of_workbook(source: str, content: bytes, options: Options) -> Table:
             f"{source}: the sheets {', '.join(best)} could each be the table; keep one"
         )
     start = header.find_start(source, tops[best[0]], options, None)
-    if not (rows := sheets[best[0]][start.row :]):
+    rows = sheets[best[0]]
+    if not (rows := rows[start.row : max(len(rows) - (options.footer or 0), 0)]):
         raise InputError(f"{source} has no rows of data")
-    cells = list(zip(*rows, strict=True))[: start.width]
-    columns = [as_column([None if x == "" else x for x in column]) for column in cells]
-    table = _without_notes(
-        source, start, columns, start.row + 1 + np.arange(len(rows)), None, options
-    )
-    each = zip(start.names or map(str, itertools.count(1)), cells, columns, strict=False)
-    return dataclasses.replace(table, mixed={name for name, *both in each if is_mixed(*both)})
+    cells = list(zip(*rows, strict=True))[: start.width if start.names else None]
+    columns = [[None if x == "" else x for x in column] for column in cells]
+    return _of_cells(source, start, columns, start.row + 1 + np.arange(len(rows)), None, options)
 
 
 def _shown(cell: Any) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
+def _splits(rows: header.Rows) -> bool:
+    split, total = header.split_numbers(rows)
+    return 2 * split >= total > 0
+
+
 def _of_text(source: str, text: str, options: Options) -> Table:
-    top = re.match(rf"(?:.*\n?){{0,{header.WITHIN}}}", text)[0].split("\n")  # type: ignore[index]
-    no_comma = options.decimal == "comma" and '"' not in "".join(top) and not options.expected
-    records = list(_records(top))
-    no_comma |= 2 * sum(bool(_SPACED.fullmatch(x)) for x in top) >= sum(map(bool, top))
-
-    def rows(delimiter: str) -> header.Rows:
-        return header.filled([split_line(record, delimiter) for record in records])
-
-    if options.expected:
-        spaces = header.fit(rows(" "), options)[0]
-        marks = "\t,;|" if options.prose else ",;\t|"  # in a lone column of text, commas are text
-        delimiter = max(marks, key=lambda mark: header.fit(rows(mark), options))
-        delimiter = " " if spaces > max(header.fit(rows(delimiter), options)[0], 1) else delimiter
-    else:
-        marks = _DELIMITERS.replace(",", "") if no_comma else _DELIMITERS
-        delimiter = next((mark for mark in marks if header.splits_numbers(rows(mark))), "\t")
-    start = header.find_start(source, rows(delimiter), options, delimiter)
+    text = text.rstrip(" \n\x1a")
+    if options.footer:
+        text = text.rsplit("\n", options.footer)[0]
+    top = list(itertools.islice(_records(text, options.multiline is not False), header.WITHIN))
+    delimiter = _named_by(top, options) if options.expected else _splitting(source, top, options)
+    start = header.find_start(source, _rows(top, delimiter), options, delimiter)
     if start.names and delimiter == " " and start.names[0] == "#":
         start = header.Start(start.names[1:], start.row, start.width - 1)
-    first = start.row + (records[start.row - 1].count("\n") if start.names else 0)
-    body = text[sum(len(line) + 1 for line in top[:first]) :]
-    columns, lines = read_cells(source, body, delimiter, start.width, first + 1, options.prose)
-    return _without_notes(source, start, columns, lines, delimiter, options)
+    skipped = "".join(f"{record}\n" for record in top[: start.row])
+    if not (body := text[len(skipped) :]):
+        raise InputError(f"{source} has no rows of data")
+    first = skipped.count("\n") + 1
+    columns, lines = read_cells(
+        source,
+        body,
+        delimiter,
+        start.width,
+        first,
+        multiline=options.multiline,
+        guess=options.guess,
+    )
+    return _of_cells(source, start, columns, lines, delimiter, options)
 
 
-def _records(lines: Sequence[str]) -> Iterable[str]:
-    """A record for each line. One that opens a quote runs on, and leaves its other lines empty."""
-    until = 0
-    for i, line in enumerate(lines):
-        closing = (j for j in range(i + 1, len(lines)) if lines[j].count('"') % 2)
-        opens = i >= until and line.count('"') % 2 and re.search(r'(^|[,;\t|])"[^"]*$', line)
-        yield (
-            ""
-            if i < until
-            else "\n".join(lines[i : (until := next(closing, i) + 1 if opens else i + 1)])
-        )
+def _records(text: str, multiline: bool) -> Iterator[str]:
+    """Yield the text's lines, with those of a quoted cell as one."""
+    inside = r'[^"]' if multiline else r'[^"\n]'
+    cell = rf'(?<![^,;\t| \n])"(?:{inside}++|"")*+"(?![^,;\t| \n])'
+    for found in re.finditer(rf"(?m)^(?:{cell}|.)*+", text):
+        yield found[0]
 
 
-def _without_notes(
+def _rows(records: Sequence[str], delimiter: str) -> header.Rows:
+    return header.filled([split_line(record, delimiter) for record in records])
+
+
+def _named_by(top: Sequence[str], options: Options) -> str:
+    """Return the delimiter that gives a header with the expected names."""
+    marks = "\t,;|" if options.prose else ",;\t|"  # in a lone column of text, commas are text
+    fits = {mark: header.fit(_rows(top, mark), options) for mark in marks}
+    best, spaces = max(fits, key=fits.__getitem__), header.fit(_rows(top, " "), options)
+    if spaces[0] < 2 or spaces[:2] <= fits[best][:2]:
+        return best
+    # A title may mention the names too, but then the rows are not split by spaces.
+    return " " if spaces[0] > fits[best][0] or _splits(_rows(top, " ")) else best
+
+
+def _splitting(source: str, top: Sequence[str], options: Options) -> str:
+    """Return the delimiter that splits most rows into numbers, if no one row decides which."""
+    for mark in _DELIMITERS:
+        # The commas of "1,5 2,5", and with decimal=comma those of "1,5", are decimal marks.
+        rows = [
+            [record] if mark == "," and _has_decimal_commas(record, options) else cells
+            for record in top
+            for cells in [split_line(record, mark)]
+        ]
+        split, total = header.split_numbers(header.filled(rows))
+        if not options.guess and 0 < split < total and abs(2 * split - total) <= 1:
+            raise InputError(
+                f"{source}: only half of its first rows are split by {mark!r}; "
+                "save it with one delimiter"
+            )
+        if 2 * split >= total > 0:
+            return mark
+    return "\t"
+
+
+def _has_decimal_commas(record: str, options: Options) -> bool:
+    if options.decimal == "comma":
+        return '"' not in record
+    return bool(_SPACED.fullmatch(record))
+
+
+def _of_cells(
     source: str,
     start: header.Start,
-    columns: list[pa.Array],
+    columns: Sequence[Any],
     lines: np.ndarray,
-    mark: str | None,
+    delimiter: str | None,
     options: Options,
 ) -> Table:
-    keep = header.is_data(source, columns, start.names, options)
-    names = start.names or [str(i + 1) for i in range(start.width)]
-    kept = columns if keep.all() else [column.filter(keep) for column in columns]
-    table = from_columns(source, zip(names, kept, strict=True))
-    return dataclasses.replace(table, lines=lines[keep], delimiter=mark, named=bool(start.names))
+    names = start.names or [str(i + 1) for i in range(len(columns))]
+    facts: dict[str, Any] = {"delimiter": delimiter, "named": bool(start.names)}
+    keep = records_among(
+        Table(source, names, list(map(as_column, columns)), lines, **facts), options
+    )
+    if not keep.all():
+        columns = [
+            x.filter(keep) if isinstance(x, pa.Array) else list(itertools.compress(x, keep))
+            for x in columns
+        ]
+    table = from_columns(source, zip(names, columns, strict=True))
+    return dataclasses.replace(table, lines=lines[keep], **facts)

@@ -14,6 +14,7 @@ from dpjax.errors import InputError, unknown
 MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "nan", "none", "null", "<na>", "nat", "-", "–", "—", "?", ".", ".."}
 )
+FILLER = " \t\n\u00a0\x1a=_-"  # a row of nothing else is empty, or a rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Table:
     delimiter: str | None = None
     named: bool = True  # without a header, the columns are named 1, 2 and so on
     vectors: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # x: x0, x1
-    mixed: Collection[str] = ()  # columns of stored numbers among text
+    # For a column of stored numbers among text: those numbers, and NaN for its other cells.
+    stored: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    orders: Sequence[Sequence[str]] = ()  # the orders of names that records have most often
     index: Collection[str] = ()  # a DataFrame's row labels
     by_columns: bool = False  # a file's mapping of names to vectors, which could as well be rows
     parsed: dict[int, tuple[np.ndarray | None, str | None]] = dataclasses.field(
@@ -68,7 +71,8 @@ class Table:
             return self
         lines = np.arange(1, len(self) + 1) if self.lines is None else self.lines
         columns = [column.filter(keep) for column in self.columns]
-        return dataclasses.replace(self, columns=columns, lines=lines[keep])
+        stored = {name: numbers[keep] for name, numbers in self.stored.items()}
+        return dataclasses.replace(self, columns=columns, lines=lines[keep], stored=stored)
 
     def place(self, row: int) -> str:
         number = row + 1 if self.lines is None else self.lines[row]
@@ -102,7 +106,8 @@ def matches(column: pa.Array, pattern: str) -> np.ndarray:
 def labels(column: pa.Array) -> tuple[list[str], np.ndarray]:
     """A column's distinct spellings, in order of first appearance, and each row's index in them."""
     encoded = column.dictionary_encode(null_encoding="encode")
-    spellings = ["" if cell is None else str(cell) for cell in encoded.dictionary.to_pylist()]
+    cells = encoded.dictionary.to_pylist()
+    spellings = ["" if cell is None or cell != cell else str(cell) for cell in cells]
     return spellings, encoded.indices.to_numpy()
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from dpjax import lm
 from dpjax.attention.labels import spelt
 from dpjax.errors import InputError
-from dpjax.tables.header import Options
-from dpjax.tables.matrix import Matrix, Wanted, matrix_in
+from dpjax.tables.matrix import Matrix, Wanted, matrices_in, usable_rows
+from dpjax.tables.options import Options, ReadingKeys
 from dpjax.tables.read import read_table
 from dpjax.tables.table import Table, listed
 
@@ -22,12 +22,14 @@ HOW = "text=COLUMN or 'columns={K: [a, b], V: [c]}'"
 
 
 class Examples(NamedTuple):
+    """Every row of the file. One that cannot be used has a key of NaN, and no label."""
+
     keys: Matrix
     values: list[str] | np.ndarray  # labels, or numbers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Layout:
+class Layout(ReadingKeys):
     """Where a table has its keys and values. What is not named is looked for as K and V."""
 
     text: str | None = None
@@ -35,43 +37,51 @@ class Layout:
     model: str = lm.DEFAULT_ENCODER
     K: Sequence[str] | None = None
     V: Sequence[str] | None = None
-    decimal: str | None = None
+    guess: bool = True  # False for a release
 
     def table(self, path: str | os.PathLike[str]) -> Table:
-        expected = [name for name in (self.text, self.label) if name]
-        return read_table(path, Options(expected, decimal=self.decimal, prose=True))
+        return read_table(path, self._options())
 
     def read(self, path: str | os.PathLike[str]) -> Examples:
-        """Rows with no text, or else no label, are left out. The owner is told what was read."""
+        """Read every row, and tell the owner what was understood."""
         if (self.text and self.K) or (self.label and self.V):
             raise InputError("columns chooses numbers, in place of text= or label=; give one")
         table = self.table(path)
         if self.text and self.label and table.find(self.text) == table.find(self.label):
             raise InputError("text and label name the same column")
-        lead = self.text or self.label or ""
-        filled = np.array([x != "" for x in cells(table, lead)])
-        if not filled.any():
-            raise InputError(f"{table.source}: column {lead!r} is empty")
-        used = table.where(filled)
+        wanted = [] if self.text else [Wanted("K", ("key", "keys"), self.K, HOW)]
+        wanted += [] if self.label else [Wanted("V", ("value", "values"), self.V, HOW)]
+        numbers = matrices_in(table, wanted, self._options())
+        used, blanks = np.ones(len(table), bool), ""
+        for name in filter(None, (self.text, self.label)):
+            filled = np.array([cell != "" for cell in cells(table, name)])
+            if not filled.any():
+                raise InputError(f"{table.source}: column {name!r} is empty")
+            if not filled.all():
+                first = table.place(int(filled.argmin()))
+                blanks += f" Adding nothing: {np.sum(~filled):,} with no {name}, first at {first}."
+            used &= filled
+        used &= usable_rows(*(matrix.values for matrix in numbers))
+        if self.text:
+            key = f"The key is the text in {self.text}, embedded by {self.model}"
+        else:
+            key = f"K is {listed(numbers[0].columns or ())}"
         values: list[str] | np.ndarray
         if self.label:
-            values, said = cells(used, self.label), f"the label is {self.label}"
+            labels = zip(cells(table, self.label), used, strict=True)
+            values = [label if is_used else "" for label, is_used in labels]
+            value = f"the label is {self.label}"
         else:
-            values, names = self._numbers(used, Wanted("V", ("value", "values"), self.V, HOW))
-            said = f"V is {listed(names or ())}"
-        if self.text:
-            said = f"The key is the text in {self.text}, embedded by {self.model}, and {said}."
-        else:
-            keys = self._numbers(used, Wanted("K", ("key", "keys"), self.K, HOW))
-            said = f"K is {listed(keys.columns or ())}, and {said}."
-        said += f" Left out: {np.sum(~filled):,} with no {lead}." * (not filled.all())
-        log.warning("%s has %s rows. %s", table.source, f"{len(table):,}", said)
-        if self.text:
-            keys = Matrix(lm.embed(cells(used, self.text), self.model))
-        return Examples(keys, values)
+            values, value = numbers[-1].values, f"V is {listed(numbers[-1].columns or ())}"
+        log.warning(
+            "%s has %s rows. %s, and %s.%s", table.source, f"{len(table):,}", key, value, blanks
+        )
+        keys = Matrix(lm.embed(cells(table, self.text), self.model)) if self.text else numbers[0]
+        return Examples(keys._replace(values=np.where(used[:, None], keys.values, np.nan)), values)
 
-    def _numbers(self, table: Table, wanted: Wanted) -> Matrix:
-        return matrix_in(table, wanted, Options(decimal=self.decimal, guess=False))
+    def _options(self) -> Options:
+        expected = [name for name in (self.text, self.label) if name]
+        return Options(expected, guess=self.guess, prose=bool(self.text), **self.reading())
 
 
 def cells(table: Table, name: str) -> list[str]:

@@ -11,21 +11,22 @@ import numpy as np
 
 from dpjax import settings, sweep
 from dpjax.attention.domains import Ball, Domain, as_domain
+from dpjax.attention.once import check_precision
 from dpjax.errors import InputError, count
 from dpjax.experiments.attention import common
 from dpjax.files.cache import until_edited
-from dpjax.tables.header import Options
-from dpjax.tables.matrix import Matrix, Wanted, read_matrices
+from dpjax.tables.matrix import Matrix, Wanted, read_matrices, usable_rows
+from dpjax.tables.options import READING_KEYS, Options, ReadingKeys
 
 log = logging.getLogger("dpjax")
 
 _NAMES = {"Q": ("query", "queries"), "K": ("key", "keys"), "V": ("value", "values")}
 _HOW = "'columns={K: [a, b], V: [c]}'"
-_FILE_KEYS = ("data", "columns", "decimal")
+_FILE_KEYS = ("data", "columns", *READING_KEYS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FileKeys:
+class FileKeys(ReadingKeys):
     """The file and its public bounds, here and in `dpjax release`: [low, high], or a norm."""
 
     data: Path
@@ -33,13 +34,12 @@ class FileKeys:
     values: str = "[-1, 1]"
     queries: str | None = None
     columns: str | None = None  # {K: [a, b], V: [c]}
-    decimal: str | None = None
 
-    def read(self, names: str) -> list[Matrix]:
-        """Some of Q, K and V."""
+    def read(self, names: str, *, guess: bool = True) -> list[Matrix]:
+        """Read some of Q, K and V. Without `guess`, no row can sway how the others are read."""
         lists = self.chosen(names)
         wanted = [Wanted(name, _NAMES[name], lists.get(name), _HOW) for name in names]
-        return read_matrices(self.data, wanted, Options(decimal=self.decimal))
+        return read_matrices(self.data, wanted, Options(guess=guess, **self.reading()))
 
     def chosen(self, names: str) -> dict[str, list[str]]:
         """The columns that the user named for each."""
@@ -54,7 +54,9 @@ class FileKeys:
 
     def bounds(self) -> dict[str, Domain]:
         texts = {"keys": self.keys, "values": self.values, "queries": self.queries or self.keys}
-        return {name: _domain(name, text) for name, text in texts.items()}
+        bounds = {name: _domain(name, text) for name, text in texts.items()}
+        check_precision(keys=bounds["keys"], values=bounds["values"])
+        return bounds
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,7 +106,8 @@ def _read(file: FileKeys) -> list[np.ndarray]:
         raise InputError(
             f"{file.data}: Q, K and V must have shapes (M, D), (N, D), (N, Dv), got {shapes}"
         )
-    return arrays
+    used = usable_rows(K, V)
+    return [rows.astype(np.float32) for rows in (Q[usable_rows(Q)], K[used], V[used])]
 
 
 @functools.cache

@@ -20,13 +20,14 @@ from dpjax.privacy import Mechanism
 from dpjax.privacy.keys import numpy_generator
 from dpjax.privacy.sampling import REPLACE
 from dpjax.tables.matrix import aligned
+from dpjax.tables.options import READING_KEYS, ReadingKeys
 from dpjax.tables.table import label
 
-_FILE_KEYS = ("data", "queries", "text", "label", "model")
+_FILE_KEYS = ("data", "queries", "text", "label", "model", *READING_KEYS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(sweep.Config):
+class Config(ReadingKeys, sweep.Config):
     data: Path
     queries: Path | None = None  # by default a fifth of the data, drawn in each trial
     text: str | None = "text"  # null, if the file holds embeddings
@@ -108,7 +109,9 @@ def trial(key: jax.Array, drawn: tuple[np.ndarray, ...], mechanism: Mechanism) -
 
 
 def _files(config: Any) -> tuple[Path, Path | None, Layout]:
-    layout = Layout(text=config.text, label=config.label, model=config.model)
+    layout = Layout(
+        **{key: getattr(config, key) for key in ("text", "label", "model", *READING_KEYS)}
+    )
     return config.data, config.queries, layout
 
 
@@ -123,13 +126,14 @@ def _read(path: Path, queries: Path | None, layout: Layout) -> tuple[np.ndarray,
             f"{len(rows.values):,} rows; it needs at least two, each in several rows"
         )
     parts = []
-    for each in (rows, layout.read(queries) if queries else rows):
+    for each in (rows, dataclasses.replace(layout, footer=None).read(queries) if queries else rows):
         keys = aligned(each.keys, rows.keys.columns, "the data's")
         if keys.shape[1] != rows.keys.values.shape[1]:
             raise InputError(f"the keys of {queries} are not as wide as those of {path}")
         known = np.array([x != "" for x in each.values])
         numbers = numbers_of(list(itertools.compress(each.values, known)), names)
-        parts += [keys[known] / (np.linalg.norm(keys[known], axis=1)[:, None] + 1e-30), numbers]
+        unit = keys[known] / (np.linalg.norm(keys[known], axis=1)[:, None] + 1e-30)
+        parts += [unit.astype(np.float32), numbers]
     return tuple(parts)
 
 

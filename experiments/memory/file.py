@@ -13,29 +13,31 @@ from dpjax import memory, settings, sweep
 from dpjax.errors import InputError, count
 from dpjax.experiments.memory import common
 from dpjax.files.cache import until_edited
+from dpjax.memory.queries import is_too_coarse
 from dpjax.privacy import seeded_key
-from dpjax.tables.header import Options
-from dpjax.tables.matrix import Wanted, aligned, read_matrix
+from dpjax.tables.matrix import Wanted, aligned, read_matrix, usable_rows
+from dpjax.tables.options import Options, ReadingKeys
 
 log = logging.getLogger("dpjax")
 
 _BANK = Wanted("bank", ("x", "memories", "memory", "patterns"))
 _QUERIES = Wanted("queries", ("q", "query"))
+_FAR = 100  # from 0; nearer points are left where they are
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FileKeys:
+class FileKeys(ReadingKeys):
     """The files, here and in `dpjax release`."""
 
     data: Path
     queries: Path | None = None
     columns: str | None = None
     header: bool | None = None
-    decimal: str | None = None
 
     def read(self, *, guess: bool = True) -> tuple[np.ndarray, np.ndarray | None]:
-        """The bank, and any queries. Without `guess`, no row can sway how the others are read."""
-        return _read(_files(self), guess)
+        """Read the bank, and any queries. A release, without `guess`, keeps every row."""
+        bank, queries = _read(_files(self), guess)
+        return bank[usable_rows(bank)] if guess else bank, queries
 
 
 _FILE_KEYS = tuple(field.name for field in dataclasses.fields(FileKeys))
@@ -49,23 +51,10 @@ class Config(FileKeys, common.Config):
     corruption: float | None = None
 
 
-def check_queries(bank: np.ndarray, queries: np.ndarray) -> None:
-    """A release publishes its queries, so any memory among them is published too."""
-    asked = {row.tobytes() for row in queries}
-    shown = sum(row.tobytes() in asked for row in bank[np.isin(bank[:, 0], queries[:, 0])])
-    if shown == len(bank) > 1:
-        raise InputError("the queries are the bank itself, and a release publishes its queries")
-    if shown:
-        log.warning(
-            "%d memories equal a query; if queries came from the bank, do not publish", shown
-        )
-
-
 def note_radius(bank: np.ndarray, queries: np.ndarray, r: float) -> None:
     """Tell the data's owner when the radius does not suit it."""
-    if np.spacing(np.abs(queries).max()) > r / 1000:
-        log.warning("float32 is coarse this far from 0; subtract a public centre from both files")
     sample = queries[:: -(-len(queries) // 32)]
+    bank, sample = bank - sample[0], sample - sample[0]  # the probe runs in float32
     probe = memory.mechanism(
         "naive", N=len(bank), D=bank.shape[1], M=len(sample), r=r, T=1, epsilon=np.inf, delta=0.5
     )
@@ -82,6 +71,9 @@ def prepare(config: Config) -> sweep.Setup:
     if queries is not None and (len(queries) < M or config.corruption is not None):
         raise InputError(f"there are M={len(queries)} queries, which are not corrupted any further")
     setup, corruption = common.setup(config, N, D, M, default_r=1), config.corruption
+    points = bank if queries is None else queries
+    if is_too_coarse(np.median(np.abs(points - _centre(points)), axis=0), setup.derived["r"]):
+        raise InputError("an experiment runs in float32, which is too coarse here; raise r")
     if queries is not None:
         _note_once(_files(config), setup.derived["r"])
     else:
@@ -94,7 +86,16 @@ def prepare(config: Config) -> sweep.Setup:
 def load(config: Any) -> common.Recall:
     """The first N memories and M queries."""
     bank, queries = _files(config).read()
-    return common.Recall(bank[: config.N], None if queries is None else queries[: config.M], None)  # type: ignore[arg-type]
+    centre = _centre(bank if queries is None else queries)
+    bank = (bank[: config.N] - centre).astype(np.float32)
+    queries = None if queries is None else (queries[: config.M] - centre).astype(np.float32)
+    return common.Recall(bank, queries, None)  # type: ignore[arg-type]
+
+
+def _centre(points: np.ndarray) -> np.ndarray:
+    """Return an origin near the points. It changes no error, but what rounding adds."""
+    middle = np.median(points, axis=0)
+    return np.where(np.abs(middle) > _FAR, middle, 0)
 
 
 def data(key: jax.Array, config: Any, loaded: common.Recall) -> common.Recall:
@@ -110,11 +111,12 @@ def _files(config: Any) -> FileKeys:
 @until_edited
 def _read(files: FileKeys, guess: bool) -> tuple[np.ndarray, np.ndarray | None]:
     columns = settings.names("columns", files.columns)
-    options = Options((), files.header, files.decimal, guess)
+    options = Options(header=files.header, guess=guess, **files.reading())
     bank, queries = read_matrix(files.data, _BANK._replace(columns=columns), options, _QUERIES)
     if files.queries is not None:
         wanted = _QUERIES._replace(columns=columns, like=bank.columns)
-        queries, _ = read_matrix(files.queries, wanted, options)
+        public = dataclasses.replace(options, footer=None, guess=True)  # the footer is the bank's
+        queries, _ = read_matrix(files.queries, wanted, public)
     if bank.values.ndim != 2 or (queries and queries.values.ndim != 2):
         shapes = " and ".join(str(each.values.shape) for each in (bank, queries) if each)
         raise InputError(f"give matrices with a row for each memory or query, got {shapes}")

@@ -10,12 +10,13 @@ from dpjax.errors import InputError
 from dpjax.experiments.noisyhead import held_out
 from dpjax.files.cache import file_states
 from dpjax.noisyhead.tasks import Tasks, read_tasks
+from dpjax.tables.options import READING_KEYS, ReadingKeys
 
-_TABLE_KEYS = ("data", "task", "target", "features", "bounds", "categories", "decimal")
+_TABLE_KEYS = ("data", "task", "target", "features", "bounds", "categories", "ids", *READING_KEYS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TableKeys:
+class TableKeys(ReadingKeys):
     """The keys that describe a table, here and in `dpjax release`."""
 
     data: Path
@@ -23,8 +24,8 @@ class TableKeys:
     target: str
     features: str | None = None  # [age, dose]
     bounds: str | None = None  # {age: [0, 100]}
-    decimal: str | None = None
     categories: str | None = None  # {arm: [drug, placebo]}
+    ids: str | None = None  # "number" if 007 is 7, and else "text"
 
     def table_arguments(self) -> dict[str, Any]:
         features, bounds = (
@@ -34,7 +35,7 @@ class TableKeys:
         categories = settings.structure("categories", self.categories)
         if isinstance(features, dict):
             raise InputError(f"features must look like [age, dose], got {self.features}")
-        names = {"task": self.task, "target": self.target, "decimal": self.decimal}
+        names = {"task": self.task, "target": self.target, "ids": self.ids} | self.reading()
         return names | {"features": features, "bounds": bounds, "categories": categories}
 
 

@@ -13,7 +13,7 @@ from tiny import write_encoder
 from dpjax import InputError, attention, noisyhead, privacy
 from dpjax.attention.labels import released_set
 from dpjax.experiments.attention.examples import Layout, cells
-from dpjax.tables.header import Options
+from dpjax.tables.options import Options
 from dpjax.tables.read import read_table
 
 RELEASE = ["release", "attention", "epsilon=8", "delta=1e-5", "out=r.st"]
@@ -39,7 +39,7 @@ def test_from_texts_to_labels(dpjax, texts, labels):
     made = dpjax(*RELEASE, *texts, f"labels={labels}")
     assert made.status == 0, made.err
     assert "1 with no body" in made.err
-    assert "1 of 301 rows are not used" in made.err
+    assert "2 of 302 rows are not used" in made.err
     assert b"secret" not in Path("r.st").read_bytes()
     assert "attention slots" in dpjax("budget", "train.csv").out
     Path("new.csv").write_text('id,note\n1,"zzz, zzzz"\n2,\n3,aaaa aa\n')
@@ -167,5 +167,5 @@ def test_one_row_does_not_respell_the_others_labels(tmp_path, usual):
 
 def test_records_that_look_like_notes_stop_a_release(tmp_path):
     (path := tmp_path / "a.csv").write_text("who,x,remark\n" + "Ward: A,1,\nWard: B,2,\n" * 5)
-    with pytest.raises(InputError, match="notes or records"):
+    with pytest.raises(InputError, match="a note or a record"):
         read_table(path, Options(["who", "x"], guess=False))

@@ -33,11 +33,12 @@ def bank(tmp_path):
 
 
 @pytest.mark.parametrize("form", [lambda x: x, lambda x: "" if x is None else str(x)])
-def test_a_missing_list_is_a_gap_and_a_short_one_is_asked_about(form):
+def test_a_missing_list_is_a_gap_and_so_is_a_short_one(form):
     lists = [None, *([i, i + 0.5] for i in range(5))]
     assert tasks(e=list(map(form, lists))).values[:, :2].tolist() == lists[1:]
+    assert tasks(e=list(map(form, [[1.5], *lists[1:]]))).values[:, :2].tolist() == lists[1:]
     with pytest.raises(InputError, match="'e' looks like lists"):
-        tasks(e=list(map(form, [[1.5], *lists[1:]])))
+        tasks(e=list(map(form, [[1.5, 2, 3]] * 3 + lists[3:])))
 
 
 def test_a_decimal_comma_does_not_reprice_the_others():
@@ -57,17 +58,14 @@ def test_one_cell_of_text_leaves_stored_numbers_as_they_are(tmp_path):
 
 
 def test_one_task_cannot_outvote_the_others():
-    with pytest.raises(InputError, match="'e' looks like one task's own"):
-        tasks(p=list("abcccc"), e=["1", "2", *"wxyz"])
+    table = {"p": [*"abcd", *"e" * 9], "x": np.sqrt(range(13)), "y": np.cos(range(13))}
+    for last in ("7.5", "z"):
+        read = read_tasks(table | {"e": [*"wxyz", *[last] * 9]}, "p", "y", guess=False)
+        assert read.columns.features == ("x",)
 
 
-def test_a_name_is_no_summary_because_of_another_name():
-    people = ["Kim Sum", "Kim Sum", "Al", "Al", "Bo", "Bo"]
-    assert len(tasks(p=people).sizes) == 3
-    with pytest.raises(InputError, match="'Kim Sum' may sum up"):
-        tasks(p=[*people[:4], "Kim", "Kim"])
-    labels = [*"aabbcc", "a mean", "b mean", "c mean", "All", "Median", "Total (n=6)", "N=6"]
-    assert tasks(p=labels, x=[0.5] * 13, y=range(13)).values[:, 1].tolist() == list(range(6))
+def test_a_name_makes_no_summary():
+    assert len(tasks(p=["Total", "Total", "Kim Sum", "Kim", "Mean", "All"]).sizes) == 5
 
 
 def test_the_first_record_does_not_order_the_coordinates(bank):

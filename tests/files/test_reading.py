@@ -7,10 +7,10 @@ import pytest
 
 from dpjax import InputError
 from dpjax.noisyhead.tasks import groups_of
-from dpjax.tables.header import Options
 from dpjax.tables.numbers import read_numbers
+from dpjax.tables.options import Options
 from dpjax.tables.read import read_table
-from dpjax.tables.summaries import summary_rows
+from dpjax.tables.summaries import find_summaries
 
 CLEAN = "id,größe,y\nann,1.5,-2\nbob,1234.25,3e2\nann,0.125,4\n"
 FRAME = pd.read_csv(io.StringIO(CLEAN))
@@ -51,10 +51,6 @@ SAME = {
 }
 
 REFUSED = {
-    "nan": (CLEAN.replace("1.5", "NaN"), "line 2, column 'größe'.*missing"),
-    "gap": (CLEAN.replace("3e2", ""), "line 3, column 'y'.*missing"),
-    "infinity": (CLEAN.replace("3e2", "inf"), "line 3"),
-    "huge": (CLEAN.replace("3e2", "1e200"), "line 3.*beyond"),
     "units": (CLEAN.replace("1.5", "1.5 m"), "line 2.*not a number"),
     "underscore": (CLEAN.replace("3e2", "3_0"), "line 3.*not a number"),
     "comma or thousands": ("id;größe;y\na;1,234;1\n", "ambiguous; say decimal="),
@@ -66,13 +62,11 @@ REFUSED = {
     "unquoted comma": (CLEAN.replace("1.5", "1,5"), "line 2: 4 cells"),
     "open quote": (CLEAN.replace("bob", '"bob'), "line 3.*quote"),
     "two encodings": (CLEAN.encode().replace(b"bob", b"b\xe9b"), "mixes UTF-8"),
-    "no label": (CLEAN.replace("bob", ""), "line 3.*not a label"),
     "no column": ("Title\n" + CLEAN.replace("größe", "grösse2"), "did you mean 'grösse2'"),
     "two columns": (CLEAN.replace(",y", ",größe,y"), "several columns"),
     "header only": ("id,größe,y\n", "no rows"),
     "empty": ("", "no rows"),
     "cut parquet": (FRAME.to_parquet()[:-20], "cannot read"),
-    "parquet nan": (FRAME.assign(y=[1, 2, None]).to_parquet(), "row 3, column 'y'"),
     "pickle": (npz(id=np.array([{}])), "cannot read"),
     "ragged npz": (npz(id=[1, 2], y=[1]), "has 1 rows"),
 }
@@ -84,10 +78,9 @@ def read(tmp_path):
         path = tmp_path / "my table.dat"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         table = read_table(path, Options(["id", "y"]))
-        table = table.where(~summary_rows(table, table.find("id")))
-        return groups_of(table, "id").tolist(), read_numbers(
-            table, ["größe", "y"], decimal
-        ).tolist()
+        values = read_numbers(table, ["größe", "y"], decimal)
+        used = ~find_summaries(table, values, Options())
+        return groups_of(table, "id")[used].tolist(), values[used].tolist()
 
     return run
 
@@ -102,6 +95,13 @@ def test_bad_files_name_the_cause(read, name):
     content, message = REFUSED[name]
     with pytest.raises(InputError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("cell", ["", "NaN", "inf", "1e200", "refused", "#DIV/0!"])
+def test_a_cell_without_a_number_is_a_gap(read, cell):
+    np.testing.assert_array_equal(
+        read(CLEAN.replace("3e2", cell))[1], [[1.5, -2], [1234.25, np.nan], [0.125, 4]]
+    )
 
 
 def test_decimal_settles_what_is_ambiguous(read):

@@ -25,8 +25,8 @@ def told(caplog, monkeypatch):
     return lambda: caplog.text
 
 
-def assert_clean(source, frame=CLEAN):
-    tasks = read_tasks(source, **NAMES, guess=False)
+def assert_clean(source, frame=CLEAN, guess=False, **settings):
+    tasks = read_tasks(source, **NAMES, guess=guess, **settings)
     assert tasks.columns.features == ("age", "dose")
     np.testing.assert_allclose(tasks.values, frame[["age", "dose", "pressure"]], rtol=1e-7)
     np.testing.assert_array_equal(tasks.task, frame.patient.factorize()[0])
@@ -38,13 +38,10 @@ def assert_clean(source, frame=CLEAN):
         "table.xlsx": "24 rows in 6 tasks",
         "table.jsonl": "pressure is predicted from age, dose",
         "table.dta": "24 rows",
-        "table_subtotal.csv": "not used: 'p0 Total', 'p1 Total'",
-        "table_gesamt.csv": "not used: 'Gesamt'",
         "table_percent.csv": "24 rows",
         "table_categorical.csv": "arm (text)",
         "table_id_col.csv": "id (an id)",
         "table_notes_no.csv": "notes (text)",
-        "table_footer.csv": "24 rows",
         "table_tsv_quote.tsv": "note (text)",
         "table_savetxt_header.csv": "24 rows",
     }.items(),
@@ -54,15 +51,25 @@ def test_cases_hold_the_clean_rows(told, name, words):
     assert words in told()
 
 
+@pytest.mark.parametrize(
+    ("name", "refusal", "notice"),
+    [
+        ("subtotal", "line 6 seems to sum up other rows, as do line 11", "not used: line 6"),
+        ("gesamt", "line 26 seems to sum up", "not used: line 26"),
+        ("footer", "line 27 could be a note.*footer=2", "line 27: the rows from here on"),
+    ],
+)
+def test_a_release_refuses_the_rows_that_an_experiment_leaves_out(told, name, refusal, notice):
+    with pytest.raises(InputError, match=refusal):
+        assert_clean(CASES / f"table_{name}.csv")
+    assert_clean(CASES / f"table_{name}.csv", guess=True)
+    assert notice in told()
+
+
 def workbook(path):
     with pd.ExcelWriter(path, engine="openpyxl") as book:
         pd.DataFrame({"About": ["visits"]}).to_excel(book, sheet_name="Notes")
-        rows = pd.concat(
-            [
-                CLEAN.assign(seen=pd.Timestamp("2024-01-31")),
-                pd.DataFrame([{"patient": "Total", "age": 9}]),
-            ]
-        )
+        rows = CLEAN.assign(seen=pd.Timestamp("2024-01-31"))
         rows.to_excel(book, sheet_name="Data", startrow=3, startcol=1, index=False)
 
 
@@ -79,9 +86,6 @@ WRITERS = {f"json {x}": lambda path, x=x: CLEAN.to_json(path, orient=x) for x in
         dose=[f"{x} €".replace(".", ",") for x in CLEAN.dose]
     ).to_csv(path, sep=";", encoding="cp1252"),
     "dates": lambda path: CLEAN.assign(visitDate=20240131, SiteID=7).to_csv(path),
-    "footer with a comma": lambda path: path.write_text(
-        CLEAN.to_csv(index=False) + "Source: clinic, 2024\n"
-    ),
     "apostrophes": lambda path: CLEAN.assign(note=["'a", "b'"] * 12).to_csv(path),
     "commas in a note": lambda path: CLEAN.assign(note="a,b,c,d,e,f,g").to_csv(path, sep="\t"),
 }
@@ -128,7 +132,7 @@ def test_gaps_cannot_change_the_number_of_tasks():
 
 def test_warnings_and_odd_names(told, dpjax):
     assert len(read_tasks(CASES / "table_zero_ids.csv", **NAMES).sizes) == 7
-    assert "'007' and '7'" in told()
+    assert "'7' may be the same as '007'" in told()
     assert read_tasks(CASES / "table_rownames.csv", "person", "pay").columns.features == ("hours",)
     with pytest.raises(InputError, match="save it as UTF-8"):
         read_tasks(CASES / "table_cp1250.csv", **NAMES)
@@ -195,9 +199,9 @@ def test_percent_and_currency(cells, expected):
 
 def test_a_bad_cell_is_found_past_breaks_and_short_rows(tmp_path):
     (tmp_path / "t").write_text(
-        'patient,x,pressure,note\na,1,1,"two\nlines"\n\na,2,2\nb,3,3\nb,4,oops\n'
+        'patient,x,pressure,note\na,1,1,"two\nlines"\n\na,2,2\nb,3,3\nb,4,4 kg\n'
     )
-    with pytest.raises(InputError, match="line 7, column 'pressure': 'oops'"):
+    with pytest.raises(InputError, match="line 7, column 'pressure': '4 kg'"):
         read_tasks(tmp_path / "t", **NAMES)
 
 

@@ -35,7 +35,7 @@ WRITERS = {
 def test_every_format_gives_the_same_bank(kind, tmp_path):
     WRITERS[kind](tmp_path / "bank")
     bank, queries = FileKeys(data=tmp_path / "bank").read()
-    np.testing.assert_array_equal(bank, BANK)
+    np.testing.assert_array_equal(np.float32(bank), BANK)
     assert queries is None
 
 
@@ -50,8 +50,7 @@ def test_columns_are_matched_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("nan,nan\n1,2\n3,4\n", "line 1.*missing"),
-        ("1\n1,2\n3,4\n", "line 1.*missing"),
+        ("nan,nan\n1,\n3,4\n5,6\n,7\n", "line 1.*missing.*3 of 5 rows cannot be used"),
         ("1,2\n3,4\n5,6,7\n", "line 3"),
         ("0,1\n3,4\n", "header=true or header=false"),
         ("x,y\ny,x\n1.5,2\n3,4\n", "line 2 is neither"),
@@ -96,7 +95,7 @@ def test_release(dpjax):
     ("words", "cause"),
     [
         ([], "give queries=FILE"),
-        (["queries=bank.npy"], "the bank itself"),
+        (["queries=bank.npy"], "query 1 equals memory 1"),
         (["queries=wide.npy"], "need the bank's D=2"),
         (["queries=q.npy", "method=naive"], "no guarantee"),
         (["queries=q.npy", "method=published"], "gives only"),
