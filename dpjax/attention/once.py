@@ -85,15 +85,15 @@ def release(
         >>> round(attention.attend(release, [[0.3]]).item(), 1)  # every value is 0.5
         0.5
     """
-    K, options["columns"] = from_python("K", K, check_totals=check_totals)
+    K, columns = from_python("K", K, check_totals=check_totals)
     if labels is not None:
         budget = {"epsilon": epsilon, "delta": delta, "method": method, "mask": mask}
-        return _of_labels(key, K, V, labels, budget | options)
+        return dataclasses.replace(_of_labels(key, K, V, labels, budget | options), columns=columns)
     V, _ = from_python("V", V, check_totals=check_totals)
     made = _release(key, K, V, epsilon, delta, method, mask, **options)
     if isinstance(made, Slots) and _is_one_hot(V):
         log.warning("V looks like one-hot labels; with labels=, the answers are more accurate")
-    return made
+    return dataclasses.replace(made, columns=columns)
 
 
 def check_precision(**bounds: Any) -> None:
@@ -173,7 +173,6 @@ def _release(
     delta: float,
     method: str | Method,
     mask: Any,
-    columns: tuple[str, ...] | None,
     labelled: bool = False,
     **options: Any,
 ) -> Any:
@@ -202,4 +201,4 @@ def _release(
         rows = np.nan_to_num(np.asarray(K, float).reshape(-1, shape[-1])[:10_000].clip(-1e30, 1e30))
         if np.sum(rows.mean(0) ** 2) > rows.var(0).sum() and rows.var(0).all():
             log.warning("slots fit narrow keys badly off centre; subtract a public offset")
-    return dataclasses.replace(made, columns=columns)
+    return made

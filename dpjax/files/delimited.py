@@ -144,9 +144,11 @@ def _check_long_record(
 
 
 def _is_whole_record(line: str, delimiter: str, width: int) -> bool:
-    """Tell whether a line with an odd quote has all its cells, and one of them before the quote."""
+    """Tell whether a line with an odd quote is more like a record than the end of a long cell."""
     before = line.partition('"')[0]
-    return _count_cells(before, delimiter) > 1 and _count_cells(line, delimiter) == width
+    is_inches = delimiter == "\t" and before[-1:].isdigit()  # many programs never quote with tabs
+    starts_record = is_inches or _count_cells(before, delimiter) > 1
+    return starts_record and _count_cells(line, delimiter) == width
 
 
 def _count_cells(line: str, delimiter: str) -> int:

@@ -82,9 +82,10 @@ def decode_rows(source: str, content: bytes) -> str:
                 raise InputError(f"{source}, line {number} alone is UTF-8; save it all as UTF-8")
     if "\r" not in text:
         return text
-    # The first line shows whether a carriage return alone ends a line.
-    ends_lines = re.match(r"[^\r\n]*+\r++(?!\n)", text)
-    return re.sub(r"\r+\n", "\n", text).replace("\r", "\n" if ends_lines else " ")
+    text = re.sub(r"\r+\n", "\n", text)
+    # A carriage return alone ends lines only if it ends the first, and most others.
+    ends_lines = re.match(r"[^\r\n]*\r", text) and text.count("\r") > text.count("\n")
+    return text.replace("\r", "\n" if ends_lines else " ")
 
 
 def _characters(source: str, content: bytes) -> str:

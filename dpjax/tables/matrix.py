@@ -265,7 +265,12 @@ def from_python(
     """
     if not is_table(value):
         return value, None
-    options = Options(guess=False, check_totals=check_totals)
+    wanted = Wanted(name, key="an array of them", like=like)
+    options = Options(guess=False, check_totals=False)
     table = dataclasses.replace(read_table(value, options), source=name)
-    matrix = _of_table(table, Wanted(name, key="an array of them", like=like), options)
+    matrix = _of_table(table, wanted, options)
+    if not wanted.is_public:
+        options = Options(guess=False, check_totals=check_totals)
+        otherwise = "say check_totals=false, or give a store an array"
+        find_summaries(table, matrix.values, options, otherwise=otherwise)
     return aligned(matrix, like, "the private rows'"), matrix.columns

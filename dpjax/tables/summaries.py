@@ -24,7 +24,11 @@ _MISS = 0.3  # the share of a summary's cells that may be neither a sum nor a me
 
 
 def find_summaries(
-    table: Table, values: np.ndarray, options: Options, known: np.ndarray | None = None
+    table: Table,
+    values: np.ndarray,
+    options: Options,
+    known: np.ndarray | None = None,
+    otherwise: str = "say check_totals=false",
 ) -> np.ndarray:
     """Find the rows that sum up others, and add those `known`. A release refuses them."""
     found = np.zeros(len(table), bool)
@@ -43,7 +47,7 @@ def find_summaries(
         raise InputError(
             f"{table.source}, {places[0]} seems to sum up other rows"
             + (f", as do {listed(places[1:])}" if places[1:] else "")
-            + "; delete such rows, or say check_totals=false if they are records"
+            + f"; delete such rows, or if they are records, {otherwise}"
         )
     if places:
         log.warning("%s: rows that sum up others are not used: %s", table.source, listed(places))

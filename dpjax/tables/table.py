@@ -14,7 +14,7 @@ from dpjax.errors import InputError, unknown
 MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "nan", "none", "null", "<na>", "nat", "-", "–", "—", "?", ".", ".."}
 )
-FILLER = " \t\n\u00a0\x1a=_-"  # a row of nothing else is empty, or a rule
+FILLER = " \t\n\u00a0\x1a=_-`"  # a row of nothing else is empty, or a rule
 
 
 @dataclasses.dataclass(frozen=True)

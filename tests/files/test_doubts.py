@@ -101,6 +101,13 @@ def test_ordinary_quotes_are_simply_read(saved):
     assert texts(saved('id\ttext\n1\ta 12"\n2\t"fine" he said\n')) == ['a 12"', '"fine" he said']
 
 
+def test_an_inch_mark_cannot_close_a_stray_quote(saved):
+    assert texts(saved('text\tlabel\na\tx\nb 12"\ty\n')) == ["a", 'b 12"']
+    for stray in ('"a\tx', '"'):
+        with pytest.raises(InputError, match="line 2: a quote encloses lines"):
+            texts(saved(f'text\tlabel\n{stray}\nb 12"\ty\n'))
+
+
 def test_banking77_is_simply_read():
     if not BANKING.exists():
         pytest.skip("Banking77 is not in ../shared/data")
