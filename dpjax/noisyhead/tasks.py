@@ -136,7 +136,8 @@ def task_rows(
     table: Table, columns: Columns, values: np.ndarray, groups: np.ndarray, options: Options
 ) -> np.ndarray:
     """Find the rows that belong to a task: they name one, and do not sum up others."""
-    totals = find_summaries(table, values, options, closing_rows(table, groups))
+    closing = closing_rows(table, groups) & ~np.isnan(values[:, -1])  # or it is a row to predict
+    totals = find_summaries(table, values, options, closing)
     if (unowned := (groups < 0) & ~totals & ~np.isnan(values).all(1)).any():
         problem = "is not a label; fill it in or drop the row"
         raise table.bad_cell(int(unowned.argmax()), table.find(columns.task), problem)

@@ -273,22 +273,15 @@ def _named_by(top: Sequence[str], options: Options) -> str:
     """Return the delimiter that gives a header with the expected names."""
     marks = "\t,;|" if options.prose else ",;\t|"  # in a lone column of text, commas are text
     fits = {mark: header.fit(_rows(top, mark), options) for mark in marks}
-    best, spaces = max(fits, key=fits.__getitem__), header.fit(_rows(top, " "), options)
-    if spaces[0] < 2 or spaces[:2] <= fits[best][:2]:
-        return best
-    # A title may mention the names too, but then the rows are not split by spaces.
-    return " " if spaces[0] > fits[best][0] or _splits(_rows(top, " ")) else best
+    best = max(fits, key=fits.__getitem__)
+    spaces = header.fit(_rows(top, " "), options)
+    return " " if spaces[0] > max(fits[best][0], 1) else best
 
 
 def _splitting(source: str, top: Sequence[str], options: Options) -> str:
     """Return the delimiter that splits most rows into numbers, if no one row decides which."""
     for mark in _DELIMITERS:
-        # The commas of "1,5 2,5", and with decimal=comma those of "1,5", are decimal marks.
-        rows = [
-            [record] if mark == "," and _has_decimal_commas(record, options) else cells
-            for record in top
-            for cells in [split_line(record, mark)]
-        ]
+        rows = [_cells_of(record, mark, options) for record in top]
         split, total = header.split_numbers(header.filled(rows))
         if not options.guess and 0 < split < total and abs(2 * split - total) <= 1:
             raise InputError(
@@ -300,10 +293,10 @@ def _splitting(source: str, top: Sequence[str], options: Options) -> str:
     return "\t"
 
 
-def _has_decimal_commas(record: str, options: Options) -> bool:
-    if options.decimal == "comma":
-        return '"' not in record
-    return bool(_SPACED.fullmatch(record))
+def _cells_of(record: str, mark: str, options: Options) -> list[str]:
+    """Split a record, but not at commas that are decimal marks, as in "1,5 2,5"."""
+    are_decimal = '"' not in record if options.decimal == "comma" else _SPACED.fullmatch(record)
+    return [record] if mark == "," and are_decimal else split_line(record, mark)
 
 
 def _of_cells(

@@ -45,7 +45,7 @@ def test_someone_else_can_query_a_release(dpjax):
         ({"K": K}, [], "no array V"),
         ({"K": K, "V": V[1:]}, [], "(19999, 2)"),
         ({"K": K[:0], "V": V[:0]}, [], "empty"),
-        ({"K": K, "V": np.where(np.arange(20_000)[:, None] == 7, np.nan, V)}, [], "V[7] has a NaN"),
+        ({"K": K, "V": np.where(np.arange(20_000)[:, None] >= 7, np.nan, V)}, [], "V[7] has a NaN"),
         ({"K": K, "V": V}, ["method=published"], "no guarantee"),
         ({"K": K, "V": V}, ["keys=[1, x]"], "keys must be a number"),
         ({"K": np.ones((2, 64)), "V": V[:2]}, ["scale=0.125", "method=sketch"], "per_query"),

@@ -1,8 +1,10 @@
 """Change one record of a file in any way: it is refused, or its release is a neighbour's."""
 
 import collections
+import contextlib
 import gzip
 import io
+import itertools
 import json
 import zlib
 from pathlib import Path
@@ -13,12 +15,15 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 
-from dpjax import lm
+from dpjax import InputError, lm
 from dpjax.attention import once
+from dpjax.experiments.memory.file import FileKeys
 from dpjax.memory import family
 from dpjax.noisyhead import tables
+from dpjax.noisyhead.tasks import read_tasks
 from dpjax.privacy import seeded_key
 from dpjax.privacy.storage import read_header
+from dpjax.tables.matrix import from_python
 
 N = 24
 RNG = np.random.default_rng(0)
@@ -202,3 +207,54 @@ def test_one_record_changes_only_itself(release, name, changes):
                 assert_neighbours(name, original, neighbour, (form, change))
                 accepted[form] += 1
     assert accepted.total() > len(FORMATS) * changes / 2, accepted
+
+
+OBJECTS = {
+    "frame": lambda frame: frame,
+    "inferred frame": lambda frame: frame.infer_objects(),
+    "records": lambda frame: frame.to_dict("records"),
+    "columns": lambda frame: frame.to_dict("list"),
+}
+
+
+def rows_of_tasks(table):
+    tasks = read_tasks(table, "who", "y", guess=False)
+    return np.column_stack([tasks.values, tasks.task]), tasks.columns
+
+
+@pytest.mark.parametrize("kind", OBJECTS)
+@pytest.mark.parametrize("name", ["noisyhead", "memory"])
+def test_one_cell_of_a_table_from_python_changes_only_its_row(name, kind):
+    """These two readers serve `fit_table`, and `release`, `retrieve` and a store's `insert`."""
+    read = rows_of_tasks if name == "noisyhead" else lambda table: from_python("bank", table)
+    frame, accepted = pd.DataFrame(RELEASES[name][0], dtype=object), 0
+    rows, public = read(OBJECTS[kind](frame))
+    for column, cell in itertools.product(frame.columns[:2], CELLS):
+        neighbour = frame.copy()
+        neighbour.at[0, column] = cell
+        with contextlib.suppress(InputError):
+            other_rows, other_public = read(OBJECTS[kind](neighbour))
+            assert other_public == public, cell
+            np.testing.assert_array_equal(other_rows[1:], rows[1:])
+            accepted += 1
+    assert accepted > len(CELLS)
+
+
+@pytest.mark.parametrize("mark", [" ", ",", "\t"])
+def test_one_line_of_a_bank_without_a_header_changes_only_its_row(tmp_path, mark):
+    lines, accepted = [f"{x}{mark}{y}".encode() for x, y in zip(X, Y, strict=True)], 0
+    for number, (row, line) in enumerate(itertools.product([0, 7], LINES)):
+        for name, part in {
+            b"{0}": mark.encode(),
+            b"{header}": b"x,y",
+            b"{line}": lines[row],
+        }.items():
+            line = line.replace(name, part)
+        (path := tmp_path / str(number)).write_bytes(
+            b"\n".join([*lines[:row], line, *lines[row + 1 :]])
+        )
+        with contextlib.suppress(InputError):
+            bank, _ = FileKeys(data=path, header=None if row else False).read(guess=False)
+            np.testing.assert_array_equal(np.delete(bank, row, 0), np.delete(np.c_[X, Y], row, 0))
+            accepted += 1
+    assert accepted > len(LINES) / 2

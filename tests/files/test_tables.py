@@ -1,5 +1,6 @@
 """Tables of tasks as people save them: the values that are read, and what the owner is told."""
 
+import io
 import logging
 from pathlib import Path
 
@@ -225,3 +226,16 @@ def test_public_panels_are_read_as_published(tmp_path, package, name, task, targ
         assert len(tasks.sizes) == frame[task].nunique()
         kept = np.isin(tasks.task, frame[task].factorize()[0][used.index])
         np.testing.assert_allclose(np.sort(tasks.values[kept], 0), np.sort(used.astype(float), 0))
+
+
+def test_times_keep_their_digits_from_a_file_to_its_predictions(dpjax):
+    table = visits()
+    table.assign(pressure=table.pressure + 1.7e9, age=table.age + 1.7e9).to_csv("far.csv")
+    table.to_csv("near.csv")
+    words = ["data=far.csv", "task=patient", "target=pressure", "method=scalar", *BUDGET]
+    assert dpjax("release", "noisyhead", *words).status == 0
+    far, near = (
+        pd.read_csv(io.StringIO(dpjax("predict", "head", name).out)).prediction
+        for name in ("far.csv", "near.csv")
+    )
+    np.testing.assert_allclose(far - 1.7e9, near, atol=0.01)
