@@ -32,6 +32,7 @@ def from_columns(source: str, named: Iterable[tuple[Any, Any]]) -> Table:
     names, columns, vectors, stored = [], [], {}, {}
     for key, values in named:
         name = str(key)
+        matrix: np.ndarray | None
         if hasattr(values, "__array__") and getattr(values, "ndim", 1) > 1:
             if (matrix := np.asarray(values)).ndim > 2:
                 raise InputError(
@@ -101,7 +102,7 @@ def _objects(values: Any) -> list[Any]:
 def _of_objects(cells: Sequence[Any]) -> tuple[pa.Array, np.ndarray | None]:
     """Return the column, and also its stored numbers if other cells have made it text."""
     numbers = np.array([float(cell) if _is_number(cell) else np.nan for cell in cells])
-    others = (cells[row] for row in np.flatnonzero(np.isnan(numbers)))
+    others = (cells[row] for row in np.flatnonzero(np.isnan(numbers)).tolist())
     if all(cell is None or _is_number(cell) for cell in others):
         return pa.array(numbers, from_pandas=True), None
     text = pa.array(list(map(_spelling, cells)), pa.large_string())
@@ -111,7 +112,7 @@ def _of_objects(cells: Sequence[Any]) -> tuple[pa.Array, np.ndarray | None]:
 def _is_number(cell: Any) -> bool:
     """Tell whether a float holds the cell. A longer whole number may be an id, and stays text."""
     if isinstance(cell, (int, np.integer)):
-        return -(2**53) < cell < 2**53
+        return -(2**53) < int(cell) < 2**53
     return isinstance(cell, _NUMBERS)
 
 

@@ -43,6 +43,7 @@ def choose(
         is_numeric = 2 * for_numbers > voters
         # One more vote must not be enough to bring in a column that is left out.
         is_close = for_numbers > 0 and 2 * (for_numbers + 1) > voters
+        doubt: str | None
         if (is_numeric or is_close) and lists.sum() > numbers.sum():
             doubt = "lists of numbers, but not all as [0.1, 0.2] and of one length"
         elif is_numeric:

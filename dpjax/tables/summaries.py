@@ -42,7 +42,7 @@ def find_summaries(
         rows = np.delete(rows, more)
     if known is not None:
         found |= known
-    places = [table.place(row) for row in np.flatnonzero(found)]
+    places = [table.place(row) for row in np.flatnonzero(found).tolist()]
     if places and not options.guess:
         raise InputError(
             f"{table.source}, {places[0]} seems to sum up other rows"
