@@ -60,11 +60,12 @@ def release_attention(config: Any, method: Method) -> tuple[Any, str]:
     if config.model and not config.text:
         raise InputError("model embeds texts; give their column as text=")
     if config.text or config.label:
-        layout = {key: getattr(config, key) for key in ("text", "label", "decimal")}
         model = config.model or lm.DEFAULT_ENCODER
-        (K, names), V = Layout(**layout, **config.chosen("KV"), model=model).read(config.data)
+        named = config.chosen("KV") | config.reading()
+        layout = Layout(text=config.text, label=config.label, model=model, guess=False, **named)
+        (K, names), V = layout.read(config.data)
     else:
-        (K, names), (V, _) = config.read("KV")
+        (K, names), (V, _) = config.read("KV", guess=False)
     if labels is None:
         note_clipping("values", np.asarray(V), bounds["values"])
     else:
