@@ -96,7 +96,8 @@ def test_the_steps_together_spend_the_budget_and_no_more(monkeypatch, method, la
         return total[0] + total[1]
 
     monkeypatch.setattr(outer, "with_gaussian_noise", record)
-    built = attention.mechanism(method, D=D, Dv=2, labels=bool(labels), steps=3, **BUDGET)
+    options = {"steps": 3} if method == "slots" else {}
+    built = attention.mechanism(method, D=D, Dv=2, labels=bool(labels), **options, **BUDGET)
     build, *settings = built.kernel.func.__wrapped__, *built.kernel.args
     jax.block_until_ready(jax.jit(lambda *x: build(*x))(*settings, KEY, (np.eye(2, D), np.eye(2))))
     jax.effects_barrier()
