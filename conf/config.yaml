@@ -5,7 +5,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-wandb:  # WANDB_MODE and the like come before these
+wandb:  # WANDB_MODE and the like come before these; see docs/sweeps.md for online
   mode: offline  # or online, or disabled
   project: dpjax
   entity: null

@@ -10,10 +10,18 @@ from dpjax.errors import InputError, unknown
 from dpjax.falsify.catalog import CONTROL, RUN_KEYS, find_cases, is_on, request_for
 from dpjax.falsify.claim import deciding
 from dpjax.sweep.compute import devices
-from dpjax.sweep.compute.sweep import Checked, check, complete, list_failures, save_tracebacks
+from dpjax.sweep.compute.sweep import (
+    Checked,
+    check,
+    complete,
+    list_failures,
+    reads_users_data,
+    save_tracebacks,
+)
 from dpjax.sweep.define.engine import read_engine
 from dpjax.sweep.define.points import Failure
 from dpjax.sweep.store.folder import Store
+from dpjax.sweep.store.wandb_client import warn_if_kept_offline
 
 
 def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> int:
@@ -73,7 +81,12 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
             status |= list_failures(failures, out / case.name)
             verdicts.forget(out, name)
     if tracked := page.report(out, names):
-        track(out, engine.wandb, is_new, lambda: tracked)
+        has_users_data = any(
+            reads_users_data(sweep.request, sweep.points) for own in sweeps for sweep in own
+        )
+        options = engine.wandb_options(has_users_data)
+        warn_if_kept_offline(engine.wandb, options)
+        track(out, options, is_new, lambda: tracked)
     return status
 
 

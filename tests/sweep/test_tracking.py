@@ -101,7 +101,7 @@ def test_under_an_agent_a_run_has_its_own_point_and_carries_its_tables(toy, monk
     given = {"RUN_ID": "agents", "SWEEP_ID": "sweep", "PROJECT": "theirs", "NAME": "ten"}
     for name, value in given.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    assert "WANDB_MODE=online" in toy("--N=10", "wandb.entity=null", wandb="offline").err
+    assert "wandb.mode=online" in toy("--N=10", "wandb.entity=null", wandb="offline").err
     (path,) = Path("out").glob("wandb/offline-run-*/*.wandb")
     found = list(records(path))
     run = next(record.run for record in found if record.HasField("run"))

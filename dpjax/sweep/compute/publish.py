@@ -5,7 +5,12 @@ import functools
 from dpjax.sweep.compute.sweep import Outcome
 from dpjax.sweep.store import receipt
 from dpjax.sweep.store.folder import Store
-from dpjax.sweep.store.wandb_client import is_awaited, starting
+from dpjax.sweep.store.wandb_client import (
+    is_awaited,
+    may_name_users_data,
+    starting,
+    warn_if_kept_offline,
+)
 
 
 def publish(outcome: Outcome, is_command: bool) -> int:
@@ -16,7 +21,10 @@ def publish(outcome: Outcome, is_command: bool) -> int:
         return 0
     if not store.ids():
         return 0
-    options, read = request.engine.wandb, receipt.points_state(request.out)
+    # W&B gets the whole folder, which may hold the points of earlier commands.
+    has_users_data = request.is_users_experiment or _holds_users_data(store)
+    options, read = request.engine.wandb_options(has_users_data), receipt.points_state(request.out)
+    warn_if_kept_offline(request.engine.wandb, options)
     with starting(options, request.name, is_command, now=outcome.is_new) as process:
         from dpjax.sweep.report.upload import track, track_sweep  # pandas and matplotlib are slow
         from dpjax.sweep.report.write import write_report
@@ -29,3 +37,11 @@ def publish(outcome: Outcome, is_command: bool) -> int:
     if outcome.asked and logged and not (report.status or outcome.failures):
         receipt.keep(request.out, outcome.asked, shown, read)
     return report.status
+
+
+def _holds_users_data(store: Store) -> bool:
+    headers = (stored[1] for stored in map(store.read, store.ids()) if stored)
+    return any(
+        header["inputs"] or header.get("sources") or may_name_users_data(header["config"])
+        for header in headers
+    )

@@ -25,6 +25,7 @@ from dpjax.sweep.define.points import Failure, Point, group_jobs, label, prepare
 from dpjax.sweep.define.request import Request, config_keys
 from dpjax.sweep.store.folder import Store
 from dpjax.sweep.store.receipt import Receipt, recall
+from dpjax.sweep.store.wandb_client import may_name_users_data
 
 log = logging.getLogger("dpjax")
 
@@ -90,11 +91,18 @@ def run_sweep(checked: Checked, command: str) -> Outcome:
     if not is_sealed or checked.failures or request.search or hosts.total() > 1:
         return Outcome(request, ids, *complete(checked, command))
     manifest = _manifest(request, command) | _hashes(checked)
-    asked = [ids, request.trials, manifest, request.engine.wandb]
+    asked = [ids, request.trials, manifest, vars(request.engine)]
     if kept := recall(request.out, asked):
         log.info("%s", _status(request, checked.points, dict.fromkeys(ids, request.trials)))
         return Outcome(request, ids, False, [], asked, kept)
     return Outcome(request, ids, *complete(checked, command), asked)
+
+
+def reads_users_data(request: Request, points: Iterable[Point]) -> bool:
+    """Return whether these points read a user's files, or run their code, which may read any."""
+    return request.is_users_experiment or any(
+        point.inputs or point.sources or may_name_users_data(vars(point.config)) for point in points
+    )
 
 
 def print_plan(checked: Checked) -> int:
@@ -141,7 +149,8 @@ def _compute(
     hasty = request.quick and not request.search and len(request.grid.get("seed", ())) < 2
     # Where the keys that differ change from job to job, sharing would cost more compilations.
     shares = not (hasty or request.vary or request.search)
-    wandb = request.engine.wandb
+    points = [point for job in jobs for point in job]
+    wandb = request.engine.wandb_options(reads_users_data(request, points))
     sweep = Sweep(request.name, request.out, code, request.trials, wandb, shares, hasty)
     if not request.engine.in_process:
         from dpjax.sweep.compute.launch import launch

@@ -50,6 +50,13 @@ class Engine:
     tasks: int | None  # that a launcher gets
     wandb: dict[str, Any]
     search: dict[str, Any] | None = None  # what hydra/sweeper=optuna sets
+    wandb_mode_is_typed: bool = False  # and not inherited from a variable or a config file
+
+    def wandb_options(self, has_users_data: bool) -> dict[str, Any]:
+        """Return W&B's settings. Statistics of a user's data go online only if they typed that."""
+        if has_users_data and self.wandb["mode"] == "online" and not self.wandb_mode_is_typed:
+            return self.wandb | {"mode": "offline"}
+        return self.wandb
 
     @property
     def in_process(self) -> bool:
@@ -83,6 +90,7 @@ def read_engine(
     with composed(overrides) as config:
         content = name and OmegaConf.to_container(config.experiment, resolve=True)
         rest = _with_one_folder(_interpolated(rest))
+        mode_is_typed = bool(rest.get("wandb.mode"))
         wandb = {key: _tracking(key, rest, usual) for key, usual in config.wandb.items()}
         launcher = config.hydra.launcher._target_.rpartition(".")[2]
         tasks = settings.coerce(_TASKS, rest.pop(_TASKS, config.launch.tasks), int, optional=True)
@@ -91,7 +99,7 @@ def read_engine(
     for key in params.keys() & rest.keys():
         raise InputError(f"{key} is given twice, also as {_PARAMS}{key}")
     tasks = tasks if tasks is None else count(_TASKS, tasks)
-    engine = Engine(overrides, launcher, tasks, wandb, _search(sweeper, params))
+    engine = Engine(overrides, launcher, tasks, wandb, _search(sweeper, params), mode_is_typed)
     _refuse_ignored(engine)
     return engine, content, rest | params
 

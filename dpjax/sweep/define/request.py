@@ -10,7 +10,7 @@ from typing import Any
 
 from dpjax import settings
 from dpjax.errors import InputError, count, unknown
-from dpjax.files.code import PYTHON, is_users, provided
+from dpjax.files.code import PACKAGE, PYTHON, is_users, provided
 from dpjax.privacy.options import options_of
 from dpjax.sweep.define import catalog, options
 from dpjax.sweep.define.engine import ENGINE_KEYS, Engine, read_engine
@@ -37,6 +37,10 @@ class Request:
     given: frozenset[str] = frozenset()  # the keys that the user set
     search: str | None = None  # tune or solve, whose folders hold nothing else
     quick: bool = False
+
+    @property
+    def is_users_experiment(self) -> bool:
+        return isinstance(self.source, str) or not self.source.is_relative_to(PACKAGE)
 
     def cells(self) -> Iterator[dict[str, Any]]:
         """The grid's values; with `vary`, those of the grid with each of its keys in turn."""

@@ -48,7 +48,7 @@ def track(
         return True
     awaited = is_awaited(is_command)
     if awaited and "WANDB_SWEEP_ID" in os.environ and options["mode"] == "offline":
-        log.warning("this run is offline, so wandb agent cannot see it; set WANDB_MODE=online")
+        log.warning("this run is offline, so wandb agent cannot see it; give wandb.mode=online")
     with tolerated():
         tracked = content()
         # Asking for other points, or under another name, is another run.

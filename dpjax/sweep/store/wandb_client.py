@@ -25,6 +25,20 @@ def is_address(value: Any) -> bool:
     return not re.fullmatch(r"[\w-]{1,96}/[\w.-]{1,96}", value) or Path(value).parent.exists()
 
 
+def may_name_users_data(config: Mapping[str, Any]) -> bool:
+    """Return whether a setting is a path or a URL, such as that of a user's own model."""
+    texts = [str(value) for value in config.values() if isinstance(value, (str, Path))]
+    return any(is_address(text) or os.path.lexists(text) for text in texts)
+
+
+def warn_if_kept_offline(asked: Mapping[str, Any], used: Mapping[str, Any]) -> None:
+    if asked["mode"] != used["mode"]:
+        log.warning(
+            "W&B stays offline, since these results come from your own files or code and are not "
+            "private; give wandb.mode=online to upload them"
+        )
+
+
 @contextlib.contextmanager
 def tolerated() -> Iterator[None]:
     try:
