@@ -11,6 +11,7 @@ from dpjax.files.atomic import check_writable
 from dpjax.sweep import api
 from dpjax.sweep.report.comparison import write_comparison
 from dpjax.sweep.report.style import Style
+from dpjax.sweep.store.folder import Store
 
 
 def compare(args: Any, words: Sequence[str]) -> None:
@@ -24,6 +25,7 @@ def compare(args: Any, words: Sequence[str]) -> None:
     check_writable(out / "compare.html")
     if (out / "figures").exists() and not (out / "compare.csv").exists():
         raise InputError(f"{out} has figures that are not a comparison's; choose another --out")
+    Store(out).check_links(["figures"])
     comparison = api.compare(args.folder, *others, metric=args.metric)
     write_comparison(comparison, out, style)
     print(f"{comparison!r}\nReport: {out / 'compare.html'}")

@@ -51,6 +51,7 @@ def reproduce(words: Sequence[str]) -> int:
         if k.lstrip("+").startswith(("wandb", "launch", "hydra/l", "hydra.l"))
     }
     asked = [_settings(figure, engines, given, out, quick) for figure in figures]
+    Store(out).check_links(["figures", *(Path(each["out"]).name for each in asked)])
     for each in asked:  # bad input stops it before any work
         read_request(each, None)
     sections, status, remaining = [], 0, iter(asked)

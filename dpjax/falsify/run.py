@@ -47,7 +47,7 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
     from dpjax.falsify import page, verdicts
     from dpjax.sweep.report.upload import track
 
-    verdicts.check_folder(out)
+    verdicts.check_folder(out, [case.name for case in cases])
     # Only the claim's verdict at the same settings shows whether its control flips it.
     is_control = is_on("control", given)
     plain = {key: text for key, text in given.items() if key != "control"}

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from dpjax.falsify.claim import Check, Claim, deciding, flips
 from dpjax.falsify.drawing import draw_checks
 from dpjax.files.atomic import check_writable, write_atomic
 from dpjax.sweep.report.html import save_figure_as
+from dpjax.sweep.store.folder import Store
 from dpjax.sweep.store.results import Results
 
 FORMAT = 2  # of an entry; one of format 1 has no kind, caveat or control
@@ -23,9 +24,10 @@ _FILE, _LOCK = "verdicts.json", ".verdicts.lock"
 _TEXTS = ("kind", "caveat", "statement", "source", "rule", "limits")
 
 
-def check_folder(out: Path) -> None:
+def check_folder(out: Path, names: Iterable[str]) -> None:
     """Refuse a folder where writing would destroy something."""
     check_writable(out / _FILE)
+    Store(out).check_links([*names, _LOCK, "figures", "figures/*"])
     if not read(out) and not (out / _LOCK).exists():
         for name in ("report.html", "figures"):
             if (out / name).exists():
@@ -37,6 +39,8 @@ def read(out: Path) -> list[dict[str, Any]]:
     try:
         entries = json.loads(path.read_bytes()) if path.exists() else []
         newest = max((entry["format"] for entry in entries), default=FORMAT)
+        if any(Path(entry["claim"]).name != entry["claim"] for entry in entries):
+            raise ValueError("a claim's name is that of its figure, and cannot be a path")
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged; delete it and run the claims again") from None
     if newest > FORMAT:

@@ -60,9 +60,9 @@ def test_joining_a_finished_folder_and_being_edited(mine):
     assert [line.where["method"] for line in together] == names
     assert [line.level for line in charts["options.bound"].lines] == [False, False, True, True]
 
-    edit("head.py", "2 * bound", "3 * bound")  # and then left out of the command
-    assert "4 old points moved" in mine("run", *SMALL, "epsilon=1,2", "method=zero").err
-    assert files() == ours
+    edit("head.py", "2 * bound", "3 * bound")
+    assert "4 old points moved" in mine("run", *SMALL, "epsilon=1", "method=head:scalar").err
+    assert ours.items() < files().items()
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ def read_head(head):
 
 
 def read_report(dpjax, out):
-    succeed(dpjax, "report", out)
+    succeed(dpjax, "report", out, "--config-dir", "mine")
     page = Path(out, "report.html").read_text("utf-8")
     tables = {path.stem: path for path in sorted(Path(out).glob("tables/*.csv"))}
     tables |= {path.stem: path for path in sorted(Path(out).glob("*.csv"))}

@@ -53,11 +53,11 @@ def test_the_page_is_self_contained_and_has_the_summary(toy, dpjax, toy_dir):
 
     source = toy_dir / "toy.py"
     source.write_text(source.read_text().replace("Least value", "Smallest value"))
+    first = page()
     assert dpjax("report", "out").status == 0
+    assert page() == first
+    assert dpjax("report", "out", "--config-dir", toy_dir).status == 0
     assert "Smallest value" in page()
-    source.unlink()
-    assert dpjax("report", "out").status == 1
-    assert "error against N" in page()
 
 
 @pytest.mark.slow

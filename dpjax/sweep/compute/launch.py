@@ -57,7 +57,10 @@ def launch(
     finished = threading.Event()
     watcher = threading.Thread(target=_watch, args=(work, advance, finished), daemon=True)
     with composed(request.engine.overrides) as config:
-        config.hydra.sweep.dir = str(request.out.absolute() / "launcher").replace("${", r"\${")
+        # Submitit unpickles the results that it finds, so each launch starts in an empty folder.
+        config.hydra.sweep.dir = str(Store(request.out).new_folder("launcher").absolute()).replace(
+            "${", r"\${"
+        )
         context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=context, task_function=functools.partial(_run_task, work), config=config

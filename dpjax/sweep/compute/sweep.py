@@ -44,6 +44,7 @@ def check(request: Request, cells: Iterable[Mapping[str, Any]] | None = None) ->
     """The request's points, or those of these cells."""
     store = Store(request.out)
     store.check_folder(request.name, request.search)
+    store.check_links()
     code = code_hash(request.experiment, request.source)
     points, failures = prepare_points(request.experiment, request.configs(cells), code)
     forget_edited(points, request.name, code)
@@ -165,11 +166,8 @@ def _status(request: Request, points: Sequence[Point], done: Mapping[str, int]) 
 
 
 def _hashes(checked: Checked) -> dict[str, Any]:
-    """A stored method that was edited is stale even if this run leaves it out."""
-    stored = (Store(checked.request.out).manifest() or {}).get("sources", {})
-    sources = {name: digest for name in stored if (digest := source_hash(name))}
-    for point in checked.points:
-        sources |= point.sources
+    """Return the hashes of what this command names. Names in the folder are never looked up."""
+    sources = {name: digest for point in checked.points for name, digest in point.sources.items()}
     return {"code": checked.code, "inputs": input_hashes(checked.points), "sources": sources}
 
 
@@ -190,7 +188,7 @@ def _manifest(request: Request, command: str) -> dict[str, Any]:
         "keys": {key: kind.__name__ for key, (kind, _) in kinds.items()},
         "defaults": usual,
         "metrics": list(request.experiment.metrics),
-        "has_summary": request.experiment.summary is not None and isinstance(request.source, Path),
+        "has_summary": request.experiment.summary is not None,
         "search": request.search,
         "passed": source_hash(request.source) if isinstance(request.source, str) else None,
         "data_keys": list(request.experiment.data_keys),

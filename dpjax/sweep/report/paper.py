@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -113,21 +112,13 @@ def save_plot(figure: Figure, target: Target, chart: Chart) -> None:
     write_atomic(path.with_suffix(".csv"), tables.to_csv(data_of(chart)))
 
 
-def save_summary_figure(figure: Figure, path: Path, style: Style) -> None:
-    """A summary stage drew it, so only its width and its fonts' embedding are ours to set."""
-    with matplotlib.rc_context({"pdf.fonttype": 42}):
-        size, wanted = figure.get_size_inches(), INCHES[style.width or "page"]
-        if size[0] > wanted:  # drawn as it is, and scaled down
-            write_atomic(path, _scaled(figure_bytes(figure, "pdf"), wanted / size[0]))
-        else:
-            write_atomic(path, figure_bytes(figure, "pdf"))
-
-
-def _scaled(pdf: bytes, factor: float) -> bytes:
+def fit_width(pdf: bytes, style: Style) -> bytes:
+    """Return a summary stage's figure, scaled down if it is wider than the paper allows."""
     import pypdf  # few reports need it
 
     writer, buffer = pypdf.PdfWriter(clone_from=io.BytesIO(pdf)), io.BytesIO()
-    writer.pages[0].scale_by(factor)
+    page, widest = writer.pages[0], 72 * INCHES[style.width or "page"]
+    page.scale_by(min(widest / float(page.mediabox.width), 1))
     writer.write(buffer)
     return buffer.getvalue()
 

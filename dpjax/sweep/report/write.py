@@ -4,33 +4,34 @@ import dataclasses
 import functools
 import hashlib
 import logging
-import re
 import traceback
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 import pandas as pd
-from matplotlib.figure import Figure
 
 from dpjax.errors import InputError
 from dpjax.files.atomic import write_atomic
 from dpjax.files.cache import file_states, folder_state
-from dpjax.files.code import looking_in
 from dpjax.sweep.define import catalog
+from dpjax.sweep.define.request import read_request
 from dpjax.sweep.report import draw, paper, tables
-from dpjax.sweep.report.html import render, save_figure, save_unless_kept
+from dpjax.sweep.report.html import embed, render, save_unless_kept
 from dpjax.sweep.report.lines import Chart, build_chart, choose_plots, custom_plot, slope_table
 from dpjax.sweep.report.paper_values import comparison, matched_reference
 from dpjax.sweep.report.results import Results
 from dpjax.sweep.report.style import SCREEN, Style
-from dpjax.sweep.store.folder import Store
+from dpjax.sweep.report.summary import Item, Summary, file_name, load_summary, save_summary
+from dpjax.sweep.store.folder import REPORT_FILES, Store
 from dpjax.sweep.store.receipt import Receipt
 
 log = logging.getLogger("dpjax")
 
-Summary = Callable[[Results], Mapping[str, Any]]
+_NO_SUMMARY = (
+    "The experiment's own summary is not stored for these trials, and a folder cannot name code to "
+    "run. To make it, run the sweep again, or give dpjax report the experiment's --config-dir."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,24 +62,30 @@ class Report:
 
 
 def report(out: Path, config_dir: Path | None, style: Style, **asked: str | None) -> int:
-    """`dpjax report`. `asked` holds the x, y and by of a plot to put first."""
+    """Run `dpjax report`, and return its status. `asked` is the x, y and by of a first plot."""
     store = Store(out)
-    manifest = store.manifest()
-
-    def summary(results: Results) -> Mapping[str, Any]:
-        folder = config_dir or results.manifest["config_dir"]
-        folder = Path(folder) if folder and Path(folder).is_dir() else None
-        with looking_in(folder):
-            experiment, _ = catalog.load(str(results.spec.module), folder)
-            return experiment.summary(results) if experiment.summary else {}
-
-    made = write_report(
-        store, summary if manifest and manifest["has_summary"] else None, style, **asked
-    )
+    store.check_links(REPORT_FILES)
+    made = write_report(store, _named_summary(Results(store), config_dir), style, **asked)
     made.receipt.show(printing=True)
     if style.paper:
         print(f"Figures, their data and tables for a paper: {out / 'paper'}")
     return made.status
+
+
+def _named_summary(results: Results, config_dir: Path | None) -> Summary | None:
+    """Return the summary stage to run, or None to show the stored one.
+
+    The folder may be someone else's. So its experiment's name only chooses among ours and those in
+    the folder that the user has just named, and the module and paths that it records are ignored.
+    """
+    name = results.manifest["experiment"]
+    if not results.manifest["has_summary"] or name not in catalog.experiment_files(config_dir):
+        return None
+    if config_dir is None and load_summary(results) is not None:
+        return None
+    return read_request(
+        {"experiment": name, "wandb.mode": "disabled"}, config_dir
+    ).experiment.summary
 
 
 def write_report(
@@ -95,30 +102,32 @@ def write_report(
     if len(slopes):
         write_atomic(out / "slopes.csv", tables.to_csv(slopes))
 
-    extras, status = _run_summary(summary, results)
+    items, status = _summary_items(summary, results)
     sections, made = [], Report(results, [], [], {}, slopes, status)
-    names: set[str] = set()
+    names = {item.name.lower() for item in items}
     if results.search and len(results.found):
-        extras = {results.search["title"]: results.found} | extras
-    for title, item in extras.items():
-        name = _file_name(title, names)
-        if isinstance(item, Figure):
-            sections.append({"title": title} | save_figure(item, out, name, made.summary_figures))
+        title = results.search["title"]
+        items.insert(0, Item(title, file_name(title, names), results.found))
+    for item in items:
+        for_paper = out / "paper" / item.name
+        if isinstance(item.content, Path):
+            made.summary_figures.append(item.content)
+            sections.append({"title": item.title} | embed(item.content.read_bytes()))
             if style.paper:
-                paper.save_summary_figure(item, out / "paper" / f"{name}.pdf", style)
-        elif isinstance(item, (pd.DataFrame, pd.Series)):
-            frame = pd.DataFrame(item)
-            frame = frame.reset_index(drop=not any(frame.index.names))
-            write_atomic(out / "tables" / f"{name}.csv", tables.to_csv(frame))
-            made.summary_tables[name] = frame
-            sections.append({"title": title, "table": tables.to_cells(frame)})
+                pdf = item.content.with_suffix(".pdf").read_bytes()
+                write_atomic(for_paper.with_suffix(".pdf"), paper.fit_width(pdf, style))
+        elif isinstance(item.content, pd.DataFrame):
+            write_atomic(out / "tables" / f"{item.name}.csv", tables.to_csv(item.content))
+            made.summary_tables[item.name] = item.content
+            sections.append({"title": item.title, "table": tables.to_cells(item.content)})
             if style.paper:
-                paper.save_table(paper.labelled(frame), out / "paper" / f"{name}.tex", style.width)
+                table = paper.labelled(item.content)
+                paper.save_table(table, for_paper.with_suffix(".tex"), style.width)
         else:
-            sections.append({"title": title, "text": str(item)})
+            sections.append({"title": item.title, "text": item.content})
     for chart in charts:
         title = f"{chart.plot.y} against {chart.plot.x}"
-        name = _file_name(title, names)
+        name = file_name(title, names)
         drawing = functools.partial(draw.draw, chart, reference)
         image = save_unless_kept(drawing, _drawn_from(chart, reference), out, name, made.plots)
         if style.paper:
@@ -135,7 +144,7 @@ def write_report(
         if len(frame):
             sections.append({"title": title, "table": tables.to_cells(frame)})
             if style.paper:
-                path = out / "paper" / f"{_file_name(title, names)}.tex"
+                path = out / "paper" / f"{file_name(title, names)}.tex"
                 paper.save_table(
                     paper.labelled(frame.round(3) if frame is slopes else frame), path, style.width
                 )
@@ -145,9 +154,16 @@ def write_report(
     return made
 
 
-def _run_summary(summary: Summary | None, results: Results) -> tuple[dict[str, Any], int]:
+def _summary_items(summary: Summary | None, results: Results) -> tuple[list[Item], int]:
+    """Run the summary stage, or else read what it stored. Return its items, and 1 if it failed."""
+    if summary is None:
+        stored = load_summary(results) if results.manifest["has_summary"] else []
+        if stored is None:
+            log.warning("%s", _NO_SUMMARY)
+            return [Item("No summary", "", _NO_SUMMARY)], 0
+        return stored, 0
     try:
-        return {str(k): v for k, v in (summary(results) if summary else {}).items()}, 0
+        return save_summary(results, summary(results)), 0
     except Exception as error:
         cause = str(error)
         if not isinstance(error, InputError):
@@ -155,7 +171,7 @@ def _run_summary(summary: Summary | None, results: Results) -> tuple[dict[str, A
             place = f"{Path(frame.filename).name}, line {frame.lineno}"
             cause = f"{type(error).__name__}: {error} ({place})"
         log.error("the summary stage failed: %s", cause)
-        return {"The summary stage failed": str(cause)}, 1
+        return [Item("The summary stage failed", "", cause)], 1
 
 
 def _page(results: Results, sections: list[dict[str, Any]]) -> str:
@@ -208,12 +224,3 @@ def _caption(chart: Chart) -> str:
     if (count := len(draw.panels(chart))) > draw.MOST_PANELS:
         caption += f" The first {draw.MOST_PANELS} of {count} panels are shown."
     return caption
-
-
-def _file_name(title: str, taken: set[str]) -> str:
-    """A safe name that no other section has, also where file names ignore case."""
-    base = name = re.sub(r"\W+", "_", title, flags=re.ASCII).strip("_")[:80] or "item"
-    while name.lower() in taken:
-        name = f"{base}_{len(taken)}" if name == base else f"{name}_"
-    taken.add(name.lower())
-    return name

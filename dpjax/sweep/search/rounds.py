@@ -45,6 +45,7 @@ def in_own_folder(request: Request, kind: str) -> Request:
     """A search's points would spoil a sweep's plots, so it has a folder of its own."""
     out = request.out if "out" in request.given else request.out.with_name(f"{request.name}_{kind}")
     Store(out).check_folder(request.name, kind)
+    Store(out).check_links()
     return dataclasses.replace(request, out=out, search=kind)
 
 

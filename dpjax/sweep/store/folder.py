@@ -3,10 +3,11 @@
 import dataclasses
 import json
 import logging
+import os
 import tempfile
 import time
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,14 @@ log = logging.getLogger("dpjax")
 
 FORMAT = 1
 _MANIFEST, _FOUND = "sweep.json", "search.json"
-_DERIVED = ("report.html", "summary.csv", "slopes.csv", "figures", "tables")
+_DERIVED = ("report.html", "summary.csv", "summary.json", "slopes.csv", "figures", "tables")
+# Glob patterns for the places that are written through, or whose content goes into a page.
+REPORT_FILES = ("figures", "figures/*", "tables", "paper", "failures.log")
+_RUN_FILES = (
+    *REPORT_FILES,
+    *(".lock", "points", "arrays", "stale", "launcher", "search"),
+    *("work", "work/**/*", "wandb", "wandb/*"),
+)
 _HASHES = ("inputs", "sources")
 _DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
@@ -71,6 +79,18 @@ class Store:
                 if (self.out / name).exists():
                     raise InputError(
                         f"{self.out} has a {name} that is not ours; choose another out"
+                    )
+
+    def check_links(self, patterns: Iterable[str] = _RUN_FILES) -> None:
+        """Refuse a link that leads out of the folder, which may be someone else's."""
+        inside = os.path.realpath(self.out)
+        for pattern in patterns:
+            # A glob without a wildcard would skip a link whose target does not exist yet.
+            for path in self.out.glob(pattern) if "*" in pattern else [self.out / pattern]:
+                if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside):
+                    raise InputError(
+                        f"{path} is a link that leads out of {self.out}; "
+                        "remove it, or put a copy in its place"
                     )
 
     def found(self) -> dict[str, Any] | None:
@@ -124,6 +144,14 @@ class Store:
 
     def work_path(self, point: str) -> Path:
         return self.out / "work" / point
+
+    def new_folder(self, parent: str) -> Path:
+        """Make an empty folder under `parent`, with the time in its name."""
+        (self.out / parent).mkdir(exist_ok=True)
+        stamp = time.strftime("%Y%m%d-%H%M%S-")
+        folder = Path(tempfile.mkdtemp(prefix=stamp, dir=self.out / parent))
+        folder.chmod(folder.parent.stat().st_mode)
+        return self.out / parent / folder.name
 
     def scan(self, current: Mapping[str, Any]) -> Scan:
         """Sort the stored points by the `current` hashes: `code`, `inputs` and `sources`."""
@@ -201,10 +229,7 @@ class Store:
             return False
 
     def _set_aside(self, points: Collection[str], names: Collection[str] = ()) -> Path:
-        (self.out / "stale").mkdir(exist_ok=True)
-        stamp = time.strftime("%Y%m%d-%H%M%S-")
-        folder = Path(tempfile.mkdtemp(prefix=stamp, dir=self.out / "stale"))
-        folder.chmod(folder.parent.stat().st_mode)
+        folder = self.new_folder("stale")
         places = (self._rows_path, self._arrays_path, self.work_path)
         paths = [place(point) for point in points for place in places]
         for path in filter(Path.exists, [*(self.out / name for name in names), *paths]):
@@ -213,7 +238,7 @@ class Store:
             path.rename(target)
         if (self.out / _MANIFEST).exists():
             write_atomic(folder / _MANIFEST, (self.out / _MANIFEST).read_bytes())
-        return self.out / "stale" / folder.name
+        return folder
 
     def _check_format(self, version: int) -> None:
         if version > FORMAT:

@@ -103,7 +103,8 @@ class Results:
             raise InputError(f"{self.store.out} no longer has these points; load it again")
         options = self.points.filter(like=PREFIX)
         frames = [
-            rows.to_pandas().assign(**options.loc[h["id"]]) for rows, h in filter(None, stored)
+            rows.to_pandas(ignore_metadata=True).assign(**options.loc[h["id"]])
+            for rows, h in filter(None, stored)
         ]
         return pd.concat(frames, ignore_index=True)
 
