@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except InputError as error:
         return _fail(str(error), 2)
-    except ModuleNotFoundError as error:  # scripts/env.py leaves out what its command did not need
+    except ModuleNotFoundError as error:
         return _fail(f"{error}; install it, or in a clone run this through scripts/env.py", 1)
     except OSError as error:
         return _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error), 1)
@@ -91,10 +91,6 @@ def _run(args: Any, settings: list[str], command: str) -> int:
 
         print(describe(args.name, args.config_dir))
     elif args.command in _SWEEPS:
-        from dpjax.commands import rerun
-
-        if args.command == "run" and rerun.repeat(settings, command):
-            return 0
         from dpjax.commands import sweeps
 
         return sweeps.main(args, settings, command)

@@ -8,7 +8,6 @@ import yaml
 from omegaconf import OmegaConf
 
 from dpjax import settings
-from dpjax.commands import rerun
 from dpjax.errors import InputError
 from dpjax.sweep.compute import devices, hosts
 from dpjax.sweep.compute.publish import publish
@@ -22,7 +21,6 @@ from dpjax.sweep.compute.sweep import (
 )
 from dpjax.sweep.define.engine import composed
 from dpjax.sweep.define.request import Request, config_keys, read_request
-from dpjax.sweep.store.folder import Store
 
 
 def main(args: Any, words: Sequence[str], command: str) -> int:
@@ -54,12 +52,7 @@ def run(args: Any, words: Sequence[str], command: str) -> int:
         outcome = run_sweep(checked, command)
         if hosts.number():
             return list_failures(outcome.failures)
-    status = finish(outcome)
-    stored = Store(request.out).manifest() or {}
-    is_users = args.config_dir or stored.get("inputs") or stored.get("sources")
-    if outcome.asked and not (status or cluster or is_users):
-        rerun.remember(request.out, command, outcome.asked)
-    return status
+    return finish(outcome)
 
 
 def tune(args: Any, words: Sequence[str], command: str) -> int:

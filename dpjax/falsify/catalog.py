@@ -91,7 +91,7 @@ def request_for(
     for key, values in request.grid.items():
         if len(values) > 1 and not isinstance(claim.grid.get(key), list):
             raise InputError(f"{case.name} is judged at one value of {key}; run it once for each")
-    return request
+    return dataclasses.replace(request, quick=is_on("quick", given))
 
 
 def _load(name: str, stem: str, config_dir: Path | None) -> Case:

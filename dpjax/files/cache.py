@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,16 +26,6 @@ def file_states(value: Any) -> Any:
         return value.exists() and _state(value.stat())
     parts = tuple(vars(value).values()) if dataclasses.is_dataclass(value) else value
     return tuple(map(file_states, parts)) if isinstance(parts, tuple) else None
-
-
-def folder_state(folder: Path, without: Collection[str] = ()) -> list[Any]:
-    """Something that changes with any file under `folder`, but for those with these names."""
-    with os.scandir(folder) as found:
-        entries = [entry for entry in found if entry.name not in without]
-    return [
-        (e.name, folder_state(Path(e), without) if e.is_dir() else _state(e.stat()))
-        for e in sorted(entries, key=lambda entry: entry.name)
-    ]
 
 
 def _state(stat: os.stat_result) -> tuple[int, ...]:

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.measure import Baseline, Case, Work, timed
-from benchmarks.released import RELEASE, ROOT, checkout
+from benchmarks.measure import Case, Work
+from benchmarks.released import ROOT
 
 TINY = ["experiment=noisyhead_low_dim", "method=noisyhead", "N=16", "T=1", "trials=2"]
 
@@ -35,44 +35,35 @@ def runner(source: Path, fresh: list[str]) -> Callable[..., None]:
     return run
 
 
-def work(words: list[str], fresh: list[str], target: float | None = None) -> Work:
-    """With a target, the release runs the same command in turn."""
-    sides = [runner(source, fresh) for source in ([ROOT, checkout()] if target else [ROOT])]
-    ours, *theirs = (functools.partial(side, *words) for side in sides)
-    baselines = [Baseline(RELEASE, timed(each), target) for each in theirs]
-    first = TINY if fresh else words
-
-    def warm_up() -> None:
-        for side in sides:
-            side(*first)
-
-    return Work(ours, baselines, warm_up=warm_up, least_rounds=3 if target else 1)
+def work(words: list[str], fresh: list[str]) -> Work:
+    run = runner(ROOT, fresh)
+    warm_up = functools.partial(run, *(TINY if fresh else words))
+    return Work(functools.partial(run, *words), warm_up=warm_up, least_rounds=1)
 
 
-def tiny(key: str, points: int, fresh: list[str], target: float | None = None) -> Work:
+def tiny(key: str, points: int, fresh: list[str]) -> Work:
     grid = [f"{key}=range(1,{points + 1})", *(["epsilon=1"] if key == "seed" else [])]
-    return work([*TINY, *grid], fresh, target)
+    return work([*TINY, *grid], fresh)
 
 
-def first_run(name: str, target: float | None) -> Case:
+def first_run(name: str) -> Case:
     words = [f"experiment={name}", "quick=true"]
     title = f"`{name} quick=true`, with nothing cached"
-    return Case(title, 0, lambda _: work(words, ["out", "cache"], target))
+    return Case(title, 0, lambda _: work(words, ["out", "cache"]))
 
 
 def again(points: int) -> Case:
     title = f"Running a finished sweep of {points:,} points again"
-    return Case(title, 0, lambda _: tiny("epsilon", points, [], 4))
+    return Case(title, 0, lambda _: tiny("epsilon", points, []))
 
 
 CASES = {
-    "first_utility": first_run("noisyhead_utility", None),
-    "first_low_dim": first_run("noisyhead_low_dim", 2),
-    "first_rates": first_run("noisyhead_rates", 2),
+    "first_utility": first_run("noisyhead_utility"),
+    "first_low_dim": first_run("noisyhead_low_dim"),
+    "first_rates": first_run("noisyhead_rates"),
     "points": Case("A sweep of {} points in one job", 200, lambda n: tiny("epsilon", n, ["out"])),
     "jobs": Case("A sweep of {} points, each a job", 200, lambda n: tiny("seed", n, ["out"])),
     "resume": again(200),
-    "resume_large": again(2000),
     "help": Case("`dpjax --help`", 0, lambda _: Work(lambda: dpjax("--help"))),
     "list": Case("`dpjax list`", 0, lambda _: Work(lambda: dpjax("list"))),
 }

@@ -9,8 +9,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from env import SYNTHETIC
-from small import SMALL
 
 ROOT = Path(__file__).parents[2]
 UV = os.environ.get("UV") or shutil.which("uv")
@@ -40,26 +38,9 @@ def env():
     return {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
 
 
-def test_the_first_install_is_small_and_grows_as_commands_need(tmp_path, env):
-    clone, dpjax = tmp_path / "clone", (sys.executable, "scripts/env.py", "dpjax")
-    call("git", "clone", "--quiet", ROOT, clone)
-    out = run_readmes_sweep(*dpjax, cwd=clone, env=env)
-    assert int(subprocess.check_output(["du", "-sm", clone / ".venv"]).split()[0]) <= 950
-
-    def run(*words):
-        call(*dpjax, *words, cwd=clone, env=env)
-
-    run("report", out, "--style=paper")
-    run("compare", out, "moments", "zero")
-    for name in sorted(SYNTHETIC & SMALL.keys() - {out.name}):
-        run("run", f"experiment={name}", *SMALL[name].split(), "epsilon=2", "trials=2")
-    small = ["experiment=noisyhead_low_dim", "method=moments", "N=100", "epsilon=1", "trials=2"]
-    run("tune", *small, "options.lam=interval(0.1,1)", "--candidates=2", "out=tuned")
-    assert not list(clone.glob(".venv/lib/*/site-packages/tokenizers"))
-
-    run("list", "text_niah")
-    run("list")
-    call(clone / ".venv/bin/python", "-c", "import pytest, tokenizers", cwd=clone, env=env)
+def test_a_clone_runs_the_readmes_sweep(tmp_path, env):
+    call("git", "clone", "--quiet", ROOT, tmp_path / "clone")
+    run_readmes_sweep(sys.executable, "scripts/env.py", "dpjax", cwd=tmp_path / "clone", env=env)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

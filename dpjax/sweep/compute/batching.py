@@ -31,11 +31,6 @@ class Batching:
     def size(self) -> int:
         return self.devices * self.per_device
 
-    def spills(self, arrays: Any) -> bool:
-        """Whether trials that keep reading a batch of these had better take turns in the cache."""
-        size = sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(arrays))
-        return self.draws_in_turn and size > self.size * _CORE_CACHE / 2
-
 
 def choose_batching(need: int, trials: int) -> Batching:
     """Free memory plays no part, so that a resumed sweep batches and rounds as it did before."""
@@ -54,7 +49,6 @@ class Needs(NamedTuple):
 
     size: int = 0  # about the most bytes that it holds at once
     outputs: Any = None  # their shapes
-    jaxpr: Any = None
 
 
 def trial_bytes(experiment: Experiment, job: Sequence[Point], data_args: Any) -> int:
@@ -62,7 +56,7 @@ def trial_bytes(experiment: Experiment, job: Sequence[Point], data_args: Any) ->
     if not experiment.jit:
         return 1
     data_stage, trial_stage = stages(experiment)
-    need, data, _ = stage_needs(data_stage, None, data_args)
+    need, data = stage_needs(data_stage, None, data_args)
     _check_fit(job[0], need)
     for point in job if need else ():
         own = stage_needs(trial_stage, data, freeze(point.setup.args)).size
@@ -115,4 +109,4 @@ def _needs(stage: Any, tree: Any, shapes: Sequence[Any]) -> Needs:
     if limit / 8 < need < 64 * limit:  # near enough to ask the compiler, which knows what it fuses
         usage = traced.lower().compile().memory_analysis()
         need = held + usage.temp_size_in_bytes if usage else need
-    return Needs(need, traced.out_info, traced.jaxpr)
+    return Needs(need, traced.out_info)

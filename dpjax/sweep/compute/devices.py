@@ -1,7 +1,6 @@
 """Setting JAX up for sweeps. Only the command line does this, never an import."""
 
 import contextlib
-import ctypes
 import hashlib
 import os
 import platform
@@ -34,7 +33,6 @@ def configure(cpu_devices: int | None = None) -> None:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / processor()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    _keep_freed_memory()
     # A cut-off or unwritable entry costs one compilation and nothing else.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
@@ -43,16 +41,6 @@ def usable() -> int:
     """How many devices a sweep may use. Several on a CPU need the threads of `configure`."""
     on_cpu = jax.default_backend() == "cpu"
     return 1 if on_cpu and "PJRT_NPROC" not in os.environ else jax.local_device_count()
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each call's buffers back, and faulting them in again costs a decoder a fifth."""
-    if platform.libc_ver()[0] == "glibc" and not any(
-        name.startswith("MALLOC_") for name in os.environ
-    ):
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, size in ((trim_threshold, 2**27), (top_pad, 2**26), (mmap_threshold, 2**25)):
-            ctypes.CDLL(None).mallopt(option, size)
 
 
 def processor() -> str:

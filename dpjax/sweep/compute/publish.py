@@ -3,10 +3,8 @@
 import functools
 
 from dpjax.sweep.compute.sweep import Outcome
-from dpjax.sweep.store import receipt
 from dpjax.sweep.store.folder import Store
 from dpjax.sweep.store.wandb_client import (
-    is_awaited,
     may_name_users_data,
     starting,
     warn_if_kept_offline,
@@ -16,26 +14,22 @@ from dpjax.sweep.store.wandb_client import (
 def publish(outcome: Outcome, is_command: bool) -> int:
     """Write the folder's report, and log to W&B. Returns 1 if the summary stage failed."""
     request, store = outcome.request, Store(outcome.request.out)
-    if (kept := outcome.receipt) and not is_awaited(is_command):
-        kept.show(is_command)
-        return 0
     if not store.ids():
         return 0
     # W&B gets the whole folder, which may hold the points of earlier commands.
     has_users_data = request.is_users_experiment or _holds_users_data(store)
-    options, read = request.engine.wandb_options(has_users_data), receipt.points_state(request.out)
+    options = request.engine.wandb_options(has_users_data)
     warn_if_kept_offline(request.engine.wandb, options)
     with starting(options, request.name, is_command, now=outcome.is_new) as process:
         from dpjax.sweep.report.upload import track, track_sweep  # pandas and matplotlib are slow
         from dpjax.sweep.report.write import write_report
 
         report = write_report(store, request.experiment.summary)
-        shown = report.receipt
-        shown.show(is_command)
+        report.warn()
+        if is_command:
+            print(report.text())
         content = functools.partial(track_sweep, report, outcome.points)
-        logged = track(request.out, options, outcome.is_new, content, is_command, process)
-    if outcome.asked and logged and not (report.status or outcome.failures):
-        receipt.keep(request.out, outcome.asked, shown, read)
+        track(request.out, options, outcome.is_new, content, is_command, process)
     return report.status
 
 

@@ -13,7 +13,6 @@ import numpy as np
 from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.files.atomic import write_atomic
-from dpjax.files.code import PACKAGE
 from dpjax.sweep.compute import hosts
 from dpjax.sweep.compute.batching import trial_bytes
 from dpjax.sweep.compute.job import forget_edited, run_jobs
@@ -24,7 +23,6 @@ from dpjax.sweep.define.fingerprint import code_hash, source_hash
 from dpjax.sweep.define.points import Failure, Point, group_jobs, label, prepare_points
 from dpjax.sweep.define.request import Request, config_keys
 from dpjax.sweep.store.folder import Store
-from dpjax.sweep.store.receipt import Receipt, recall
 from dpjax.sweep.store.wandb_client import may_name_users_data
 
 log = logging.getLogger("dpjax")
@@ -81,22 +79,11 @@ class Outcome:
     points: list[str]
     is_new: bool
     failures: list[Failure]
-    asked: Any = None  # all that its report depends on besides the folder, if that is known
-    receipt: Receipt | None = None  # if nothing has changed since it was last published
 
 
 def run_sweep(checked: Checked, command: str) -> Outcome:
-    request, ids = checked.request, [point.id for point in checked.points]
-    # A user's summary may read anything, so it runs every time.
-    is_sealed = request.experiment.summary is None or Path(request.source).is_relative_to(PACKAGE)
-    if not is_sealed or checked.failures or request.search or hosts.total() > 1:
-        return Outcome(request, ids, *complete(checked, command))
-    manifest = _manifest(request, command) | _hashes(checked)
-    asked = [ids, request.trials, manifest, vars(request.engine)]
-    if kept := recall(request.out, asked):
-        log.info("%s", _status(request, checked.points, dict.fromkeys(ids, request.trials)))
-        return Outcome(request, ids, False, [], asked, kept)
-    return Outcome(request, ids, *complete(checked, command), asked)
+    is_new, failures = complete(checked, command)
+    return Outcome(checked.request, [point.id for point in checked.points], is_new, failures)
 
 
 def reads_users_data(request: Request, points: Iterable[Point]) -> bool:
@@ -146,13 +133,11 @@ def _check_memory(request: Request, jobs: Sequence[Sequence[Point]]) -> None:
 def _compute(
     request: Request, jobs: Sequence[Sequence[Point]], code: str, advance: Callable[[int], None]
 ) -> list[Failure]:
-    # Other seeds and later rounds would run the same programs again.
-    hasty = request.quick and not request.search and len(request.grid.get("seed", ())) < 2
-    # Where the keys that differ change from job to job, sharing would cost more compilations.
-    shares = not (hasty or request.vary or request.search)
+    # Other seeds and a search's later rounds run the same code again, so optimising it pays.
+    fast_compile = request.quick and not request.search and len(request.grid.get("seed", ())) < 2
     points = [point for job in jobs for point in job]
     wandb = request.engine.wandb_options(reads_users_data(request, points))
-    sweep = Sweep(request.name, request.out, code, request.trials, wandb, shares, hasty)
+    sweep = Sweep(request.name, request.out, code, request.trials, wandb, fast_compile)
     if not request.engine.in_process:
         from dpjax.sweep.compute.launch import launch
 

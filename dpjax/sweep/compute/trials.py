@@ -92,7 +92,7 @@ def _mesh(devices: int) -> Mesh:
 
 @functools.cache
 def batched(
-    stage: Callable[..., Any], devices: int, in_turn: bool = False, hasty: bool = False
+    stage: Callable[..., Any], devices: int, in_turn: bool = False, fast_compile: bool = False
 ) -> Any:
     """`stage` over a batch of trials, each device running its share alone: at once, or in turn."""
 
@@ -107,7 +107,7 @@ def batched(
         options["xla_cpu_prefer_vector_width"] = 512  # where there is AVX-512, a sixth faster
         if devices > 1:  # trials fill the cores, and splitting loops too costs up to half again
             options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-        options |= hasty_options() if hasty else {}
+        options |= hasty_options() if fast_compile else {}
     shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
     return jax.jit(sharded, in_shardings=shardings, compiler_options=options)
 

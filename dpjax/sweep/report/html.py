@@ -3,7 +3,6 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,6 @@ import jinja2
 from matplotlib.figure import Figure
 
 from dpjax.files.atomic import write_atomic
-
-_ENDS = {".pdf": b"%%EOF\n", ".png": b"IEND\xaeB`\x82"}
 
 
 def render(template: str, **content: Any) -> str:
@@ -33,24 +30,10 @@ def save_figure(figure: Figure, out: Path, name: str, saved: list[Path]) -> dict
     return embed(save_figure_as(figure, out / "figures" / name))
 
 
-def save_unless_kept(
-    draw: Callable[[], Figure], digest: str, out: Path, name: str, saved: list[Path]
-) -> dict[str, Any]:
-    """`save_figure`, but a figure whose two files carry this digest is not drawn again."""
-    stem = out / "figures" / name
-    saved.append(stem.with_suffix(".png"))
-    files = (stem.with_suffix(suffix) for suffix in _ENDS)
-    pdf, png = (file.read_bytes() if file.is_file() else b"" for file in files)
-    whole = pdf.endswith(_ENDS[".pdf"]) and png.endswith(_ENDS[".png"])
-    if not (whole and digest.encode() in pdf and digest.encode() in png):
-        png = save_figure_as(draw(), stem, metadata={"Keywords": digest})
-    return embed(png)
-
-
-def save_figure_as(figure: Figure, stem: Path, **options: Any) -> bytes:
+def save_figure_as(figure: Figure, stem: Path) -> bytes:
     """Write it as PDF and PNG, and return the PNG."""
     for suffix in ("pdf", "png"):
-        content = figure_bytes(figure, suffix, dpi=130, **options)
+        content = figure_bytes(figure, suffix, dpi=130)
         figure.set_layout_engine("none")  # laying it out is half the cost of a save
         write_atomic(stem.with_name(f"{stem.name}.{suffix}"), content)
     return content

@@ -42,10 +42,10 @@ def track(
     content: Callable[[], Tracked],
     is_command: bool = True,
     process: Process | None = None,
-) -> bool:
-    """Results that are not new get no second run. Returns False if W&B failed, with a warning."""
+) -> None:
+    """Log a run to W&B, unless the same results were logged before. A failure is only a warning."""
     if options["mode"] == "disabled":
-        return True
+        return
     awaited = is_awaited(is_command)
     if awaited and "WANDB_SWEEP_ID" in os.environ and options["mode"] == "offline":
         log.warning("this run is offline, so wandb agent cannot see it; give wandb.mode=online")
@@ -60,8 +60,6 @@ def track(
             _log_run(process, out, tracked)
             logged.parent.mkdir(exist_ok=True)
             logged.touch()
-        return True
-    return False
 
 
 def track_sweep(report: Report, own: Collection[str]) -> Tracked:

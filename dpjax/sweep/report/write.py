@@ -1,30 +1,25 @@
 """A sweep's report: one self-contained page, with its figures and tables beside it."""
 
 import dataclasses
-import functools
-import hashlib
 import logging
 import traceback
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import pandas as pd
 
 from dpjax.errors import InputError
 from dpjax.files.atomic import write_atomic
-from dpjax.files.cache import file_states, folder_state
 from dpjax.sweep.define import catalog
 from dpjax.sweep.define.request import read_request
 from dpjax.sweep.report import draw, paper, tables
-from dpjax.sweep.report.html import embed, render, save_unless_kept
+from dpjax.sweep.report.html import embed, render, save_figure
 from dpjax.sweep.report.lines import Chart, build_chart, choose_plots, custom_plot, slope_table
 from dpjax.sweep.report.paper_values import comparison, matched_reference
 from dpjax.sweep.report.results import Results
 from dpjax.sweep.report.style import SCREEN, Style
 from dpjax.sweep.report.summary import Item, Summary, file_name, load_summary, save_summary
 from dpjax.sweep.store.folder import REPORT_FILES, Store
-from dpjax.sweep.store.receipt import Receipt
 
 log = logging.getLogger("dpjax")
 
@@ -43,22 +38,23 @@ class Report:
     slopes: pd.DataFrame
     status: int  # 1 if the summary stage failed
 
-    @property
-    def receipt(self) -> Receipt:
-        results, warnings = self.results, []
-        if results.not_finite:
-            warnings.append(f"{results.not_finite} values in the trials are NaN or infinite")
-        if results.has_inputs:
-            warnings.append(
+    def warn(self) -> None:
+        """Log what a reader of these results must know."""
+        if self.results.not_finite:
+            log.warning("%d values in the trials are NaN or infinite", self.results.not_finite)
+        if self.results.has_inputs:
+            log.warning(
                 "these results are not private: an experiment also reads your files without noise"
             )
+
+    def text(self) -> str:
+        """Return what a command prints: the table, and where the page is."""
+        results = self.results
         if results.search and len(results.found):
             lines = [tables.aligned(results.found), *results.search["notes"]]
         else:
             lines = [tables.to_text(results)]
-        return Receipt(
-            "\n".join([*lines, f"Report: {results.store.out / 'report.html'}"]), warnings
-        )
+        return "\n".join([*lines, f"Report: {results.store.out / 'report.html'}"])
 
 
 def report(out: Path, config_dir: Path | None, style: Style, **asked: str | None) -> int:
@@ -66,7 +62,8 @@ def report(out: Path, config_dir: Path | None, style: Style, **asked: str | None
     store = Store(out)
     store.check_links(REPORT_FILES)
     made = write_report(store, _named_summary(Results(store), config_dir), style, **asked)
-    made.receipt.show(printing=True)
+    made.warn()
+    print(made.text())
     if style.paper:
         print(f"Figures, their data and tables for a paper: {out / 'paper'}")
     return made.status
@@ -128,8 +125,7 @@ def write_report(
     for chart in charts:
         title = f"{chart.plot.y} against {chart.plot.x}"
         name = file_name(title, names)
-        drawing = functools.partial(draw.draw, chart, reference)
-        image = save_unless_kept(drawing, _drawn_from(chart, reference), out, name, made.plots)
+        image = save_figure(draw.draw(chart, reference), out, name, made.plots)
         if style.paper:
             figure, stem = draw.draw(chart, reference, style), out / "paper" / name
             for suffix in (".pdf", ".png"):
@@ -201,18 +197,6 @@ def _failures(out: Path) -> list[str]:
     path = out / "failures.log"
     lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
     return [line for line in lines if line.startswith("failed: ")]
-
-
-def _drawn_from(chart: Chart, reference: pd.DataFrame) -> str:
-    """A digest of all that a plot shows, and of the code and the settings that draw it."""
-    lines = [vars(line) | {"points": line.points.to_csv()} for line in chart.lines]
-    code = (
-        folder_state(Path(__file__).parent, ["__pycache__"]),
-        file_states(catalog.CONF / "style.yaml"),
-    )
-    library = matplotlib.__version__, dict.items(matplotlib.rcParams)
-    shown = vars(chart) | {"lines": lines}, reference.to_csv()
-    return hashlib.sha256(repr((shown, code, library)).encode(errors="replace")).hexdigest()
 
 
 def _caption(chart: Chart) -> str:
