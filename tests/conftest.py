@@ -3,6 +3,7 @@ import itertools
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,14 +69,30 @@ def _room_for_programs():
         jax.clear_caches()
 
 
+@pytest.fixture(autouse=True)
+def forget_users_modules(tmp_path_factory):
+    """Make the next command import the tests' temporary modules afresh, as a new process would."""
+
+    def forget():
+        temporary = str(tmp_path_factory.getbasetemp())
+        for name, module in list(sys.modules.items()):
+            spec = getattr(module, "__dict__", {}).get("__spec__")
+            if spec and str(spec.origin).startswith(temporary):
+                del sys.modules[name]
+
+    yield forget
+    forget()
+
+
 @pytest.fixture
-def dpjax(tmp_path, monkeypatch, capsys):
+def dpjax(tmp_path, monkeypatch, capsys, forget_users_modules):
     """The command, run in this process in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
     def run(*words):
         capsys.readouterr()
+        forget_users_modules()
         status = cli.main([str(word) for word in words])
         return Outcome(status, *capsys.readouterr())
 

@@ -7,6 +7,7 @@ import importlib.machinery
 import importlib.util
 import sys
 import sysconfig
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,16 +17,20 @@ from typing import Any, NamedTuple
 from dpjax.errors import InputError, unknown
 
 PACKAGE = Path(__file__).parents[1]
+IMPORTED_AT = time.time()  # about when this process began to import dpjax
+PYTHON = "python:"  # before the name of a value that is passed from Python, and is no method
 _folders: list[Path | None] = []  # the running commands' --config-dir
 _added: list[str] = []  # to Python's path
-_imported: dict[Path, tuple[bytes, ModuleType]] = {}
-_forgettable: set[str] = set()
-PYTHON = "python:"  # before the name of a value that is passed from Python, and is no method
+_imported: dict[Path, tuple[bytes, ModuleType]] = {}  # by the running command, with its source
+_aliases: dict[str, ModuleType] = {}  # the plain names that those were also given
+_imported_earlier: set[str] = set()  # before the running command
 
 
 class Provided(NamedTuple):
+    """A function or other value that was passed from Python, where a command would give a name."""
+
     value: Any
-    digest: str  # of its code, as it was when it was passed
+    digest: str  # of its definition
 
 
 _provided: contextvars.ContextVar[Mapping[str, Provided]] = contextvars.ContextVar("provided")
@@ -50,7 +55,7 @@ def provided(name: str) -> Provided | None:
 
 
 def is_users(name: str) -> bool:
-    """Whether the name is of the user's own code."""
+    """Return whether the name refers to the user's own code."""
     return ":" in name or name in all_provided()
 
 
@@ -58,20 +63,15 @@ def is_users(name: str) -> bool:
 def looking_in(folder: Path | None, tidy: bool = False) -> Iterator[None]:
     """Run a command whose code is in `folder`, in the current one, or on Python's path.
 
-    What an earlier command in this process imported is forgotten, as it may have been edited. An
-    edit made during the command does not reach it. `tidy` takes the folders off the path again.
+    A file that the command names is run once, as it is then. What that file imports is left to
+    Python, which imports a module once in a process. `tidy` takes the folders off the path again.
     """
     if folder is not None and not folder.is_dir():
         raise InputError(
             f"--config-dir {folder} is not a folder of methods or experiment/NAME.yaml"
         )
     if not _folders:
-        for name in _forgettable:
-            sys.modules.pop(name, None)
-        _restore_path()
-        for kept in (_imported, _forgettable):
-            kept.clear()
-        importlib.invalidate_caches()
+        _begin_command()
     _folders.append(folder and folder.absolute())
     if folder:
         _add_to_path(folder.absolute())
@@ -79,8 +79,27 @@ def looking_in(folder: Path | None, tidy: bool = False) -> Iterator[None]:
         yield
     finally:
         _folders.pop()
+        if not _folders:
+            _remove_aliases()
         if tidy:
             _restore_path()
+
+
+def _remove_aliases() -> None:
+    """Take back the plain names that `import_file` gave, so that a later `import` is as usual."""
+    for name, module in _aliases.items():
+        if sys.modules.get(name) is module:
+            del sys.modules[name]
+    _aliases.clear()
+
+
+def _begin_command() -> None:
+    _remove_aliases()
+    _imported.clear()
+    _imported_earlier.clear()
+    _imported_earlier.update(sys.modules)
+    _restore_path()
+    importlib.invalidate_caches()
 
 
 def function_named(target: str) -> Callable[..., Any]:
@@ -90,12 +109,13 @@ def function_named(target: str) -> Callable[..., Any]:
 
 
 def object_named(target: str) -> Any:
-    """What `module:attr` or `FILE.py:attr` names."""
+    """Return the object that `module:attr` or `FILE.py:attr` names."""
     if passed := provided(target):
         return passed.value
     path, (where, _, name) = file_of(target), target.rpartition(":")
     if path is None or ("." in where and not where.endswith(".py")) or path.stem == "__init__":
-        module = _running(path or Path(where), lambda: importlib.import_module(where))
+        with _errors_as_one_line(path or Path(where)):
+            module = importlib.import_module(where)
     else:
         module = import_file(path)
     if not hasattr(module, name):
@@ -105,7 +125,7 @@ def object_named(target: str) -> Any:
 
 
 def file_of(target: str) -> Path | None:
-    """The source of `module:attr`, found without running it. None for a compiled module."""
+    """Find the source of `module:attr` without running it. A compiled module has None."""
     where, _, name = target.rpartition(":")
     if not where or not name:
         raise InputError(f"name a function as module:function or FILE.py:function, got {target}")
@@ -115,15 +135,16 @@ def file_of(target: str) -> Path | None:
             return path
     if (Path.cwd() / where.partition(".")[0]).is_dir():  # a package here
         _add_to_path(Path.cwd())
-    chain = module_files(where)
+    chain = _module_files(where)
     if len(chain) < len(where.split(".")):
         raise InputError(f"cannot import {where}; name the folder that holds it with --config-dir")
     return chain[-1]
 
 
-def module_files(name: str, search: list[str] | None = None) -> list[Path | None]:
-    """The file of each package on the way to the module `name`, as far as they exist."""
+def _module_files(name: str) -> list[Path | None]:
+    """Return the file of each package on the way to the module `name`, as far as they exist."""
     files: list[Path | None] = []
+    search: list[str] | None = None
     for part in name.split("."):
         spec = importlib.machinery.PathFinder.find_spec(part, search)
         if search is None and part.isidentifier() and (spec is None or spec.origin is None):
@@ -136,29 +157,32 @@ def module_files(name: str, search: list[str] | None = None) -> list[Path | None
 
 
 def is_library(path: Path) -> bool:
-    """Part of Python, or installed by copying."""
+    """Return whether the file is part of Python, or of an installed package."""
     installed = {"site-packages", "dist-packages"}.intersection(path.parts)
     return bool(installed) or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def import_file(path: Path) -> ModuleType:
-    """Its folder joins the import path, and an error in it is one line."""
+    """Run a file as a module, with its folder on the import path. An error in it is one line."""
     source = path.read_bytes()
     if path in _imported and (_folders or _imported[path][0] == source):
         return _imported[path][1]
     _add_to_path(path.parent)
-    if path.stem in _forgettable and _folders and sys.modules[path.stem].__file__ == str(path):
-        return sys.modules[path.stem]  # the user's other code has imported it
+    plain = sys.modules.get(path.stem)
+    is_this_file = plain is not None and getattr(plain, "__file__", None) == str(path)
+    if plain and is_this_file and _folders and path.stem not in _imported_earlier:
+        return plain  # the user's other code has just imported it
     # Under a name of our own, so that a file called random.py shadows nothing.
     spec = importlib.util.spec_from_file_location(f"_dpjax_user_{path.stem}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # From source: cached bytecode misses an edit of equal length made within the second.
-    _running(path, lambda: exec(compile(source, path, "exec", dont_inherit=True), vars(module)))
+    with _errors_as_one_line(path):
+        # From source: cached bytecode misses an edit of equal length made within the second.
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     _imported[path] = source, module
-    if path.stem not in sys.modules and module_files(path.stem) == [path]:
+    if path.stem not in sys.modules and _module_files(path.stem) == [path]:
         sys.modules[path.stem] = module  # so that `import` finds the same classes
-        _forgettable.add(path.stem)
+        _aliases[path.stem] = module
     return module
 
 
@@ -177,16 +201,11 @@ def _add_to_path(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
-def _running(path: Path, work: Callable[[], Any]) -> Any:
-    before = set(sys.modules)
+@contextlib.contextmanager
+def _errors_as_one_line(path: Path) -> Iterator[None]:
     try:
-        return work()
+        yield
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         raise InputError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from None
-    finally:
-        for name in sys.modules.keys() - before:
-            file = vars(sys.modules[name]).get("__file__") or ""
-            if file.endswith(".py") and not name.startswith("dpjax") and not is_library(Path(file)):
-                _forgettable.add(name)

@@ -13,11 +13,12 @@ from dpjax import settings
 from dpjax.errors import InputError, real
 from dpjax.files.code import PYTHON, Provided, looking_in, providing
 from dpjax.sweep.compute.publish import publish
+from dpjax.sweep.compute.reuse import watching_modules
 from dpjax.sweep.compute.sweep import Outcome, check, run_sweep
 from dpjax.sweep.define import passed
 from dpjax.sweep.define.experiment import Experiment
+from dpjax.sweep.define.fingerprint import definition_hash
 from dpjax.sweep.define.function import as_experiment
-from dpjax.sweep.define.live import live_hash
 from dpjax.sweep.define.options import PREFIX
 from dpjax.sweep.define.request import Request, config_keys, read_request
 from dpjax.sweep.report.compare import compare_results, two_methods
@@ -179,7 +180,7 @@ def _request(
         )
     if jit is not None and not callable(experiment):
         raise InputError("jit is for an experiment that is a plain function")
-    with looking_in(folder, tidy=True):
+    with looking_in(folder, tidy=True), watching_modules():
         known = experiment if isinstance(experiment, Experiment) else None
         if isinstance(experiment, str):
             known = read_request(
@@ -201,16 +202,13 @@ def _request(
         )
         if isinstance(experiment, Experiment):
             name = PYTHON + passed.name_of(experiment.trial)
-            values[name] = Provided(experiment, live_hash(experiment))
+            values[name] = Provided(experiment, definition_hash(experiment))
         elif isinstance(experiment, str):
             name = experiment
         else:
             name = PYTHON + passed.name_of(experiment)
-            out = Path(given.get("out", f"runs/{passed.name_of(experiment)}")).expanduser()
-            stored = (Store(out).manifest() if out.is_dir() else None) or {}
-            metrics = {stored.get("passed", ""): stored.get("metrics", [])}
             with providing(values):
-                values[name] = as_experiment(experiment, given, bool(jit), metrics)
+                values[name] = as_experiment(experiment, given, bool(jit))
         with providing(values):
             yield read_request(given | {"experiment": name}, folder)
 

@@ -1,6 +1,5 @@
 """A user's method in a sweep: its options, and which points an edit makes stale."""
 
-import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -8,7 +7,6 @@ import pytest
 from support import assert_refused
 
 from dpjax.files.code import looking_in
-from dpjax.sweep.define import fingerprint
 from dpjax.sweep.define.points import prepare_points
 from dpjax.sweep.define.request import read_request
 from dpjax.sweep.report.draw import panels
@@ -63,44 +61,6 @@ def test_joining_a_finished_folder_and_being_edited(mine):
     edit("head.py", "2 * bound", "3 * bound")
     assert "4 old points moved" in mine("run", *SMALL, "epsilon=1", "method=head:scalar").err
     assert ours.items() < files().items()
-
-
-@pytest.mark.slow
-def test_only_what_a_method_uses_counts(mine):
-    Path("my code/helper.py").write_text("SHARE = 0.5\n")
-    with Path("my code/thrifty.py").open("a") as file:
-        file.write(
-            "import helper\ndef half(problem):\n    return thrifty(problem, share=helper.SHARE)\n"
-        )
-    words = "method=zero,thrifty:thrifty,thrifty:half"
-
-    def changed_by(*change):
-        before = ids(words)
-        edit(*change)
-        return {method for method, point in ids(words).items() if point != before[method]}
-
-    assert changed_by("thrifty.py", "Spend only", "Use only") == set()
-    assert changed_by("helper.py", "0.5", "0.25") == {"thrifty:half"}
-    assert changed_by("thrifty.py", "helper.SHARE", "helper.SHARE / 2") == {"thrifty:half"}
-    assert changed_by("thrifty.py", "share * p", "share**2 * p") == {
-        "thrifty:thrifty",
-        "thrifty:half",
-    }
-
-
-@pytest.mark.slow
-@pytest.mark.guards
-def test_the_readers_count_only_for_points_with_a_file(toy, monkeypatch, tmp_path):
-    Path("shift.txt").write_text("1")
-    words = ("method=exact", "N=10", "epsilon=1", "shift=null,shift.txt", "trials=1")
-    assert toy(*words).status == 0
-    readers = Path(shutil.copytree(fingerprint._READERS[0], tmp_path / "files"))
-    (readers / "delimited.py").write_text("edited = True")
-    monkeypatch.setattr(fingerprint, "_READERS", (readers, *fingerprint._READERS[1:]))
-    assert "1 are done in out. 1 stored points are stale" in toy(*words, "--dry-run").out
-
-    source = fingerprint.PACKAGE / "experiments/noisyhead/low_dim.py"
-    assert not any("def read_table" in text for text in fingerprint._texts({}, source))
 
 
 def test_a_point_keeps_only_the_options_that_its_method_reads(mine):

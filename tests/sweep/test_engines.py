@@ -142,8 +142,10 @@ def test_slurm_requeues_an_array_task_that_is_pre_empted(start, alone):
 @pytest.mark.slow
 def test_an_interrupted_host_stops_the_other_which_saves(start):
     flags = ["--coordinator", f"127.0.0.1:{local_slurm.free_port()}", "--hosts", "2", "--host"]
-    first = start(*flags, "0", grid=["experiment=hosted", "trials=8"])
-    second = start(*flags, "1", grid=["experiment=hosted", "trials=8"], INTERRUPT_AT="3")
+    first = start(*flags, "0", grid=["experiment=hosted", "trials=8"], RECORD_PID="")
+    second = start(
+        *flags, "1", grid=["experiment=hosted", "trials=8"], INTERRUPT_AT="3", RECORD_PID=""
+    )
     assert (first.wait(60), second.wait(60)) == (1, 130)
     assert rows_of("out").pid.tolist() == [first.pid, second.pid] * 2
 

@@ -1,7 +1,6 @@
 """`sweep.run` and `sweep.load`, with functions that no file holds."""
 
 import dataclasses
-import functools
 import os
 import subprocess
 import sys
@@ -16,7 +15,6 @@ from support import rows_of
 
 from dpjax import InputError, noisyhead, privacy, sweep
 from dpjax.files.code import looking_in
-from dpjax.sweep.define.live import live_hash
 
 OFF = {"wandb": {"mode": "disabled"}}
 CELL = """
@@ -52,60 +50,6 @@ def _here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "counts"),
-    [
-        ("    LOG.append", '    """Words."""\n    # and a comment\n\n    LOG.append', False),
-        ("import dataclasses", "unused = 3\nimport dataclasses", False),
-        ("3000), []", "3000), [1, 2]", False),
-        ("= 1.0,", "= 1.5,", True),
-        ("np.zeros(3000)", "np.eye(1, 3000, 1500)[0]", True),
-        ("by: float = 2.0", "by: float = 3.0", True),
-        ("self.by * x", "self.by + x", True),
-        ("x + SHIFT", "x - SHIFT", True),
-        ("offset=0.0", "offset=1.0", True),
-        ("N > 0", "N >= 0", True),
-    ],
-)
-def test_an_edit_counts_if_it_can_change_a_row(old, new, counts):
-    assert old in CELL
-    before, after = (live_hash(cell(text)["mine"]) for text in (CELL, CELL.replace(old, new)))
-    assert (before != after) == counts
-
-
-def test_closures_and_partials_count_by_their_values():
-    def adding(amount):
-        return lambda x: x + amount
-
-    assert live_hash(adding(1)) == live_hash(adding(1)) != live_hash(adding(2))
-    assert live_hash(functools.partial(adding, 1)) != live_hash(functools.partial(adding, 2))
-
-
-def test_a_module_counts_as_it_was_loaded_and_by_what_is_used(monkeypatch):
-    monkeypatch.syspath_prepend(".")
-    Path("kit.py").write_text("C = OTHER = 1\ndef get():\n    return C\n")
-    scope = cell(
-        "import kit\ndef top(): return kit.get()\ndef inner():\n import kit\n return kit.C"
-    )
-
-    def hashes():
-        return live_hash(scope["top"]), live_hash(scope["inner"])
-
-    before, scope["kit"].OTHER = hashes(), 2
-    Path("kit.py").write_text("C = 5")
-    assert hashes() == before
-    scope["kit"].C = 5
-    assert not set(hashes()) & set(before)
-    del sys.modules["kit"]
-
-
-def test_a_gradients_rule_counts():
-    text = "import jax\nf = jax.custom_vjp(lambda x: x)\n"
-    text += "f.defvjp(lambda x: (x, 0), lambda _, g: (g * 1,))"
-    hashes = [live_hash(cell(each)["f"]) for each in (text, text, text.replace("* 1", "* 2"))]
-    assert hashes[0] == hashes[1] != hashes[2]
-
-
 @pytest.mark.slow
 @pytest.mark.guards
 def test_arguments_arrive_as_they_were_given_and_a_file_is_an_input():
@@ -135,7 +79,7 @@ def test_a_function_is_an_experiment_and_editing_it_makes_its_rows_stale():
     assert "<td>6 ± 0</td>" in results._repr_html_()
     scope["LOG"].clear()
     again = sweep.run(scope["mine"], N=[2, 3], trials=2, **OFF)
-    assert scope["LOG"] == [3, 3]
+    assert scope["LOG"] == [2, 2, 1, 3, 3]  # for the metrics' names, two checks, and two trials
     assert (again.points.N.tolist(), sweep.load("runs/mine").points.N.tolist()) == (
         [2, 3],
         [1, 2, 3],

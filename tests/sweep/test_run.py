@@ -98,22 +98,6 @@ def test_an_edited_input_never_resumes_stale_rows(toy):
     pd.testing.assert_frame_equal(rows_of(next(Path("out/stale").iterdir())), old)
 
 
-def test_edited_code_is_stale_but_comments_and_summaries_are_not(toy, toy_dir):
-    toy()
-    before = stamps()
-    edit(toy_dir / "toy.py", "Least value", "Smallest value")
-    edit(
-        toy_dir / "toy.py",
-        "def trial(key, values, args):",
-        'def trial(key, values, args):  # hm\n    "Doc."',
-    )
-    toy()
-    assert stamps() == before
-    edit(toy_dir / "toy_helper.py", "values.mean()", "values.sum() / len(values)")
-    assert "1 old points moved" in toy().err
-    assert not stamps().keys() & before.keys()
-
-
 @pytest.mark.parametrize("folder", ["points", "arrays"])
 def test_a_damaged_file_is_named_and_recomputed(toy, folder):
     toy()

@@ -169,7 +169,7 @@ def test_a_killed_search_resumes_and_repeats_no_saved_trial(words, search, toy_d
     search(*words, "out=killed")
     pd.testing.assert_frame_equal(sweep.load("killed").found, sweep.load("whole").found)
     points = len(list(Path("killed").glob("**/points/*.parquet")))
-    assert Path("calls").stat().st_size == 8 * (points - 3)
+    assert Path("calls").stat().st_size == 8 * (points - 3) + 3  # one check of each saved point
 
 
 @pytest.mark.slow

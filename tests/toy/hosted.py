@@ -32,7 +32,8 @@ def trial(key, values, config):
     if config.scale * config.N == -1:
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(float(os.environ.get("TRIAL_SECONDS", "0")))
-    return {"total": config.scale * values.sum(), "pid": os.getpid(), "values": values}
+    pid = os.getpid() if "RECORD_PID" in os.environ else 0
+    return {"total": config.scale * values.sum(), "pid": pid, "values": values}
 
 
 def summary(results):

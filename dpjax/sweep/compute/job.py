@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from dpjax.files.code import all_provided
 from dpjax.sweep.compute import hosts
-from dpjax.sweep.compute.batching import Batching, forget_traces
+from dpjax.sweep.compute.batching import Batching
 from dpjax.sweep.compute.recorder import Recorder
 from dpjax.sweep.compute.share import BatchRunner, Sweep
 from dpjax.sweep.define.experiment import Experiment
@@ -15,19 +14,6 @@ from dpjax.sweep.define.points import Failure, Point
 from dpjax.sweep.store.folder import Store
 
 _SAVE_EVERY = 15.0  # seconds of work that a kill can cost
-_compiled_from: dict[str, str] = {}
-
-
-def forget_edited(points: Iterable[Point], name: str, code: str) -> None:
-    """JAX would keep running what it compiled from a function before that was edited."""
-    sources = {name: digest for point in points for name, digest in point.sources.items()}
-    sources[f"the experiment {name}"] = code
-    edited = any(_compiled_from.get(key, digest) != digest for key, digest in sources.items())
-    # A function that is new here may call one that the user has compiled and then edited.
-    passed = {f"passed {name}": each.digest for name, each in all_provided().items()}
-    if edited or not passed.items() <= _compiled_from.items():
-        forget_traces()
-    _compiled_from.update(sources | passed)
 
 
 def run_jobs(

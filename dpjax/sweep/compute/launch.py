@@ -21,14 +21,16 @@ from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.files.code import Provided, all_provided, looking_in, providing
 from dpjax.sweep.compute import devices
-from dpjax.sweep.compute.job import forget_edited, run_jobs
 from dpjax.sweep.compute.share import Sweep
 from dpjax.sweep.define import catalog
 from dpjax.sweep.define.engine import composed
+from dpjax.sweep.define.experiment import Experiment
 from dpjax.sweep.define.fingerprint import code_hash
 from dpjax.sweep.define.points import Failure, Point, group_jobs, prepare_points
 from dpjax.sweep.define.request import Request
 from dpjax.sweep.store.folder import Store
+
+JobsFunction = Callable[[Experiment, Sequence[Sequence[Point]], Sweep], list[Failure]]
 
 _MOST_TASKS = 64  # an empty Hydra job costs over 0.1 s, so many jobs share one
 
@@ -43,17 +45,24 @@ class _Work:
     config_dir: Path | None
     sweep: Sweep
     tasks: list[dict[str, dict[str, Any]]]  # each point's config as asked, by its id
+    function: JobsFunction
     provided: dict[str, Provided]  # the launchers pickle a notebook's functions by value
 
 
 def launch(
-    request: Request, jobs: Sequence[Sequence[Point]], sweep: Sweep, advance: Callable[[int], None]
+    request: Request,
+    function: JobsFunction,
+    jobs: Sequence[Sequence[Point]],
+    sweep: Sweep,
+    advance: Callable[[int], None] = lambda _: None,
 ) -> list[Failure]:
-    """Run the jobs. Tasks return their failures, since Hydra would show only the first."""
+    """Call `function` on the jobs. Tasks return their failures, as Hydra shows only one."""
     packed = pack(jobs, request.engine.tasks or min(len(jobs), _MOST_TASKS))
     tasks = [{point.id: settings.plain(point.asked) for point in task} for task in packed]
     module, passed = str(request.spec.module), dict(all_provided())
-    work = _Work(Path.cwd(), os.getpid(), module, request.config_dir, sweep, tasks, passed)
+    work = _Work(
+        Path.cwd(), os.getpid(), module, request.config_dir, sweep, tasks, function, passed
+    )
     finished = threading.Event()
     watcher = threading.Thread(target=_watch, args=(work, advance, finished), daemon=True)
     with composed(request.engine.overrides) as config:
@@ -84,6 +93,13 @@ def launch(
             label = f"task {number}, of {len(points)} points from {points[0].label}"
             failures.append(Failure.of(label, error))
     return failures
+
+
+def stop_idle_workers() -> None:
+    """Stop the processes that joblib keeps between sweeps, with the modules that they imported."""
+    from joblib.externals.loky import get_reusable_executor
+
+    get_reusable_executor(reuse=True).shutdown(wait=True)
 
 
 def pack(jobs: Sequence[Sequence[Point]], tasks: int) -> list[list[Point]]:
@@ -128,10 +144,9 @@ def _run_points(work: _Work, task: dict[str, dict[str, Any]]) -> list[Failure]:
     experiment, source = catalog.load(work.module, work.config_dir)
     configs = [settings.build(experiment.config, values) for values in task.values()]
     points, failures = prepare_points(experiment, configs, code_hash(experiment, source))
-    forget_edited(points, work.sweep.name, work.sweep.code)
     if any(point.id not in task for point in points):
         raise InputError("this worker's code or input differs from the launching process's")
-    return failures + run_jobs(experiment, group_jobs(experiment, points), work.sweep)
+    return failures + work.function(experiment, group_jobs(experiment, points), work.sweep)
 
 
 def _watch(work: _Work, advance: Callable[[int], None], finished: threading.Event) -> None:

@@ -91,6 +91,7 @@ class Recorder:
             "id": point.id,
             "code": self.code,
             "config": settings.plain(point.config),
+            "asked": settings.plain(point.asked),
             "derived": [key for key, value in vars(point.asked).items() if value is None],
             "inputs": input_hashes([point]),
             "sources": point.sources,

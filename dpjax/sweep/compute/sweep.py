@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,13 +15,15 @@ from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.files.atomic import write_atomic
 from dpjax.sweep.compute import hosts
-from dpjax.sweep.compute.batching import trial_bytes
-from dpjax.sweep.compute.job import forget_edited, run_jobs
+from dpjax.sweep.compute.batching import forget_traces, trial_bytes
+from dpjax.sweep.compute.job import run_jobs
+from dpjax.sweep.compute.launch import launch, stop_idle_workers
 from dpjax.sweep.compute.progress import progress_bar
 from dpjax.sweep.compute.recorder import input_hashes
+from dpjax.sweep.compute.reuse import changed_points, set_aside_changed
 from dpjax.sweep.compute.share import Sweep, data_arguments
-from dpjax.sweep.define.fingerprint import code_hash, source_hash
-from dpjax.sweep.define.points import Failure, Point, group_jobs, label, prepare_points
+from dpjax.sweep.define.fingerprint import code_hash
+from dpjax.sweep.define.points import Failure, Point, code_names, group_jobs, label, prepare_points
 from dpjax.sweep.define.request import Request, config_keys
 from dpjax.sweep.store.folder import Store
 from dpjax.sweep.store.wandb_client import may_name_users_data
@@ -43,13 +46,25 @@ def check(request: Request, cells: Iterable[Mapping[str, Any]] | None = None) ->
     store = Store(request.out)
     store.check_folder(request.name, request.search)
     store.check_links()
-    code = code_hash(request.experiment, request.source)
-    points, failures = prepare_points(request.experiment, request.configs(cells), code)
-    forget_edited(points, request.name, code)
+    code = request.visit.code = request.visit.code or code_hash(request.experiment, request.source)
+    configs = list(request.configs(cells))
+    if request.is_users_experiment or any(map(code_names, configs)):
+        _forget_old_code(request)
+    points, failures = prepare_points(request.experiment, configs, code)
     if request.engine.on_this_machine:
         done = {point.id: store.count(point.id) for point in points}
         _check_memory(request, _unfinished(request, points, done))
     return Checked(request, code, points, failures)
+
+
+def _forget_old_code(request: Request) -> None:
+    """Drop, once in a command, what was compiled or imported before the user's latest edit."""
+    if request.visit.has_fresh_caches:
+        return
+    request.visit.has_fresh_caches = True
+    forget_traces()
+    if request.engine.launcher == "JoblibLauncher":
+        stop_idle_workers()
 
 
 def complete(checked: Checked, command: str, quiet: bool = False) -> tuple[bool, list[Failure]]:
@@ -58,14 +73,19 @@ def complete(checked: Checked, command: str, quiet: bool = False) -> tuple[bool,
 
     def open_store() -> list[int]:
         scan = Store(request.out).open(_manifest(request, command) | _hashes(checked))
-        return [scan.trials.get(point.id, 0) for point in points]
+        stale = set_aside_changed(request, points, scan, functools.partial(_find_changes, checked))
+        return [0 if point.id in stale else scan.trials.get(point.id, 0) for point in points]
 
     done = dict(zip((point.id for point in points), hosts.from_first(open_store), strict=True))
-    log.log(logging.DEBUG if quiet else logging.INFO, "%s", _status(request, points, done))
+    if not quiet:
+        log.info("%s", _status(request, points, done))
+        ours = [point for point in points if done[point.id] and not point.sources]
+        if ours and not request.is_users_experiment:
+            log.info("Reusing %d points whose settings, files and dpjax are unchanged.", len(ours))
     if missing := sum(max(request.trials - trials, 0) for trials in done.values()):
         silent = contextlib.nullcontext(lambda _: None)
         with silent if quiet else progress_bar(request.name, missing) as advance:
-            failures += _compute(request, _unfinished(request, points, done), checked.code, advance)
+            failures += _compute(checked, _unfinished(request, points, done), advance)
     if not hosts.number():
         save_tracebacks(request.out, failures)
     return missing > 0, failures
@@ -103,6 +123,8 @@ def print_plan(checked: Checked) -> int:
         _status(request, checked.points, done),
         f"{len(scan.stale)} stored points are stale.",
     )
+    if done and (request.is_users_experiment or any(point.sources for point in checked.points)):
+        print("A run first checks that your code still gives the stored numbers.")
     return list_failures(checked.failures)
 
 
@@ -131,18 +153,28 @@ def _check_memory(request: Request, jobs: Sequence[Sequence[Point]]) -> None:
 
 
 def _compute(
-    request: Request, jobs: Sequence[Sequence[Point]], code: str, advance: Callable[[int], None]
+    checked: Checked, jobs: Sequence[Sequence[Point]], advance: Callable[[int], None]
 ) -> list[Failure]:
+    request, sweep = checked.request, _as_plain_values(checked)
+    if request.engine.in_process:
+        return run_jobs(request.experiment, jobs, sweep, advance)
+    return launch(request, run_jobs, jobs, sweep, advance)
+
+
+def _find_changes(checked: Checked, points: Sequence[Point]) -> list[Failure]:
+    request, sweep = checked.request, _as_plain_values(checked)
+    jobs = group_jobs(request.experiment, points)
+    if request.engine.in_process:
+        return changed_points(request.experiment, jobs, sweep)
+    return launch(request, changed_points, jobs, sweep)
+
+
+def _as_plain_values(checked: Checked) -> Sweep:
+    request = checked.request
     # Other seeds and a search's later rounds run the same code again, so optimising it pays.
     fast_compile = request.quick and not request.search and len(request.grid.get("seed", ())) < 2
-    points = [point for job in jobs for point in job]
-    wandb = request.engine.wandb_options(reads_users_data(request, points))
-    sweep = Sweep(request.name, request.out, code, request.trials, wandb, fast_compile)
-    if not request.engine.in_process:
-        from dpjax.sweep.compute.launch import launch
-
-        return launch(request, jobs, sweep, advance)
-    return run_jobs(request.experiment, jobs, sweep, advance)
+    wandb = request.engine.wandb_options(reads_users_data(request, checked.points))
+    return Sweep(request.name, request.out, checked.code, request.trials, wandb, fast_compile)
 
 
 def _status(request: Request, points: Sequence[Point], done: Mapping[str, int]) -> str:
@@ -175,7 +207,7 @@ def _manifest(request: Request, command: str) -> dict[str, Any]:
         "metrics": list(request.experiment.metrics),
         "has_summary": request.experiment.summary is not None,
         "search": request.search,
-        "passed": source_hash(request.source) if isinstance(request.source, str) else None,
+        "passed": isinstance(request.source, str),
         "data_keys": list(request.experiment.data_keys),
         "spec": dataclasses.asdict(request.spec),
     }

@@ -16,18 +16,13 @@ from dpjax.files.code import PYTHON, Provided, provided
 from dpjax.privacy.options import ANY_OTHER, REQUIRED, Option, options_of
 from dpjax.sweep.define.engine import ENGINE_KEYS
 from dpjax.sweep.define.experiment import RUN_KEYS, Config, Experiment
-from dpjax.sweep.define.live import live_hash
+from dpjax.sweep.define.fingerprint import definition_hash
 
 _FRACTIONS, _COUNTS = ("epsilon", "delta"), ("N", "L", "D", "T")
 
 
-def as_experiment(
-    function: Callable[..., Any],
-    given: Mapping[str, Any],
-    jit: bool,
-    known: Mapping[str, list[str]],
-) -> Provided:
-    """It is called once to learn its metrics' names, unless `known` has them under its hash."""
+def as_experiment(function: Callable[..., Any], given: Mapping[str, Any], jit: bool) -> Provided:
+    """Wrap a function as an experiment. It is called once, to learn its metrics' names."""
     parameters = inspect.signature(function).parameters
     if not next(iter(parameters), "").endswith(("key", "rng")):
         raise InputError("an experiment's first argument is its random key: def f(key, N=100)")
@@ -56,13 +51,14 @@ def as_experiment(
         made = function(key, **values)
         return made if isinstance(made, Mapping) else {"value": made}
 
-    digest = live_hash([function, {name: str(kind) for name, kind, *_ in fields}])
     first = {k: v[0].low if isinstance(v[0], settings.Interval) else v[0] for k, v in lists.items()}
-    metrics = known.get(digest) or _metrics(trial, settings.build(config, first), jit)
-    return Provided(Experiment(config=config, metrics=metrics, trial=trial, jit=jit), digest)
+    metrics = _metrics(trial, settings.build(config, first), jit)
+    experiment = Experiment(config=config, metrics=metrics, trial=trial, jit=jit)
+    return Provided(experiment, definition_hash(function))
 
 
 def _metrics(trial: Callable[..., Mapping[str, Any]], point: Any, jit: bool) -> list[str]:
+    jax.clear_caches()  # a jitted helper may have been compiled before it was edited
     key = jax.random.key(0, impl="threefry2x32")
     made = jax.eval_shape(lambda: trial(key, None, point)) if jit else trial(key, None, point)
     if made.get("value", 0) is None or not (metrics := [k for k in made if not np.ndim(made[k])]):

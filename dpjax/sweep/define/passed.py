@@ -16,7 +16,7 @@ from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.files.code import PYTHON, Provided
 from dpjax.privacy import Family
-from dpjax.sweep.define.live import live_hash
+from dpjax.sweep.define.fingerprint import definition_hash
 
 _GROUPS = ("options", "wandb")
 _PLAIN = (str, bool, numbers.Real, os.PathLike, settings.Interval, type(None))
@@ -61,7 +61,7 @@ def with_names(
             if inspect.unwrap(value) is inspect.unwrap(ours[name]):
                 return name
             name = f"my_{name}"
-        if passed.setdefault(name, Provided(value, live_hash(value))).value is not value:
+        if passed.setdefault(name, Provided(value, definition_hash(value))).value is not value:
             raise InputError(f"two functions are called {name}; name them, as {key}={{'a': f}}")
         return name
 
@@ -70,7 +70,7 @@ def with_names(
             if isinstance(value, Mapping) and all(map(callable, value.values())):
                 yield from (named(key, function, str(name)) for name, function in value.items())
             elif as_is and isinstance(value, (Mapping, list, tuple)):
-                passed[repr(value)] = Provided(value, live_hash(value))
+                passed[repr(value)] = Provided(value, definition_hash(value))
                 yield repr(value)
             elif isinstance(value, (Mapping, list, tuple)):  # one value, such as a table's bounds
                 yield value if key.startswith("options.") else json.dumps(value)

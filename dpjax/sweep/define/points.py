@@ -1,12 +1,13 @@
 """Points: checked, prepared, identified and grouped into jobs."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
 import re
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from dpjax.errors import InputError, count, unknown
 from dpjax.files.code import provided
 from dpjax.limits import check_limit
 from dpjax.privacy.accounting import check_budget
-from dpjax.sweep.define.experiment import Experiment, Setup
-from dpjax.sweep.define.fingerprint import READERS, file_hash, input_hash, source_hash
+from dpjax.sweep.define.experiment import Config, Experiment, Setup
+from dpjax.sweep.define.fingerprint import file_hash, input_hash, source_hash
 
 _FUNCTION = re.compile(r"([\w.]+|.+\.py):[^\W\d]\w*")
 
@@ -28,7 +29,7 @@ class Point:
     config: Any  # with the derived values filled in
     setup: Setup
     inputs: dict[str, str]  # each input file's hash, by key
-    sources: dict[str, str]  # the hash of code that other points may not use, by its name
+    sources: dict[str, str]  # the hash of each of the user's functions that it names
 
     @property
     def label(self) -> str:
@@ -71,13 +72,37 @@ def prepare_points(
             continue
         folders = {key: name for key in setup.folders if (name := getattr(config, key))}
         inputs |= {k: input_hash(v) for k, v in folders.items() if Path(v).expanduser().is_dir()}
-        used = [v for v in map(str, vars(config).values()) if _FUNCTION.fullmatch(v) or provided(v)]
-        used += [READERS] if inputs else []
-        sources = {name: digest for name in used if (digest := source_once(name))}
+        hashes = {name: source_once(name) for name in code_names(config)}
+        sources = {name: digest for name, digest in hashes.items() if digest is not None}
         identity = json.dumps([code, settings.plain(config) | inputs, sources], sort_keys=True)
         name = hashlib.sha256(identity.encode()).hexdigest()[:20]
         points.setdefault(name, Point(name, asked, config, setup, inputs, sources))
     return list(points.values()), failures
+
+
+def code_names(config: Config) -> list[str]:
+    """Return the settings that may name a user's function."""
+    texts = sorted(text for _, text in texts_of(vars(config)))
+    return [text for text in texts if _FUNCTION.fullmatch(text) or provided(text)]
+
+
+def texts_of(values: Mapping[str, object]) -> set[tuple[str, str]]:
+    """Return each key with its value if that is text, and each text among the method's options."""
+    texts = {(key, value) for key, value in values.items() if isinstance(value, str)}
+    options = values.get("options")
+    if isinstance(options, str):
+        with contextlib.suppress(ValueError):  # without a family, it may be any text
+            inner = {("options", text) for text in _texts_in(json.loads(options))}
+            return (texts - {("options", options)}) | inner
+    return texts
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, (dict, list)):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(each)
 
 
 def group_jobs(experiment: Experiment, points: Iterable[Point]) -> list[Sequence[Point]]:

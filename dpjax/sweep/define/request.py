@@ -22,6 +22,15 @@ log = logging.getLogger("dpjax")
 _MOST_POINTS = 1_000_000
 
 
+@dataclasses.dataclass
+class Visit:
+    """What one command has established so far. The rounds of a search share it."""
+
+    code: str | None = None  # the hash that all of its points share
+    has_fresh_caches: bool = False
+    trusted: set[tuple[Path, str]] = dataclasses.field(default_factory=set)  # folder and point
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     name: str
@@ -37,6 +46,7 @@ class Request:
     given: frozenset[str] = frozenset()  # the keys that the user set
     search: str | None = None  # tune or solve, whose folders hold nothing else
     quick: bool = False
+    visit: Visit = dataclasses.field(default_factory=Visit)
 
     @property
     def is_users_experiment(self) -> bool:

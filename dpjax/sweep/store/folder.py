@@ -43,6 +43,7 @@ class Scan:
     trials: dict[str, int]  # by point
     stale: list[str]
     damaged: list[str]
+    headers: dict[str, dict[str, Any]]  # of the points that have trials
 
 
 class Store:
@@ -155,7 +156,7 @@ class Store:
 
     def scan(self, current: Mapping[str, Any]) -> Scan:
         """Sort the stored points by the `current` hashes: `code`, `inputs` and `sources`."""
-        scan = Scan({}, [], [])
+        scan = Scan({}, [], [], {})
         for point in self.ids():
             stored = self.read(point)
             if stored is None or not self._has_arrays(stored[1]):
@@ -164,6 +165,7 @@ class Store:
                 scan.stale.append(point)
             else:
                 scan.trials[point] = stored[0].num_rows
+                scan.headers[point] = stored[1]
         return scan
 
     def open(self, manifest: dict[str, Any]) -> Scan:
@@ -176,7 +178,7 @@ class Store:
             for draft in [*self.out.glob(f"points/{DRAFTS}"), *self.out.glob(f"arrays/{DRAFTS}")]:
                 draft.unlink()
             if scan.stale:
-                folder = self._set_aside(scan.stale, _DERIVED)
+                folder = self.set_aside(scan.stale)
                 log.warning(
                     "code or input changed: %d old points moved to %s", len(scan.stale), folder
                 )
@@ -192,6 +194,15 @@ class Store:
             content = json.dumps({"format": FORMAT} | manifest, indent=1)
             write_atomic(self.out / _MANIFEST, content.encode())
         return scan
+
+    def set_aside(self, points: Collection[str]) -> Path:
+        """Move these points and all that was made from them to a new folder under `stale`."""
+        with self.lock:
+            folder = self._set_aside(points, _DERIVED)
+            if found := self.found():  # less the answers of those points
+                write_atomic(folder / _FOUND, (self.out / _FOUND).read_bytes())
+                self.save_found(found)
+        return folder
 
     def append(self, header: dict[str, Any], rows: pa.Table, arrays: dict[str, np.ndarray]) -> None:
         """Add consecutive trials to a point, less any that another process has added."""
