@@ -11,8 +11,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from dpjax.commands.flags import commands_of, make_parser
-from dpjax.commands.sweep_flags import agents_settings
+from dpjax.commands.flags import make_parser
+from dpjax.commands.sweep_flags import agents_settings, flags_of
 from dpjax.errors import InputError
 from dpjax.files.code import looking_in
 
@@ -67,7 +67,7 @@ def _dispatch(argv: list[str]) -> int:
     parser = make_parser()
     words = argv
     if argv and argv[0] in _SWEEPS:
-        words = agents_settings(argv, list(commands_of(parser)[argv[0]]))
+        words = agents_settings(argv, list(flags_of(parser, argv[0])))
         words = words[1:] if words[1:2] in (["-sc"], ["--shell-completion"]) else words
     # Settings may stand on both sides of a flag, which argparse's positionals cannot.
     args, rest = parser.parse_known_args(words)

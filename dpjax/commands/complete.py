@@ -5,7 +5,7 @@ import itertools
 import os
 from pathlib import Path
 
-from dpjax.commands.flags import commands_of
+from dpjax.commands.sweep_flags import commands_in, flags_of
 from dpjax.errors import InputError
 from dpjax.files.code import looking_in
 from dpjax.sweep.define.catalog import CONF, experiment_files
@@ -47,14 +47,14 @@ def completion(order: str, parser: argparse.ArgumentParser) -> str:
 
 
 def _candidates(words: list[str], last: str, parser: argparse.ArgumentParser) -> list[str]:
-    commands = commands_of(parser)
+    commands = commands_in(parser)
     if not words or words[0] not in commands:
         return list(commands)
-    flags = commands[words[0]]
+    flags = flags_of(parser, words[0])
     if last.startswith("-"):
         return list(flags)
-    if words[-1] in flags and flags[words[-1]].nargs != 0:
-        return list(flags[words[-1]].choices or [])
+    if (choices := flags.get(words[-1])) is not None:
+        return choices
     after = dict(itertools.pairwise(words))
     folder = after.get("--config-dir") or after.get("-cd")
     config_dir = Path(folder).expanduser() if folder else None

@@ -90,7 +90,7 @@ def _sections(figure: Mapping[str, Any], asked: dict[str, str], out: Path) -> li
     publish(outcome, is_command=False)
     if list_failures(outcome.failures, request.out):
         raise OSError(f"{outcome.failures[0].point}: {outcome.failures[0].message}")
-    results, drawn = Results(Store(request.out), outcome.points), []
+    results, drawn = Results(request.out, outcome.points), []
     if "summary" in figure and request.experiment.summary:
         items = request.experiment.summary(results).items()
         drawn.append(next(item for title, item in items if title.startswith(figure["summary"])))
@@ -114,7 +114,7 @@ def _sections(figure: Mapping[str, Any], asked: dict[str, str], out: Path) -> li
 def _without_zero(results: Results) -> Results:
     """It lies so far below a paper's curves that it would flatten them, so the text gives it."""
     points = results.points
-    return Results(results.store, points.index[points.get("method", points.index) != "zero"])
+    return Results(results.store.out, points.index[points.get("method", points.index) != "zero"])
 
 
 def _on_zero(results: Results, figure: Mapping[str, Any]) -> Iterator[str]:

@@ -1,10 +1,11 @@
 """The flags and help of the commands that run sweeps and show their results."""
 
 import argparse
+import contextlib
+import io
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 _RUN_HELP = """\
 examples:
@@ -59,7 +60,9 @@ def add_sweep_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     add("settings", nargs="*", metavar=_SETTINGS)
     add("--dry-run", action="store_true", help="print the points and what is done")
     _hydras_flags(add)
-    _host_flags(run.add_argument_group("several hosts, each of which runs this command"))
+    _host_flags(
+        run.add_argument_group("several hosts, each of which runs this command").add_argument
+    )
 
     add = command(
         "tune", "search each method's options, with equal effort", _TUNE_HELP
@@ -106,8 +109,27 @@ def add_sweep_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     reproduce.add_argument("settings", nargs="*", metavar="PAPER | KEY=VALUE")
 
 
+def commands_in(parser: argparse.ArgumentParser) -> list[str]:
+    """Return the names of the commands, which argparse lists only in its help."""
+    return re.findall(r"\{(.*?)\}", parser.format_usage())[0].split(",")
+
+
+def flags_of(parser: argparse.ArgumentParser, command: str) -> dict[str, list[str] | None]:
+    """Return a command's flags, each with its choices, or with None if it takes no value."""
+    with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
+        parser.parse_args([command, "--help"])
+    flags: dict[str, list[str] | None] = {}
+    # Each is on a line such as "  -c {job,all}, --cfg {job,all}  print the settings".
+    for line in re.findall(r"^  (-\S+(?: \S+)*)", shown.getvalue(), re.MULTILINE):
+        last = line.split()[-1]
+        choices = last.strip("{}").split(",") if last.startswith("{") else []
+        names = [word.rstrip(",") for word in line.split() if word.startswith("-")]
+        flags |= dict.fromkeys(names, None if last.startswith("-") else choices)
+    return flags
+
+
 def agents_settings(words: list[str], flags: list[str]) -> list[str]:
-    """`wandb agent` writes N=10 as --N=10, and no value as None."""
+    """Translate the words of `wandb agent`, which writes N=10 as --N=10, and null as None."""
 
     def plain(word: str) -> str:
         if not (found := re.fullmatch(r"--([\w./]+)=(.*)", word, re.DOTALL)):
@@ -120,7 +142,7 @@ def agents_settings(words: list[str], flags: list[str]) -> list[str]:
     return list(map(plain, words))
 
 
-def _hydras_flags(add: Callable[..., Any]) -> None:
+def _hydras_flags(add: Callable[..., object]) -> None:
     add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the settings, and run nothing")
     add("--resolve", action="store_true", help="as in Hydra; --cfg always fills in ${...}")
     add("-m", "--multirun", action="store_true", help="as in Hydra; lists are swept without it too")
@@ -132,8 +154,7 @@ def _style_flags(command: argparse.ArgumentParser) -> None:
     add("--width", choices=("column", "page"), help="of a paper's figures (a column, if it fits)")
 
 
-def _host_flags(group: Any) -> None:
-    add = group.add_argument
+def _host_flags(add: Callable[..., object]) -> None:
     add("--distributed", action="store_true", help="find the others, under srun or on a TPU pod")
     add("--coordinator", metavar="HOST:PORT", help="or else give the first host's address,")
     add("--hosts", type=int, metavar="N", help="how many there are,")

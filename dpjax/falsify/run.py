@@ -20,7 +20,6 @@ from dpjax.sweep.compute.sweep import (
 )
 from dpjax.sweep.define.engine import read_engine
 from dpjax.sweep.define.points import Failure
-from dpjax.sweep.store.folder import Store
 from dpjax.sweep.store.wandb_client import warn_if_kept_offline
 
 
@@ -91,6 +90,6 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
 
 
 def _results(sweep: Checked) -> Any:
-    from dpjax.sweep.store.results import Results  # pandas is slow to import
+    from dpjax.sweep.report.results import Results
 
-    return Results(Store(sweep.request.out), [point.id for point in sweep.points])
+    return Results(sweep.request.out, [point.id for point in sweep.points])

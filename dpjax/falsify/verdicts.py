@@ -16,8 +16,8 @@ from dpjax.falsify.claim import Check, Claim, deciding, flips
 from dpjax.falsify.drawing import draw_checks
 from dpjax.files.atomic import check_writable, write_atomic
 from dpjax.sweep.report.html import save_figure_as
+from dpjax.sweep.report.results import Results
 from dpjax.sweep.store.folder import Store
-from dpjax.sweep.store.results import Results
 
 FORMAT = 2  # of an entry; one of format 1 has no kind, caveat or control
 _FILE, _LOCK = "verdicts.json", ".verdicts.lock"

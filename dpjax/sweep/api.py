@@ -25,7 +25,6 @@ from dpjax.sweep.report.compare import compare_results, two_methods
 from dpjax.sweep.report.comparison import Comparison
 from dpjax.sweep.report.results import Results
 from dpjax.sweep.search import solve as solving
-from dpjax.sweep.store.folder import Store
 
 Folder = str | os.PathLike[str]
 Runnable = str | Experiment | Callable[..., Any]
@@ -71,7 +70,7 @@ def load(folder: Folder) -> Results:
     Returns:
         All its points.
     """
-    return Results(Store(Path(folder).expanduser()))
+    return Results(Path(folder).expanduser())
 
 
 def compare(a: Results | Folder, *others: Any, metric: str | None = None) -> Comparison:
@@ -241,4 +240,4 @@ def _results(outcome: Outcome) -> Results:
             f"{len(failures)} points failed, and the others are in {outcome.request.out}. "
             f"The first is {first.point}: {first.message}\n{first.trace}"
         )
-    return Results(Store(outcome.request.out), outcome.points)
+    return Results(outcome.request.out, outcome.points)

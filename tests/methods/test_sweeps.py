@@ -11,8 +11,7 @@ from dpjax.sweep.define.points import prepare_points
 from dpjax.sweep.define.request import read_request
 from dpjax.sweep.report.draw import panels
 from dpjax.sweep.report.lines import build_chart, choose_plots
-from dpjax.sweep.store.folder import Store
-from dpjax.sweep.store.results import Results
+from dpjax.sweep.report.results import Results
 
 SMALL = ("experiment=noisyhead_utility", "N=64", "trials=2")
 
@@ -50,7 +49,7 @@ def test_joining_a_finished_folder_and_being_edited(mine):
     assert summary["options.bound"].fillna(0).tolist() == [0.5, 1, 0.5, 1, 0, 0]
     assert "what the method itself states" in Path("out/report.html").read_text()
 
-    results = Results(Store(Path("out")))
+    results = Results(Path("out"))
     assert results.rows()["options.bound"].count() == 8
     charts = {plot.x: build_chart(results, plot) for plot in choose_plots(results)}
     (together,) = panels(charts["epsilon"]).values()

@@ -6,8 +6,7 @@ import pandas as pd
 import pytest
 
 from dpjax.sweep.report.paper_values import comparison, matched_reference
-from dpjax.sweep.store.folder import Store
-from dpjax.sweep.store.results import Results
+from dpjax.sweep.report.results import Results
 
 pytestmark = pytest.mark.slow
 HEADS = "noisyhead,moments,dpsgd,ridge,zero"
@@ -23,7 +22,7 @@ HEADS = "noisyhead,moments,dpsgd,ridge,zero"
 )
 def test_published_is_within_a_tenth_of_the_authors_values(run, name, words, values):
     run(name, "method=published", *words)
-    results = Results(Store(Path("out")))
+    results = Results(Path("out"))
     table = comparison(results, matched_reference(results))
     assert len(table) == values
     assert (table.low > 0.9 * table.paper).all()

@@ -192,3 +192,18 @@ def test_the_gpu_config_is_submitits_slurm_launcher():
 )
 def test_bad_engines(toy, words, cause):
     assert_refused(toy(*words), cause)
+
+
+def test_slurm_gets_one_array_with_the_launchers_settings(toy, monkeypatch):
+    """A stand-in for sbatch keeps the script, and refuses it."""
+    for name in ("sbatch", "srun"):
+        Path(name).write_text('#!/bin/sh\ncp "$1" submitted.sh\nexit 1\n')
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    launcher = ("hydra/launcher=slurm_gpu", "hydra.launcher.partition=gpu", "hydra.job.name=mine")
+    assert toy("N=20,30", *launcher).status == 1
+    asked = {
+        line.removeprefix("#SBATCH --") for line in Path("submitted.sh").read_text().split("\n")
+    }
+    assert asked >= {"array=0-1%2", "partition=gpu", "job-name=mine", "requeue", "time=240"}
+    assert asked >= {"gpus-per-node=1", "cpus-per-task=8", "mem=32GB", "signal=USR2@120"}

@@ -83,6 +83,7 @@ def test_a_sweep_goes_where_hydras_folder_says(dpjax, toy_dir):
         ("hydra/sweeper=optuna +hydra.sweeper.storage=x", "no effect"),
         ("hydra/sweeper=ax", "ax"),
         ("hydra.job.name=mine", "needs a launcher"),
+        ("hydra/launcher=joblib hydra.sweep.subdir=a", "no effect"),
         ("launch.tasks=2", "needs a launcher"),
         ("N=5 +hydra.sweeper.params.N=10", "given twice"),
         ("+hydra.sweeper.params.n=10", "did you mean 'N'"),

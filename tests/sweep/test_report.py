@@ -13,8 +13,7 @@ from dpjax import sweep
 from dpjax.sweep.report import draw as figures
 from dpjax.sweep.report.lines import build_chart, choose_plots
 from dpjax.sweep.report.paper_values import matched_reference
-from dpjax.sweep.store.folder import Store
-from dpjax.sweep.store.results import Results
+from dpjax.sweep.report.results import Results
 
 
 def page(out="out"):
@@ -36,7 +35,7 @@ def test_means_intervals_and_slopes(toy):
     slope = pd.read_csv("out/slopes.csv").iloc[0]
     assert slope[["slope", "low", "high", "claimed"]].tolist() == pytest.approx([-2] * 4, abs=1e-3)
 
-    results = Results(Store(Path("out")))
+    results = Results(Path("out"))
     means = [rows["mean"][rows.N == N].to_numpy() for N in (100, 400)]
     error = scipy.stats.sem(means[1] / means[1].mean() - means[0] / means[0].mean()) / np.log(4)
     fitted = results.slope(results.points.index, "N", "mean")
@@ -79,7 +78,7 @@ def test_plots_follow_what_was_swept(toy, dpjax):
 
 def test_the_papers_values_are_drawn_only_at_its_settings(toy):
     toy("N=50,100", "delta=1e-5,1e-3")
-    results = Results(Store(Path("out")))
+    results = Results(Path("out"))
     reference = matched_reference(results)
     assert results.points.loc[reference.point, ["N", "delta"]].values.tolist() == [[100, 1e-5]]
     figure = figures.draw(build_chart(results, choose_plots(results)[0]), reference)

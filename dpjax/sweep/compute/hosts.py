@@ -14,7 +14,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed  # its key-value store has no public name
+
+# JAX's key-value store has no public name. The public `process_allgather` cannot replace it: on a
+# CPU it gives up on a host that is busy for long, and needs a port of its own on every host.
+from jax._src import distributed
 
 from dpjax.errors import InputError, count
 from dpjax.files.arrays import npz_bytes
@@ -79,11 +82,11 @@ def joined(cluster: Cluster | None) -> Iterator[None]:
 
 
 def number() -> int:
-    return distributed.global_state.process_id if jax.distributed.is_initialized() else 0
+    return jax.process_index() if jax.distributed.is_initialized() else 0
 
 
 def total() -> int:
-    return distributed.global_state.num_processes if jax.distributed.is_initialized() else 1
+    return jax.process_count() if jax.distributed.is_initialized() else 1
 
 
 def together(work: Callable[[], Arrays]) -> list[Arrays]:

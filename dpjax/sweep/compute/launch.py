@@ -3,19 +3,17 @@
 import contextlib
 import dataclasses
 import functools
-import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobStatus
+from hydra.experimental.callback import Callback
 from hydra.types import HydraContext
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from dpjax import settings
 from dpjax.errors import InputError
@@ -32,6 +30,12 @@ from dpjax.sweep.store.folder import Store
 
 JobsFunction = Callable[[Experiment, Sequence[Sequence[Point]], Sweep], list[Failure]]
 
+_Result = Callable[[], list[Failure]]  # waits for a task, and raises if it died
+
+_FOR_ANY_CLUSTER = (  # submitit takes these settings under their plain names
+    *("name", "timeout_min", "mem_gb", "nodes", "stderr_to_stdout"),
+    *("cpus_per_task", "gpus_per_node", "tasks_per_node"),
+)
 _MOST_TASKS = 64  # an empty Hydra job costs over 0.1 s, so many jobs share one
 
 
@@ -63,36 +67,71 @@ def launch(
     work = _Work(
         Path.cwd(), os.getpid(), module, request.config_dir, sweep, tasks, function, passed
     )
-    finished = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(work, advance, finished), daemon=True)
-    with composed(request.engine.overrides) as config:
-        # Submitit unpickles the results that it finds, so each launch starts in an empty folder.
-        config.hydra.sweep.dir = str(Store(request.out).new_folder("launcher").absolute()).replace(
-            "${", r"\${"
-        )
-        context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
-        launcher = Plugins.instance().instantiate_launcher(
-            hydra_context=context, task_function=functools.partial(_run_task, work), config=config
-        )
-        overrides = [[*request.engine.overrides, f"job={i}"] for i in range(len(tasks))]
-        watcher.start()
+    folder = Store(request.out).new_folder("launcher")  # empty, as submitit unpickles what it finds
+    with composed(request.engine.overrides) as config, _following(work, advance):
+        config.hydra.sweep.dir = str(folder.absolute()).replace("${", r"\${")
         try:
-            with _outliving_a_dead_task(config.hydra.launcher._target_):
-                returns = launcher.launch(overrides, initial_job_idx=0)
+            if "submitit" in config.hydra.launcher._target_:
+                results = _run_with_submitit(work, config)
+            else:
+                results = _run_with_hydra(work, config, request.engine.overrides)
         except Exception as error:  # joblib stops every worker when one dies
             return [Failure.of("a worker", error)]
-        finally:
-            finished.set()
-            watcher.join()
-    failures = []
-    for number, result in enumerate(returns):
-        try:
-            failures += result.return_value
-        except Exception as error:
-            points = packed[number]
-            label = f"task {number}, of {len(points)} points from {points[0].label}"
-            failures.append(Failure.of(label, error))
+        failures = []
+        for number, (points, result) in enumerate(zip(packed, results, strict=True)):
+            try:
+                failures += result()
+            except Exception as error:
+                label = f"task {number}, of {len(points)} points from {points[0].label}"
+                failures.append(Failure.of(label, error))
     return failures
+
+
+def _run_with_hydra(work: _Work, config: DictConfig, overrides: Sequence[str]) -> list[_Result]:
+    context = HydraContext(GlobalHydra.instance().config_loader(), Callback())  # type: ignore[arg-type]
+    launcher = Plugins.instance().instantiate_launcher(
+        hydra_context=context, task_function=lambda job: _run_task(work, job.job), config=config
+    )
+    each = [[*overrides, f"job={number}"] for number in range(len(work.tasks))]
+    returns = launcher.launch(each, initial_job_idx=0)
+    return [functools.partial(getattr, result, "return_value") for result in returns]
+
+
+def _run_with_submitit(work: _Work, config: DictConfig) -> list[_Result]:
+    """Submit the tasks as one array, with the settings of Hydra's launcher.
+
+    That launcher itself stops waiting at the first task that dies, while the others still run.
+    """
+    import submitit  # an extra
+
+    given = {key: config.hydra.launcher[key] for key in config.hydra.launcher}
+    given = {k: OmegaConf.to_object(v) if OmegaConf.is_config(v) else v for k, v in given.items()}
+    cluster = "slurm" if given.pop("_target_").endswith("SlurmLauncher") else "local"
+    folder = given.pop("submitit_folder")
+    named = {k if k in _FOR_ANY_CLUSTER else f"{cluster}_{k}": v for k, v in given.items()}
+    requeuing = {key: named.pop(key) for key in ["slurm_max_num_timeout"] if key in named}
+    executor = submitit.AutoExecutor(folder, cluster, **requeuing)
+    executor.update_parameters(**named)
+    variables = {name: str(value) for name, value in config.hydra.job.env_set.items()}
+    jobs = executor.map_array(_RequeuedTask(work, variables), range(len(work.tasks)))
+    return [lambda job=job: job.results()[0] for job in jobs]  # type: ignore[misc]
+
+
+@dataclasses.dataclass(frozen=True)
+class _RequeuedTask:
+    """A task that submitit queues again after a pre-emption. It goes on from its saved trials."""
+
+    work: _Work
+    variables: dict[str, str]
+
+    def __call__(self, number: int) -> list[Failure]:
+        os.environ.update(self.variables)
+        return _run_task(self.work, number)
+
+    def checkpoint(self, number: int) -> object:
+        import submitit
+
+        return submitit.helpers.DelayedSubmission(self, number)
 
 
 def stop_idle_workers() -> None:
@@ -110,34 +149,12 @@ def pack(jobs: Sequence[Sequence[Point]], tasks: int) -> list[list[Point]]:
     return [[p for part in parts[i::tasks] for p in part] for i in range(min(tasks, len(parts)))]
 
 
-@contextlib.contextmanager
-def _outliving_a_dead_task(launcher: str) -> Iterator[None]:
-    """Hydra's submitit launcher would stop waiting at the first one, while the others still run."""
-    if "submitit" not in launcher:
-        yield
-        return
-    job: Any = importlib.import_module("submitit").Job
-    results = job.results
-
-    def or_failure(task: Any) -> Any:
-        try:
-            return results(task)
-        except Exception as error:
-            return [JobReturn(status=JobStatus.FAILED, _return_value=error)]
-
-    job.results = or_failure
-    try:
-        yield
-    finally:
-        job.results = results
-
-
-def _run_task(work: _Work, config: DictConfig) -> list[Failure]:
+def _run_task(work: _Work, number: int) -> list[Failure]:
     os.chdir(work.folder)  # joblib keeps its workers from one sweep to the next
     if os.getpid() != work.caller:  # joblib runs a lone job in the caller's process
         devices.configure(cpu_devices=1)  # the launcher spreads the work over the cores
     with looking_in(work.config_dir), providing(work.provided):
-        return _run_points(work, work.tasks[config.job])
+        return _run_points(work, work.tasks[number])
 
 
 def _run_points(work: _Work, task: dict[str, dict[str, Any]]) -> list[Failure]:
@@ -149,13 +166,24 @@ def _run_points(work: _Work, task: dict[str, dict[str, Any]]) -> list[Failure]:
     return failures + work.function(experiment, group_jobs(experiment, points), work.sweep)
 
 
-def _watch(work: _Work, advance: Callable[[int], None], finished: threading.Event) -> None:
-    """Follow the workers through what they have saved."""
-    store = Store(work.sweep.out)
+@contextlib.contextmanager
+def _following(work: _Work, advance: Callable[[int], None]) -> Iterator[None]:
+    """Report the workers' progress from a thread, by counting the trials that they have saved."""
+    store, trials, finished = Store(work.sweep.out), work.sweep.trials, threading.Event()
     seen = {point: store.count(point) for task in work.tasks for point in task}
-    last = False
-    while not last:
-        last = finished.wait(1 + len(seen) / 1000)
-        for point in [point for point, done in seen.items() if done < work.sweep.trials]:
-            before, seen[point] = seen[point], store.count(point)
-            advance(min(seen[point], work.sweep.trials) - before)
+
+    def follow() -> None:
+        is_last = False
+        while not is_last:
+            is_last = finished.wait(1 + len(seen) / 1000)
+            for point in [point for point, done in seen.items() if done < trials]:
+                before, seen[point] = seen[point], store.count(point)
+                advance(min(seen[point], trials) - before)
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()

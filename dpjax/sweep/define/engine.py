@@ -1,6 +1,7 @@
 """Hydra's and W&B's settings: where a sweep runs, and where it is kept and tracked."""
 
 import contextlib
+import copy
 import dataclasses
 import importlib.util
 import os
@@ -11,8 +12,6 @@ from typing import Any
 import hydra
 import yaml
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
 from hydra.version import VersionBase
@@ -31,7 +30,7 @@ _OLD_MODES = {"dryrun": "offline", "run": "online"}
 _FOLDERS = ("out", "hydra.run.dir", "hydra.sweep.dir")
 _PARAMS = "hydra.sweeper.params."
 _OBEYED = ("hydra/launcher", "hydra.launcher", "hydra/sweeper", "hydra.sweeper", "hydra.searchpath")
-_LAUNCHERS_OWN = ("hydra.job.name", "hydra.job.env_", "hydra.sweep.subdir", "hydra.callbacks")
+_LAUNCHERS_OWN = ("hydra.job.name", "hydra.job.env_")
 _TRUE_ANYWAY = {
     "hydra.mode": ("run", "multirun"),
     "hydra.job.chdir": ("false",),
@@ -126,16 +125,18 @@ def composed(overrides: Sequence[str]) -> Iterator[DictConfig]:
 
 @contextlib.contextmanager
 def _callers_hydra_aside() -> Iterator[None]:
-    """Hydra keeps its state in singletons, and the caller may be a Hydra program."""
-    kinds: tuple[type, ...] = (GlobalHydra, VersionBase, HydraConfig, JobRuntime)
-    state = Singleton._instances
-    theirs = {kind: state.pop(kind) for kind in kinds if kind in state}
+    """Keep Hydra's global state as it was, since the caller may be a Hydra program."""
+    theirs, version = GlobalHydra.instance(), VersionBase.instance()
+    job_name = JobRuntime.instance().get("name")
+    GlobalHydra.set_instance(copy.copy(theirs))
+    GlobalHydra.instance().clear()
+    VersionBase.set_instance(copy.copy(version))
     try:
         yield
     finally:
-        for kind in kinds:
-            state.pop(kind, None)
-        state.update(theirs)
+        GlobalHydra.set_instance(theirs)
+        VersionBase.set_instance(version)
+        JobRuntime.instance().set("name", job_name)
 
 
 def _interpolated(given: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from dpjax.errors import InputError, unknown
 from dpjax.sweep.define.experiment import Experiment
 from dpjax.sweep.define.options import is_option
 
+AUTO = "derived"  # stands for a key's value where the user gave none
 _SCALES = ("loglog", "semilogx", "semilogy", "linear")
 
 

@@ -11,8 +11,8 @@ from dpjax.sweep.define.options import PREFIX, is_option
 from dpjax.sweep.define.spec import Plot
 from dpjax.sweep.report.comparison import Comparison
 from dpjax.sweep.report.lines import Chart, Line, choose_plots, describe, is_numeric, possible_scale
+from dpjax.sweep.report.pairs import Pairing, contrasts, pair_points
 from dpjax.sweep.report.results import NOT_PRIVATE, Results
-from dpjax.sweep.store.pairs import Pairing, contrasts, pair_points
 
 _METHOD = (
     "Trial i of a is paired with trial i of b. Intervals are 95%, each on its own: "
@@ -29,7 +29,7 @@ def two_methods(results: Results, names: list[str]) -> list[Results]:
         raise InputError(f"name two folders, or two of the methods in {results.store.out}: {known}")
     for name in set(names) - set(column):
         raise unknown("method", name, column.unique(), str(results.store.out))
-    return [Results(results.store, column.index[column == name]) for name in names]
+    return [Results(results.store.out, column.index[column == name]) for name in names]
 
 
 def compare_results(a: Results, b: Results, metric: str | None = None) -> Comparison:

@@ -4,16 +4,19 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from dpjax.errors import InputError, unknown
 from dpjax.sweep.define.options import PREFIX, is_option
-from dpjax.sweep.define.spec import Plot
+from dpjax.sweep.define.spec import AUTO, Plot
 from dpjax.sweep.report.style import label
-from dpjax.sweep.store.results import AUTO, Estimate, Results
+from dpjax.sweep.store.intervals import Estimate
+
+if TYPE_CHECKING:
+    from dpjax.sweep.report.results import Results
 
 _LONGEST = 48  # characters of a value in a label
 MOST_PANELS = 12
@@ -58,7 +61,7 @@ class Chart:
         return any(line.method_key == self.plot.by for line in self.lines)
 
 
-def choose_plots(results: Results) -> list[Plot]:
+def choose_plots(results: "Results") -> list[Plot]:
     """The experiment's plots whose x was swept, and one for each swept key that they miss."""
     declared = results.spec.plots
     plots = [_by_method(results, plot) for plot in declared if plot.x in results.axes]
@@ -75,14 +78,14 @@ def choose_plots(results: Results) -> list[Plot]:
     return plots + [Plot(x, y) for x in xs for y in metrics]
 
 
-def _by_method(results: Results, plot: Plot) -> Plot:
+def _by_method(results: "Results", plot: Plot) -> Plot:
     """Methods that are compared go in one panel."""
     key = results.method_key or "method"
     compared = set(results.points.get(key, [])) - set(results.spec.baselines)
     return dataclasses.replace(plot, by=key) if len(compared) > 1 and plot.x != key else plot
 
 
-def custom_plot(results: Results, x: str | None, y: str | None, by: str | None) -> Plot:
+def custom_plot(results: "Results", x: str | None, y: str | None, by: str | None) -> Plot:
     """The plot that `--x`, `--y` and `--by` ask for."""
     for key, known in ((x, [*results.keys, "epsilon_certified"]), (by, list(results.keys))):
         if key and key not in known:
@@ -98,7 +101,7 @@ def custom_plot(results: Results, x: str | None, y: str | None, by: str | None) 
     return dataclasses.replace(like, by=by or like.by)
 
 
-def build_chart(results: Results, plot: Plot) -> Chart:
+def build_chart(results: "Results", plot: Plot) -> Chart:
     numeric = is_numeric(results, plot.x)
     others = _other_axes(results, plot.x, plot.by)
     points = results.points
@@ -135,12 +138,12 @@ def possible_scale(wanted: str, positive_x: bool, positive_y: bool) -> str:
     return [["linear", "semilogy"], ["semilogx", "loglog"]][int(log_x)][int(log_y)]
 
 
-def compares_privacy(results: Results) -> bool:
+def compares_privacy(results: "Results") -> bool:
     """Whether a point without a guarantee is worth marking."""
     return bool(results.method_key or results.points["epsilon_certified"].notna().any())
 
 
-def place_of(results: Results, plot: Plot, point: str) -> dict[str, Any]:
+def place_of(results: "Results", plot: Plot, point: str) -> dict[str, Any]:
     """The swept keys besides x, which tell a point's line from the others."""
     values = {key: results.asked.at[point, key] for key in _other_axes(results, plot.x, plot.by)}
     if own := _variant_axes(results, plot.x, plot.by):
@@ -150,7 +153,7 @@ def place_of(results: Results, plot: Plot, point: str) -> dict[str, Any]:
     return values
 
 
-def grouped(results: Results, plot: Plot, points: Iterable[str]) -> list[list[str]]:
+def grouped(results: "Results", plot: Plot, points: Iterable[str]) -> list[list[str]]:
     """The points of each line."""
     groups: dict[tuple[Any, ...], list[str]] = {}
     for point in points:
@@ -187,7 +190,7 @@ def describe(where: Mapping[str, Any], paper: bool = False) -> str:
     return ", ".join(show(key, value) for key, value in where.items() if value is not None)
 
 
-def _line(results: Results, plot: Plot, where: dict[str, Any], ids: list[str]) -> Line:
+def _line(results: "Results", plot: Plot, where: dict[str, Any], ids: list[str]) -> Line:
     points = results.points.loc[ids].sort_values(plot.x)
     method = points["method"].iloc[0] if "method" in points and plot.x != "method" else None
     fits = plot.slopes and plot.scale == "loglog" and points[plot.x].nunique() > 1
@@ -202,7 +205,7 @@ def _line(results: Results, plot: Plot, where: dict[str, Any], ids: list[str]) -
     return Line(where, points, baseline, slope, claimed, method_key=results.method_key or "method")
 
 
-def _variant_axes(results: Results, x: str, by: str | None) -> list[str]:
+def _variant_axes(results: "Results", x: str, by: str | None) -> list[str]:
     """The options that go with their method's name, so that all its variants share a panel."""
     if results.method_key not in results.axes or x == results.method_key:
         return []
@@ -210,7 +213,7 @@ def _variant_axes(results: Results, x: str, by: str | None) -> list[str]:
 
 
 @functools.lru_cache(maxsize=8)
-def _other_axes(results: Results, x: str, by: str | None = None) -> list[str]:
+def _other_axes(results: "Results", x: str, by: str | None = None) -> list[str]:
     """The swept keys besides x. A derived x, such as L, moves with the key that sets it."""
     others = [key for key in results.axes if key not in (x, *_variant_axes(results, x, by))]
     if x == "epsilon_certified":
@@ -222,10 +225,10 @@ def _other_axes(results: Results, x: str, by: str | None = None) -> list[str]:
     return others
 
 
-def _panel_count(results: Results, x: str) -> int:
+def _panel_count(results: "Results", x: str) -> int:
     keys = _other_axes(results, x)[1:]  # the first tells the lines apart
     return len(results.asked[keys].drop_duplicates()) if keys else 1
 
 
-def is_numeric(results: Results, key: str) -> bool:
+def is_numeric(results: "Results", key: str) -> bool:
     return results.keys.get(key, "float") in ("int", "float") and key != "seed"

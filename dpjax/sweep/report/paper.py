@@ -4,7 +4,7 @@ import io
 import math
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -18,7 +18,9 @@ from dpjax.sweep.report.html import figure_bytes
 from dpjax.sweep.report.latex import to_latex
 from dpjax.sweep.report.lines import Chart, Line, compares_privacy, describe, grouped, place_of
 from dpjax.sweep.report.style import INCHES, Style, label
-from dpjax.sweep.store.results import Results
+
+if TYPE_CHECKING:
+    from dpjax.sweep.report.results import Results
 
 Target = str | os.PathLike[str]
 _MARKS = {"not private": "†", "not private at some points": "†", "over the asked epsilon": "*"}
@@ -32,7 +34,7 @@ class Table(NamedTuple):
     note: str = ""
 
 
-def means_table(results: Results, plot: Plot) -> Table:
+def means_table(results: "Results", plot: Plot) -> Table:
     """A plot's numbers: a row for each line, and a column for each x."""
     points, method = results.points, results.method_key or "method"
     single = plot.x not in results.axes or plot.x == method

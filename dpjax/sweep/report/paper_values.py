@@ -1,14 +1,17 @@
 """A paper's values, matched to the points that ran at the paper's settings."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from dpjax.sweep.store.results import AUTO, Results
+from dpjax.sweep.define.spec import AUTO
+
+if TYPE_CHECKING:
+    from dpjax.sweep.report.results import Results
 
 
-def matched_reference(results: Results) -> pd.DataFrame:
+def matched_reference(results: "Results") -> pd.DataFrame:
     """One row for each paper value that has a point: `point`, `metric` and `paper`.
 
     A key that the paper's entry does not name must be at the experiment's default.
@@ -31,7 +34,7 @@ def matched_reference(results: Results) -> pd.DataFrame:
     return pd.DataFrame(found, columns=["point", "metric", "paper"])
 
 
-def comparison(results: Results, reference: pd.DataFrame) -> pd.DataFrame:
+def comparison(results: "Results", reference: pd.DataFrame) -> pd.DataFrame:
     """The paper's values beside ours."""
     named = [key for key in results.keys if any(key in entry for entry in results.spec.reference)]
     records = []

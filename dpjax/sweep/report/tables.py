@@ -1,10 +1,12 @@
 """A sweep's tables for the page, the terminal and spreadsheets."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from dpjax.sweep.store.results import Results
+if TYPE_CHECKING:
+    from dpjax.sweep.report.results import Results
+
 
 _MOST_PAGE_ROWS = 2500
 MOST_SHOWN = 40  # rows, in a terminal or a notebook
@@ -32,7 +34,7 @@ def to_cells(frame: pd.DataFrame, most: int = _MOST_PAGE_ROWS) -> dict[str, Any]
     }
 
 
-def to_text(results: Results) -> str:
+def to_text(results: "Results") -> str:
     """The swept keys and the means, as many as a terminal holds."""
     frame = varying(results, derived=False)
     if len(frame) > MOST_SHOWN:
@@ -48,7 +50,7 @@ def aligned(frame: pd.DataFrame, most: int = _MOST_PAGE_ROWS) -> str:
     return "\n".join(lines + [f"And {cells['more']} more rows."] * bool(cells["more"]))
 
 
-def varying(results: Results, derived: bool = True) -> pd.DataFrame:
+def varying(results: "Results", derived: bool = True) -> pd.DataFrame:
     """The points, less the keys that they share, with each metric as mean ± half its interval."""
     points, same = results.points, fixed(results)
     others = [
@@ -61,7 +63,7 @@ def varying(results: Results, derived: bool = True) -> pd.DataFrame:
     return frame.join(points[[key for key in others if key not in results.axes]])
 
 
-def fixed(results: Results) -> dict[str, str]:
+def fixed(results: "Results") -> dict[str, str]:
     """The keys with one value at every point."""
     columns = ((key, results.points[key]) for key in results.keys)
     return {k: show(v.iloc[0]) for k, v in columns if v.notna().all() and v.nunique() == 1}

@@ -61,7 +61,7 @@ def report(out: Path, config_dir: Path | None, style: Style, **asked: str | None
     """Run `dpjax report`, and return its status. `asked` is the x, y and by of a first plot."""
     store = Store(out)
     store.check_links(REPORT_FILES)
-    made = write_report(store, _named_summary(Results(store), config_dir), style, **asked)
+    made = write_report(store, _named_summary(Results(store.out), config_dir), style, **asked)
     made.warn()
     print(made.text())
     if style.paper:
@@ -88,7 +88,7 @@ def _named_summary(results: Results, config_dir: Path | None) -> Summary | None:
 def write_report(
     store: Store, summary: Summary | None, style: Style = SCREEN, **asked: str | None
 ) -> Report:
-    results, out = Results(store), store.out
+    results, out = Results(store.out), store.out
     plots = choose_plots(results)
     if any(asked.values()):
         first = custom_plot(results, **asked)

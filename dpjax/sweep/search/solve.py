@@ -19,7 +19,7 @@ from dpjax.sweep.search import rounds
 from dpjax.sweep.search.crossing import Crossing, crossing, lattice
 from dpjax.sweep.search.rounds import Cell, Search
 from dpjax.sweep.store.folder import Store
-from dpjax.sweep.store.results import mean_and_half_width
+from dpjax.sweep.store.intervals import mean_and_half_width
 
 _BELOW, _ABOVE = 16, 8  # how far past the experiment's own values it looks by default
 

@@ -12,7 +12,7 @@ from dpjax.sweep.define.request import Request
 from dpjax.sweep.search.rounds import Cell, places
 from dpjax.sweep.search.spaces import Space, show
 from dpjax.sweep.store.folder import Store
-from dpjax.sweep.store.results import mean_and_half_width
+from dpjax.sweep.store.intervals import mean_and_half_width
 
 _EDGE = 0.05  # of a range
 

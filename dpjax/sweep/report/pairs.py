@@ -1,14 +1,13 @@
 """Pairing two sets of points, and the differences and ratios of their trials."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.special
 
 from dpjax.sweep.define.options import is_option
-from dpjax.sweep.store.results import Results, mean_and_half_width
+from dpjax.sweep.report.results import Results
+from dpjax.sweep.store.intervals import paired
 
 
 class Pairing(NamedTuple):
@@ -53,30 +52,6 @@ def contrasts(
         x, y = (rows[metric].to_numpy(float)[:size] for rows in (first, second))
         if not (np.isnan(x).all() or np.isnan(y).all()):  # or one of them does not measure it
             yield {"metric": metric, "trials": size} | paired(x, y)
-
-
-def paired(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    """Student's 95% interval for the mean of x − y, and Fieller's for the ratio of the means."""
-    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-        gap, half = mean_and_half_width(x - y)
-        ratio, (low, high) = float(x.mean() / y.mean()), _fieller(x, y)
-    means = {"mean_a": float(x.mean()), "mean_b": float(y.mean())}
-    gaps = {"difference": gap, "difference_low": gap - half, "difference_high": gap + half}
-    return means | gaps | {"ratio": ratio, "ratio_low": low, "ratio_high": high}
-
-
-def _fieller(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
-    """The r at which the mean of x − r·y may be 0. All of them, if the mean of y may be 0."""
-    if len(x) < 2 or not np.isfinite(x + y).all():
-        return math.nan, math.nan
-    scale = scipy.special.stdtrit(len(x) - 1, 0.975) ** 2 / len(x)
-    if not (curve := y.mean() ** 2 - scale * y.var(ddof=1)) > 0:
-        return -math.inf, math.inf
-    # About the estimate, so that nothing cancels when x is nearly a multiple of y.
-    ratio = x.mean() / y.mean()
-    (rest, cross), _ = scale * np.cov(x - ratio * y, y)
-    centre, half = ratio - cross / curve, math.sqrt(cross**2 + curve * rest) / curve
-    return float(centre - half), float(centre + half)
 
 
 def _values(results: Results, key: str) -> set[Any]:
