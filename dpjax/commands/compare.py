@@ -1,9 +1,9 @@
 """`dpjax compare`: two folders, or two methods in one."""
 
+import argparse
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from dpjax import settings
 from dpjax.errors import InputError
@@ -14,7 +14,7 @@ from dpjax.sweep.report.style import Style
 from dpjax.sweep.store.folder import Store
 
 
-def compare(args: Any, words: Sequence[str]) -> None:
+def compare(args: argparse.Namespace, words: Sequence[str]) -> None:
     style, others = Style(args.style, args.width), list(words)
     if len(words) == 1 and words[0].startswith("method="):
         others = settings.parse_values("method", words[0].removeprefix("method="), str)

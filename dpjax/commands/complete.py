@@ -36,7 +36,8 @@ def completion(order: str, parser: argparse.ArgumentParser) -> str:
             f"-sc takes install=SHELL or uninstall=SHELL, for bash, zsh or fish; got {order}"
         )
     line = os.environ.get("COMP_LINE", "")
-    *words, last = [*line.split(), *[""] * (not line or line[-1].isspace())]
+    words = line.split()
+    last = words.pop() if line and not line[-1].isspace() else ""
     try:
         found = [word for word in _candidates(words[1:], last, parser) if word.startswith(last)]
     except InputError:  # the line is not finished
@@ -84,7 +85,7 @@ def _keys_of(name: str, config_dir: Path | None) -> dict[str, list[str]]:
 
     experiment = read_request({"experiment": name}, config_dir).experiment
     kinds = config_keys(experiment).items()
-    keys = {key: ["true", "false"] * (kind is bool) for key, (kind, _) in kinds}
+    keys = {key: ["true", "false"] if kind is bool else [] for key, (kind, _) in kinds}
     if family := experiment.family:
         keys |= {f"options.{option}": [] for option in family.options}
         keys[experiment.method_key] = list(family.methods)

@@ -10,7 +10,7 @@ from dpjax.sweep.define.options import is_option, parse_option, settler
 
 
 def read_point(family: Family, kind: type, given: Mapping[str, str], why_one: str) -> Any:
-    """An instance of the dataclass `kind`, which has the fields `method` and `options`."""
+    """Return the settings as an instance of `kind`, a dataclass with `method` and `options`."""
     kinds, usual = settings.field_types(kind), settings.defaults(kind)
     values: dict[str, Any] = {}
     del kinds["options"]

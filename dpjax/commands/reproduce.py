@@ -20,7 +20,7 @@ from dpjax.sweep.define.engine import read_engine
 from dpjax.sweep.define.request import read_request
 from dpjax.sweep.report import tables
 from dpjax.sweep.report.html import render, save_figure
-from dpjax.sweep.report.paper_values import comparison, matched_reference
+from dpjax.sweep.report.paper_values import beside_paper, matched_reference
 from dpjax.sweep.report.results import Results
 from dpjax.sweep.store.folder import Store
 
@@ -30,18 +30,22 @@ _SHARED = ("out", "quick", "trials", "seed")
 
 
 def reproduce(words: Sequence[str]) -> int:
-    """Returns the exit status: 1 if a figure could not be drawn."""
+    """Run and draw the papers' figures. Return 1 if one could not be drawn, and else 0."""
     devices.configure()
     papers = yaml.safe_load((CONF / "papers.yaml").read_bytes())
-    for name in (word for word in words if "=" not in word and word not in papers):
-        raise unknown("paper", name, papers)
+    for word in words:
+        if "=" not in word and word not in papers:
+            raise unknown("paper", word, papers)
     chosen = {name: paper for name, paper in papers.items() if name in words} or papers
     typed = settings.split_arguments([word for word in words if "=" in word])
     engine, _, given = read_engine(typed, None)
     figures = [figure for paper in chosen.values() for figure in paper["figures"]]
     known = [*_SHARED, *(key for figure in figures for key in figure.get("takes", []))]
-    for key in [*(given.keys() - known), *["hydra/sweeper"] * bool(engine.search)]:
-        raise unknown("key", key, known)
+    if engine.search:
+        raise unknown("key", "hydra/sweeper", known)
+    for key in given:
+        if key not in known:
+            raise unknown("key", key, known)
     out = settings.coerce("out", given.pop("out", "runs/papers"), Path)
     quick = settings.coerce("quick", given.get("quick", False), bool)
     check_writable(out / "papers.html")
@@ -65,7 +69,7 @@ def reproduce(words: Sequence[str]) -> int:
                 section = {"title": figure["title"], "text": f"Not drawn: {error}"}
                 sections.append(section | _table(_beside(None, figure)))
                 status = 1
-    lead = "Quick sweeps: fewer points and trials than the papers'. " * quick
+    lead = "Quick sweeps: fewer points and trials than the papers'. " if quick else ""
     top = {
         "text": f"{lead}Means with 95% intervals. A cross is a paper's value at the same setting."
     }
@@ -78,7 +82,8 @@ def reproduce(words: Sequence[str]) -> int:
 def _settings(
     figure: Mapping[str, Any], engine: dict[str, str], given: dict[str, str], out: Path, quick: bool
 ) -> dict[str, str]:
-    own = settings.split_arguments(f"{figure['run']} {figure.get('quick', '') * quick}".split())
+    words = figure["run"].split() + (figure.get("quick", "").split() if quick else [])
+    own = settings.split_arguments(words)
     passed = {k: v for k, v in given.items() if k in (*_SHARED, *figure.get("takes", []))}
     return own | passed | engine | {"out": str(out / own["experiment"]).replace("${", r"\${")}
 
@@ -104,7 +109,7 @@ def _sections(figure: Mapping[str, Any], asked: dict[str, str], out: Path) -> li
     frame = (
         _beside(results, figure)
         if "values" in figure
-        else comparison(results, matched_reference(results))
+        else beside_paper(results, matched_reference(results))
     )
     sections[0]["title"] = figure["title"]
     sections[-1] |= {"text": text, "command": command} | _table(frame)
@@ -112,7 +117,7 @@ def _sections(figure: Mapping[str, Any], asked: dict[str, str], out: Path) -> li
 
 
 def _without_zero(results: Results) -> Results:
-    """It lies so far below a paper's curves that it would flatten them, so the text gives it."""
+    """Return the results without the method `zero`, whose scale would flatten the curves."""
     points = results.points
     return Results(results.store.out, points.index[points.get("method", points.index) != "zero"])
 
@@ -124,7 +129,7 @@ def _on_zero(results: Results, figure: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _beside(results: Results | None, figure: Mapping[str, Any]) -> pd.DataFrame:
-    """Of the points that agree with a value's keys, ours is the lowest."""
+    """Tabulate each of a paper's values beside the best of our points at its settings."""
 
     def rows() -> Iterator[dict[str, Any]]:
         for value in figure.get("values", []):

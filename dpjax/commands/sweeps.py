@@ -1,5 +1,6 @@
 """`dpjax run`, `tune` and `solve`. Each returns its exit status: 1 if a point failed."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from dpjax.sweep.define.engine import composed
 from dpjax.sweep.define.request import Request, config_keys, read_request
 
 
-def main(args: Any, words: Sequence[str], command: str) -> int:
+def main(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
     if args.resolve and not args.cfg:
         raise InputError("--resolve goes with --cfg")
     devices.configure()
@@ -33,8 +34,10 @@ def main(args: Any, words: Sequence[str], command: str) -> int:
     return {"run": run, "tune": tune, "solve": solve}[args.command](args, words, command)
 
 
-def run(args: Any, words: Sequence[str], command: str) -> int:
-    cluster: Any = hosts.Cluster(args.coordinator, args.hosts, args.host, args.distributed)
+def run(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
+    cluster: hosts.Cluster | None = hosts.Cluster(
+        args.coordinator, args.hosts, args.host, args.distributed
+    )
     cluster = None if cluster == hosts.Cluster() else cluster
     launchers = {word.partition("hydra/launcher=")[2] for word in words} - {"", "basic"}
     if cluster and launchers:  # before the hosts wait for each other
@@ -55,12 +58,12 @@ def run(args: Any, words: Sequence[str], command: str) -> int:
     return finish(outcome)
 
 
-def tune(args: Any, words: Sequence[str], command: str) -> int:
+def tune(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
     request = read_request(words, args.config_dir)
     return _tune(request, command, args.metric, args.maximize, args.candidates, args.search_trials)
 
 
-def solve(args: Any, words: Sequence[str], command: str) -> int:
+def solve(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
     from dpjax.sweep.search import solve as solving
 
     question = solving.Question(args.key, args.metric, args.at_most, args.at_least, args.resolution)
@@ -80,7 +83,7 @@ def _tune(request: Request, command: str, *plan: Any) -> int:
 
 
 def _as_yaml(request: Request, part: str) -> str:
-    """The settings as they would run. A list is swept, and null is derived."""
+    """Return the settings as they would run, in YAML. A list is swept, and null is derived."""
     kinds, usual = config_keys(request.experiment), settings.defaults(request.experiment.config)
 
     def typed(key: str, values: list[Any]) -> Any:

@@ -37,7 +37,7 @@ class Case:
         )
 
     def as_run(self, given: Mapping[str, str]) -> Claim:
-        """A control, or a changed setting, may leave the paper's hypotheses: the test is ours."""
+        """Return the claim, marked as ours if these settings may leave the paper's hypotheses."""
         if is_on("control", given):
             return dataclasses.replace(self.claim, kind=OURS, caveat="")
         if any(self.takes(key) for key in given.keys() - {"seed"}):
@@ -51,7 +51,7 @@ def is_on(switch: str, given: Mapping[str, str]) -> bool:
 
 
 def find_cases(words: Sequence[str], config_dir: Path | None) -> list[Case]:
-    """The claims and families that are named, or else all. claims/a_b_c.py is the claim a.b_c."""
+    """Load the named claims and families, or else all. claims/a_b_c.py is the claim a.b_c."""
     folders = [PACKAGE / "experiments", *filter(None, [config_dir])]
     stems: dict[str, str] = {}
     for folder in folders:
@@ -72,7 +72,7 @@ def find_cases(words: Sequence[str], config_dir: Path | None) -> list[Case]:
 def request_for(
     case: Case, config_dir: Path | None, engine: Engine, given: Mapping[str, str], out: Path
 ) -> Request:
-    """Its grid, changed in turn by `quick`, by `control` and by the settings that it knows."""
+    """Return the claim's sweep, changed in turn by `quick`, `control` and the given settings."""
     claim, where = case.claim, str(case.source)
     content: dict[str, Any] = {
         "description": claim.statement,

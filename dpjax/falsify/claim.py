@@ -3,9 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dpjax.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from dpjax.sweep.report.results import Results
 
 SUPPORTED, REFUTED, INCONCLUSIVE = "supported", "refuted", "inconclusive"
 PUBLISHED, OURS = "published", "ours"
@@ -72,12 +77,12 @@ def check(
 
 
 def flips(verdict: str, control: str) -> bool:
-    """Whether a control went the other way. An inconclusive run shows nothing."""
+    """Return whether a control reached the opposite verdict. An inconclusive one has not."""
     return {verdict, control} == {SUPPORTED, REFUTED}
 
 
 def deciding(checks: Sequence[Check]) -> Check:
-    """One refuted check refutes the claim, and it is supported only if all are."""
+    """Return the check that decides a claim: a refuted one, or else an inconclusive one."""
     return min(checks, key=lambda each: (REFUTED, INCONCLUSIVE, SUPPORTED).index(each.verdict))
 
 
@@ -109,12 +114,12 @@ class Claim:
     statement: str
     source: str
     rule: str
-    judge: Callable[[Any], Check | Sequence[Check]]
+    judge: Callable[["Results"], Check | Sequence[Check]]
     control: Mapping[str, Any]
     kind: str = OURS
     caveat: str = ""
     limits: str = ""
-    draw: Callable[[Any, Any], None] | None = None
+    draw: Callable[["Figure", "Results"], None] | None = None
     trials: int = 100
     grid: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     vary: Mapping[str, Any] = dataclasses.field(default_factory=dict)

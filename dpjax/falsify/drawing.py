@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dpjax.falsify.claim import INCONCLUSIVE, REFUTED, SUPPORTED, Check
+
+if TYPE_CHECKING:  # defining a claim loads neither
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _COLOURS = {SUPPORTED: "#009e73", REFUTED: "#d55e00", INCONCLUSIVE: "0.4"}
 
 
-def plot(axes: Any, points: Any, x: str, y: str, by: str | None = None, **labels: Any) -> None:
+def plot(
+    axes: "Axes", points: "pd.DataFrame", x: str, y: str, by: str | None = None, **labels: Any
+) -> None:
     """Plot a metric's means with their 95% intervals, for a claim's figure.
 
     Args:
@@ -32,8 +39,8 @@ def plot(axes: Any, points: Any, x: str, y: str, by: str | None = None, **labels
         axes.legend(fontsize=8)
 
 
-def draw_checks(figure: Any, checks: Sequence[Check]) -> None:
-    """Each interval over the range that the claim allows."""
+def draw_checks(figure: "Figure", checks: Sequence[Check]) -> None:
+    """Draw each check's interval over the range that the claim allows."""
     for axes, each in zip(figure.subplots(len(checks), squeeze=False)[:, 0], checks, strict=True):
         numbers = (each.estimate, each.low, each.high, each.least, each.most)
         finite = list(filter(math.isfinite, numbers))

@@ -47,7 +47,7 @@ def report(out: Path, names: Sequence[str]) -> Tracked | None:
 
 
 def tally(entries: Sequence[Entry]) -> str:
-    """The verdicts of each kind, counted apart, and the controls apart from all of them."""
+    """Count the verdicts of each kind of claim, and the controls, in a few sentences."""
     claims, sentences = [each for each in entries if not each["claim"].endswith(CONTROL)], []
     for kind, title in _GROUPS.items():
         if found := [entry["verdict"] for entry in claims if entry["kind"] == kind]:
@@ -59,7 +59,7 @@ def tally(entries: Sequence[Entry]) -> str:
 
 
 def note(entry: Entry, entries: Sequence[Entry]) -> str:
-    """What must be read with a verdict: its caveat, and a control's failure to flip it."""
+    """Return what must be read with a verdict: its caveat, and whether its control flips it."""
     if "flipped" in entry:
         outcome = "Flips" if entry["flipped"] else "FAILS to flip"
         return f"{outcome} its claim, which is {entry['control_of']}."

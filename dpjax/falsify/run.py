@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dpjax import settings
 from dpjax.errors import InputError, unknown
@@ -22,9 +22,12 @@ from dpjax.sweep.define.engine import read_engine
 from dpjax.sweep.define.points import Failure
 from dpjax.sweep.store.wandb_client import warn_if_kept_offline
 
+if TYPE_CHECKING:
+    from dpjax.sweep.report.results import Results
+
 
 def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> int:
-    """Returns the exit status: 1 if a claim could not be judged."""
+    """Run and judge the claims. Return 1 if one could not be judged, and else 0."""
     devices.configure()
     arguments = [word for word in words if "=" in word]
     cases = find_cases([word for word in words if "=" not in word], config_dir)
@@ -37,8 +40,8 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
     if engine.search:
         raise InputError("a claim is judged at its own settings; hydra/sweeper must be basic")
     known = [*RUN_KEYS, *(key for case in cases for key in case.keys)]
-    for key in given.keys() - known:
-        if not any(case.takes(key) for case in cases):
+    for key in given:
+        if key not in known and not any(case.takes(key) for case in cases):
             raise unknown("key", key, known)
     out = settings.coerce("out", given.get("out", "runs/claims"), Path)
 
@@ -54,7 +57,7 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
     sweeps = [
         [check(request_for(case, config_dir, engine, each, out)) for each in runs] for case in cases
     ]
-    names = [case.name + CONTROL * is_control for case in cases]
+    names = [case.name + CONTROL if is_control else case.name for case in cases]
     status, is_new = 0, False
     for case, name, checked in zip(cases, names, sweeps, strict=True):
         own = [f"{key}={text}" for key, text in given.items() if case.takes(key) or key in RUN_KEYS]
@@ -89,7 +92,7 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
     return status
 
 
-def _results(sweep: Checked) -> Any:
+def _results(sweep: Checked) -> "Results":
     from dpjax.sweep.report.results import Results
 
     return Results(sweep.request.out, [point.id for point in sweep.points])

@@ -87,13 +87,13 @@ def record(
 
 
 def forget(out: Path, name: str) -> None:
-    """An earlier verdict must not pass for that of a run which failed."""
+    """Remove a claim's verdict, so that it cannot pass for that of a run which failed."""
     with _editing(out) as entries:
         entries.pop(name, None)
 
 
 def _plain(check: Check) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
+    """Return a check as a dict for JSON, with None for NaN and infinity."""
     pairs = dataclasses.asdict(check).items()
     return {k: v if isinstance(v, str) or math.isfinite(v) else None for k, v in pairs}
 

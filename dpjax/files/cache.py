@@ -21,7 +21,7 @@ def until_edited(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def file_states(value: Any) -> Any:
-    """Something hashable that changes with any file that `value` names."""
+    """Return a hashable value that changes with any file that `value` names."""
     if isinstance(value, Path):
         return value.exists() and _state(value.stat())
     parts = tuple(vars(value).values()) if dataclasses.is_dataclass(value) else value
@@ -33,5 +33,5 @@ def _state(stat: os.stat_result) -> tuple[int, ...]:
 
 
 def top_files(folder: Path) -> tuple[Path, ...]:
-    """Those that are not hidden, or none if it is no folder."""
+    """Return the files at the top of a folder that are not hidden, or none if it is absent."""
     return tuple(sorted(filter(Path.is_file, folder.glob("[!.]*")))) if folder.is_dir() else ()

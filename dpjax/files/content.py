@@ -26,7 +26,7 @@ _MOST_BYTES = psutil.virtual_memory().total // 4  # reading holds a few copies
 
 @contextlib.contextmanager
 def reading(source: object, kind: str) -> Iterator[None]:
-    """Each library has errors of its own for a damaged file."""
+    """Turn any library's error for a damaged file into one `InputError`."""
     try:
         yield
     except InputError:
@@ -37,7 +37,7 @@ def reading(source: object, kind: str) -> Iterator[None]:
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    """Out of their gzip, if they have one."""
+    """Return a file's bytes, unpacked if it is gzipped."""
     file = Path(path).expanduser()
     try:
         _check_size(path, file.stat().st_size)
@@ -56,7 +56,7 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
 
 
 def members(source: str, content: bytes) -> list[str]:
-    """The names in a zip archive, which tell npz, xlsx and docx apart."""
+    """Return the names in a zip archive, which tell npz, xlsx and docx apart."""
     with reading(source, "a zip archive"), zipfile.ZipFile(io.BytesIO(content)) as archive:
         _check_size(source, sum(member.file_size for member in archive.infolist()))
         return archive.namelist()

@@ -27,7 +27,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These need Hydra, pandas and matplotlib, which defining an experiment does not."""
+    """Import the functions on first use, since defining an experiment needs no Hydra or pandas."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("dpjax.sweep.api"), name)

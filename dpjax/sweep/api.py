@@ -226,7 +226,7 @@ def _name_among(method: Callable[..., Any], known: set[str]) -> str:
 
 
 def _call(function: str, request: Request) -> str:
-    """For the report, in place of a command."""
+    """Describe a call from Python for the report, which otherwise shows the command."""
     lists = request.grid | request.vary
     shown = [f"{key}={','.join(map(str, lists[key]))}" for key in lists if key in request.given]
     return f"dpjax.sweep.{function}: {' '.join([request.name, *shown])} trials={request.trials}"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from dpjax.sweep.report.paper_values import comparison, matched_reference
+from dpjax.sweep.report.paper_values import beside_paper, matched_reference
 from dpjax.sweep.report.results import Results
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ HEADS = "noisyhead,moments,dpsgd,ridge,zero"
 def test_published_is_within_a_tenth_of_the_authors_values(run, name, words, values):
     run(name, "method=published", *words)
     results = Results(Path("out"))
-    table = comparison(results, matched_reference(results))
+    table = beside_paper(results, matched_reference(results))
     assert len(table) == values
     assert (table.low > 0.9 * table.paper).all()
     assert (table.high < 1.1 * table.paper).all()

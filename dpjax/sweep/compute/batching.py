@@ -11,7 +11,7 @@ import jax
 from dpjax.errors import InputError
 from dpjax.memory_limit import intermediate_bytes, memory_limit, variable_bytes
 from dpjax.sweep.compute.devices import usable
-from dpjax.sweep.compute.trials import freeze, stages
+from dpjax.sweep.compute.trials import PyTree, freeze, stages
 from dpjax.sweep.define.experiment import Experiment
 from dpjax.sweep.define.points import Point
 
@@ -33,7 +33,10 @@ class Batching:
 
 
 def choose_batching(need: int, trials: int) -> Batching:
-    """Free memory plays no part, so that a resumed sweep batches and rounds as it did before."""
+    """Choose how many trials run at once, given the bytes that one needs.
+
+    Free memory plays no part, so that a resumed sweep batches and rounds as it did before.
+    """
     devices, limit = min(usable(), trials), memory_limit()
     if on_cpu := jax.default_backend() == "cpu":
         devices, share = max(1, min(devices, min(_CPU_TOTAL, limit // 2) // need)), _CPU_SHARE
@@ -48,11 +51,11 @@ class Needs(NamedTuple):
     """What tracing a stage shows. One that cannot be traced fails its points when it runs."""
 
     size: int = 0  # about the most bytes that it holds at once
-    outputs: Any = None  # their shapes
+    outputs: PyTree = None  # their shapes
 
 
-def trial_bytes(experiment: Experiment, job: Sequence[Point], data_args: Any) -> int:
-    """About the most that one trial of the job holds at once. Refuses one that cannot fit."""
+def trial_bytes(experiment: Experiment, job: Sequence[Point], data_args: PyTree) -> int:
+    """Estimate the most bytes that one trial of the job holds, and refuse one that cannot fit."""
     if not experiment.jit:
         return 1
     data_stage, trial_stage = stages(experiment)
@@ -65,7 +68,7 @@ def trial_bytes(experiment: Experiment, job: Sequence[Point], data_args: Any) ->
     return max(need, 1)
 
 
-def stage_needs(stage: Any, data: Any, args: Any) -> Needs:
+def stage_needs(stage: Any, data: PyTree, args: PyTree) -> Needs:
     return _needs(stage, *shapes_of((data, args)))
 
 
@@ -77,15 +80,15 @@ def _check_fit(point: Point, need: int) -> None:
         )
 
 
-def shapes_of(args: Any) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
-    """Equal for arguments that share compiled code."""
+def shapes_of(args: PyTree) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
+    """Return the structure and shapes of `args`, which are equal where compiled code is shared."""
     leaves, tree = jax.tree.flatten(args)
     types = map(jax.typeof, leaves)
     return tree, tuple(jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
 
 
 @functools.cache
-def key_shape() -> Any:
+def key_shape() -> jax.ShapeDtypeStruct:
     return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
 
 
@@ -95,7 +98,7 @@ def forget_traces() -> None:
 
 
 @functools.cache
-def _needs(stage: Any, tree: Any, shapes: Sequence[Any]) -> Needs:
+def _needs(stage: Any, tree: Any, shapes: Sequence[jax.ShapeDtypeStruct]) -> Needs:
     try:
         traced = stage.trace(key_shape(), *jax.tree.unflatten(tree, shapes))
     except InputError:

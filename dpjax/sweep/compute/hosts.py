@@ -10,7 +10,7 @@ import io
 import itertools
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from jax._src import distributed
 from dpjax.errors import InputError, count
 from dpjax.files.arrays import npz_bytes
 
+T = TypeVar("T")
 Arrays = Mapping[str, np.ndarray]
 _ERROR = "dpjax error"
 _STOPPED = "dpjax/stopped"
@@ -30,7 +31,7 @@ _rounds = itertools.count()
 
 
 class _Abandoned(SystemExit):
-    """Not a point's failure: a job saves its trials, and stops."""
+    """Another host has stopped. No point has failed: a job saves its trials, and stops."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,7 @@ def total() -> int:
 
 
 def together(work: Callable[[], Arrays]) -> list[Arrays]:
-    """What `work` gave on each host. If it fails on one it fails on all, so they stay in step."""
+    """Run `work` on each host, and return all results. If it fails on one, it fails on all."""
     if total() == 1:
         return [work()]
     try:
@@ -109,15 +110,20 @@ def together(work: Callable[[], Arrays]) -> list[Arrays]:
     return list(results)
 
 
-def on_each(work: Callable[[], Any]) -> Any:
-    """The same for a result that stays on its host."""
-    kept: list[Any] = []
-    together(lambda: kept.append(work()) or {})  # type: ignore[func-returns-value]
-    return kept[0]
+def on_each(work: Callable[[], T]) -> T:
+    """Run `work` on each host as `together` does, and return this host's own result."""
+    results = []
+
+    def keep_result() -> Arrays:
+        results.append(work())
+        return {}
+
+    together(keep_result)
+    return results[0]
 
 
 def from_first(work: Callable[[], list[int]]) -> list[int]:
-    """Numbers that only the first host works out."""
+    """Run `work` on the first host alone, and return its numbers on every host."""
     return together(lambda: {} if number() else {"all": np.array(work())})[0]["all"].tolist()
 
 

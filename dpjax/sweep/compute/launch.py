@@ -136,13 +136,13 @@ class _RequeuedTask:
 
 def stop_idle_workers() -> None:
     """Stop the processes that joblib keeps between sweeps, with the modules that they imported."""
-    from joblib.externals.loky import get_reusable_executor
+    from joblib.externals.loky import get_reusable_executor  # type: ignore[import-untyped]
 
     get_reusable_executor(reuse=True).shutdown(wait=True)
 
 
 def pack(jobs: Sequence[Sequence[Point]], tasks: int) -> list[list[Point]]:
-    """Whole jobs, dealt out in turn. With more tasks than jobs, the largest are halved."""
+    """Deal whole jobs out to the tasks in turn. With more tasks than jobs, halve the largest."""
     parts = list(jobs)
     while len(parts) < tasks and len(largest := max(parts, key=len)) > 1:
         parts = [*(part for part in parts if part is not largest), largest[::2], largest[1::2]]

@@ -15,9 +15,9 @@ _LINE_EVERY = 10.0  # seconds
 def progress_bar(
     title: str, total: int | None, unit: str = "trials", lazy: bool = False
 ) -> Iterator[Callable[[int], None]]:
-    """Yields the function to call with each number of trials done.
+    """Show a bar, and yield the function to call with each number of trials done.
 
-    A `lazy` bar appears with the first of them, so that an error before that is one line.
+    A `lazy` bar appears at the first call, so that an error before it is a single line.
     """
     console = Console(stderr=True, force_jupyter=False)  # a notebook's bar would need ipywidgets
     bar = progress.Progress(

@@ -100,8 +100,8 @@ class Recorder:
         }
 
 
-def check_outputs(experiment: Experiment, outputs: Any) -> None:
-    """A batch's metrics have one number a trial, and its arrays more."""
+def check_outputs(experiment: Experiment, outputs: object) -> None:
+    """Refuse a batch's outputs unless metrics have one number a trial, and arrays more."""
     if not isinstance(outputs, Mapping):
         raise TypeError(f"a trial must return a dict, got {type(outputs).__name__}")
     for name, values in outputs.items():
@@ -114,7 +114,10 @@ def check_outputs(experiment: Experiment, outputs: Any) -> None:
 
 
 def input_hashes(points: Iterable[Point]) -> dict[str, str]:
-    """Each input's hash under its path, both as typed and in full: either may name it next time."""
+    """Return each input's hash under its path, both as typed and in full.
+
+    The next command may name the file either way.
+    """
     files = {(getattr(p.config, key), digest) for p in points for key, digest in p.inputs.items()}
     return {
         str(name): digest

@@ -14,7 +14,15 @@ from dpjax.errors import InputError
 from dpjax.sweep.compute import hosts
 from dpjax.sweep.compute.batching import Batching, choose_batching, trial_bytes
 from dpjax.sweep.compute.recorder import check_outputs
-from dpjax.sweep.compute.trials import DataConfig, batched, freeze, replicate, stages, trial_keys
+from dpjax.sweep.compute.trials import (
+    DataConfig,
+    PyTree,
+    batched,
+    freeze,
+    replicate,
+    stages,
+    trial_keys,
+)
 from dpjax.sweep.compute.workspace import open_workspace
 from dpjax.sweep.define.experiment import Experiment
 from dpjax.sweep.define.fingerprint import input_hash
@@ -34,7 +42,7 @@ class Sweep:
     fast_compile: bool = False  # on a CPU, leave the compiled code unoptimised
 
 
-def data_arguments(experiment: Experiment, point: Point) -> Any:
+def data_arguments(experiment: Experiment, point: Point) -> PyTree:
     """Return the arguments that follow the key in a call of the data stage."""
     config = DataConfig.of(experiment, point.config)
     return freeze((config, experiment.load(config)) if experiment.load else (config,))
@@ -82,7 +90,7 @@ class BatchRunner:
         check_outputs(self.experiment, outputs)
         return outputs
 
-    def _run_as_python(self, point: Point) -> Any:
+    def _run_as_python(self, point: Point) -> PyTree:
         gc.collect(0)  # the command line puts collecting off, and a trial's cycles may be large
         _, stage = stages(self.experiment)
         arguments = self.keys[0], self.data, freeze(point.setup.args)

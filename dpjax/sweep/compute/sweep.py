@@ -42,7 +42,7 @@ class Checked:
 
 
 def check(request: Request, cells: Iterable[Mapping[str, Any]] | None = None) -> Checked:
-    """The request's points, or those of these cells."""
+    """Prepare the request's points, or those of these cells, and refuse any bad input."""
     store = Store(request.out)
     store.check_folder(request.name, request.search)
     store.check_links()
@@ -68,7 +68,7 @@ def _forget_old_code(request: Request) -> None:
 
 
 def complete(checked: Checked, command: str, quiet: bool = False) -> tuple[bool, list[Failure]]:
-    """Run the missing trials. Returns whether there were any, and every failure."""
+    """Run the missing trials. Return whether there were any, and every failure."""
     request, points, failures = checked.request, checked.points, list(checked.failures)
 
     def open_store() -> list[int]:

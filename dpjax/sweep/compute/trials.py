@@ -12,14 +12,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from dpjax.compiler import hasty_options
 from dpjax.privacy.keys import seed_words
 from dpjax.pytrees import Static
-from dpjax.sweep.define.experiment import Experiment
+from dpjax.sweep.define.experiment import Config, Experiment, Workspace
+
+PyTree = Any  # of arrays, numbers and static values
+Stage = Callable[..., PyTree]
 
 _TRIALS, _SHARED = PartitionSpec("trials"), PartitionSpec()
 
 
 @jax.tree_util.register_static
 class _Frozen(Static):
-    """A kind of its own, so that thawing leaves a mechanism's static values wrapped."""
+    """A leaf that `freeze` made static. `thaw` unwraps these, and no other static values."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,7 @@ class DataConfig:
     values: tuple[tuple[str, Any], ...]
 
     @classmethod
-    def of(cls, experiment: Experiment, config: Any) -> "DataConfig":
+    def of(cls, experiment: Experiment, config: Config) -> "DataConfig":
         return cls(tuple((key, getattr(config, key)) for key in experiment.data_keys))
 
     def __getattr__(self, key: str) -> Any:
@@ -39,14 +42,14 @@ class DataConfig:
             raise AttributeError(f"the data stage reads {key!r}; add it to data_keys") from None
 
 
-def freeze(args: Any) -> Any:
-    """`args` with every leaf that is not a number or an array made static."""
+def freeze(args: PyTree) -> PyTree:
+    """Return `args` with every leaf that is not a number or an array made static."""
     dynamic = (jax.Array, np.ndarray, np.number, np.bool_, int, float)
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, dynamic) else _Frozen(leaf), args)
 
 
-def thaw(args: Any) -> Any:
-    def is_static(node: Any) -> bool:
+def thaw(args: PyTree) -> PyTree:
+    def is_static(node: object) -> bool:
         return isinstance(node, _Frozen)
 
     return jax.tree.map(
@@ -61,25 +64,25 @@ def _keys(words: jax.Array, trials: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def trial_keys(seed: int, first: int, size: int) -> tuple[jax.Array, jax.Array]:
-    """The data stage's keys and the trial stage's, from the seed and the trial's number alone."""
+    """Return a batch's data keys and trial keys, made from the seed and trial numbers alone."""
     return _quick_keys()(seed_words(seed), np.arange(first, first + size, dtype=np.uint32))
 
 
 @functools.cache
-def _quick_keys() -> Any:
+def _quick_keys() -> Stage:
     return jax.jit(
         _keys, compiler_options=hasty_options() if jax.default_backend() == "cpu" else {}
     )
 
 
 @functools.cache
-def stages(experiment: Experiment) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """One trial's data stage and trial stage, both as `(key, data, frozen args)`."""
+def stages(experiment: Experiment) -> tuple[Stage, Stage]:
+    """Return one trial's data stage and trial stage, each taking `(key, data, frozen args)`."""
 
-    def data(key: jax.Array, _: None, args: Any) -> Any:
+    def data(key: jax.Array, _: None, args: PyTree) -> PyTree:
         return experiment.data(key, *thaw(args)) if experiment.data else None
 
-    def trial(key: jax.Array, data: Any, args: Any, *workspace: Any) -> Any:
+    def trial(key: jax.Array, data: PyTree, args: PyTree, *workspace: Workspace) -> PyTree:
         return experiment.trial(key, data, thaw(args), *workspace)
 
     return (jax.jit(data), jax.jit(trial)) if experiment.jit else (data, trial)
@@ -91,12 +94,10 @@ def _mesh(devices: int) -> Mesh:
 
 
 @functools.cache
-def batched(
-    stage: Callable[..., Any], devices: int, in_turn: bool = False, fast_compile: bool = False
-) -> Any:
-    """`stage` over a batch of trials, each device running its share alone: at once, or in turn."""
+def batched(stage: Stage, devices: int, in_turn: bool = False, fast_compile: bool = False) -> Stage:
+    """Return `stage` over a batch of trials. A device runs its share at once, or `in_turn`."""
 
-    def one_by_one(keys: jax.Array, data: Any, args: Any) -> Any:
+    def one_by_one(keys: jax.Array, data: PyTree, args: PyTree) -> PyTree:
         return jax.lax.map(lambda own: stage(*own, args), (keys, data))
 
     each = one_by_one if in_turn else jax.vmap(stage, in_axes=(0, 0, None))
@@ -112,6 +113,6 @@ def batched(
     return jax.jit(sharded, in_shardings=shardings, compiler_options=options)
 
 
-def replicate(args: Any, devices: int) -> Any:
-    """`args` copied to the devices once, and not at every batch."""
+def replicate(args: PyTree, devices: int) -> PyTree:
+    """Copy `args` to the devices, so that this is not done again for every batch."""
     return jax.device_put(args, NamedSharding(_mesh(devices), _SHARED))

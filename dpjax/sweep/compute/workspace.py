@@ -16,7 +16,7 @@ from dpjax.sweep.store.wandb_client import is_address, live_curves
 def open_workspace(
     store: Store, point: Point, trial: int, name: str, wandb: Mapping[str, Any]
 ) -> Iterator[Workspace]:
-    """A second process that wants the same trial waits, and then finds the first one's files."""
+    """Lock a trial's folder and yield its workspace. Another process waits for its turn."""
     folder = store.work_path(point.id) / str(trial)
     folder.mkdir(parents=True, exist_ok=True)
     # Text and paths may be the user's data.

@@ -12,7 +12,7 @@ CONF = PACKAGE / "conf"
 
 
 def experiment_files(config_dir: Path | None) -> dict[str, Path]:
-    """Each experiment's YAML file, by name."""
+    """Return each experiment's YAML file, by name."""
     found = {path.stem: path for path in sorted(CONF.glob("experiment/*.yaml"))}
     if config_dir is not None:
         for path in sorted(config_dir.glob("experiment/*.yaml")):
@@ -30,7 +30,7 @@ def find(name: str, config_dir: Path | None) -> Path:
 
 
 def load(module: str, config_dir: Path | None) -> tuple[Experiment, Path | str]:
-    """The experiment that `module`.py defines, and that file; or a passed one, and its name."""
+    """Return the experiment in `module`.py and that file, or a passed one and its name."""
     if passed := provided(module):
         return passed.value, module
     code, path = load_module(module, config_dir)

@@ -44,6 +44,8 @@ _SEARCH_KEYS = ("metric", "direction", "n_trials", "sampler")
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
+    """Where a sweep runs and is tracked, as Hydra composed it."""
+
     overrides: list[str]
     launcher: str  # its class's name
     tasks: int | None  # that a launcher gets
@@ -69,7 +71,7 @@ class Engine:
 def read_engine(
     given: Mapping[str, Any], config_dir: Path | None, name: str | None = None
 ) -> tuple[Engine, Any, dict[str, Any]]:
-    """The engine, the named experiment's YAML, and the settings that neither took.
+    """Return the engine, the named experiment's YAML, and the settings that neither took.
 
     Values are text as typed, or lists from Python. `given` may keep Hydra's `+` before a key.
     """
@@ -95,8 +97,9 @@ def read_engine(
         tasks = settings.coerce(_TASKS, rest.pop(_TASKS, config.launch.tasks), int, optional=True)
         sweeper: Any = OmegaConf.to_container(config.hydra.sweeper, resolve=True)
     params = dict(_flat(sweeper.pop("params", None) or {})) | params
-    for key in params.keys() & rest.keys():
-        raise InputError(f"{key} is given twice, also as {_PARAMS}{key}")
+    for key in params:
+        if key in rest:
+            raise InputError(f"{key} is given twice, also as {_PARAMS}{key}")
     tasks = tasks if tasks is None else count(_TASKS, tasks)
     engine = Engine(overrides, launcher, tasks, wandb, _search(sweeper, params), mode_is_typed)
     _refuse_ignored(engine)
@@ -105,7 +108,7 @@ def read_engine(
 
 @contextlib.contextmanager
 def composed(overrides: Sequence[str]) -> Iterator[DictConfig]:
-    """The composed config, with Hydra initialised while it is in use."""
+    """Compose the config, and keep Hydra initialised while it is in use."""
     try:
         with (
             _callers_hydra_aside(),
@@ -140,7 +143,7 @@ def _callers_hydra_aside() -> Iterator[None]:
 
 
 def _interpolated(given: dict[str, Any]) -> dict[str, Any]:
-    """`${…}` is filled in for folders and W&B's names, and `${now:…}` anywhere."""
+    """Fill in `${…}` in folders and W&B's names, and `${now:…}` anywhere."""
     texts = {key: value for key, value in given.items() if isinstance(value, str)}
     asked = [k for k, v in texts.items() if ("${" if k in _FOLDERS + WANDB_KEYS else "${now:") in v]
     if not asked:
@@ -166,7 +169,7 @@ def _tracking(key: str, given: dict[str, Any], usual: Any) -> Any:
     return None if value == "null" else value
 
 
-def _flat(params: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flat(params: object, prefix: str = "") -> Iterator[tuple[str, str]]:
     if not isinstance(params, dict):
         raise InputError(f"{_PARAMS[:-1]} must be a mapping, as in {_PARAMS}N=10,20")
     for key, value in params.items():
@@ -186,8 +189,9 @@ def _search(sweeper: dict[str, Any], params: Mapping[str, Any]) -> dict[str, Any
     extra = {k: v for k, v in sweeper.items() if not (searches and k in _SEARCH_KEYS)}
     if searches and isinstance(sampler := sweeper["sampler"], dict):
         extra |= {f"sampler.{k}": v for k, v in sampler.items() if k not in ("name", "seed")}
-    for key in (key for key, value in extra.items() if value is not None):
-        raise InputError(f"hydra.sweeper.{key} would have no effect in dpjax; leave it out")
+    for key, value in extra.items():
+        if value is not None:
+            raise InputError(f"hydra.sweeper.{key} would have no effect in dpjax; leave it out")
     return sweeper | {"params": list(params)} if searches else None
 
 

@@ -131,8 +131,9 @@ class Experiment:
         if self.workspace and self.jit:
             raise InputError("an experiment with a workspace needs jit=False")
         keys = [field.name for field in dataclasses.fields(self.config)]
-        for key in set(self.data_keys) - set(keys):
-            raise unknown("data key", key, keys)
+        for key in self.data_keys:
+            if key not in keys:
+                raise unknown("data key", key, keys)
         if self.family and not {self.method_key, "options"} <= set(keys):
             raise InputError(
                 f"with a family, {self.config.__name__} needs the fields "
@@ -179,6 +180,6 @@ def mechanism_for(
 
 
 def own_options(config: Any) -> dict[str, Any]:
-    """What `options.NAME=` gave this point's method."""
+    """Return the options that `options.NAME=` gave this point's method."""
     pairs = json.loads(config.options or "{}").items()
     return {name: tuple(value) if isinstance(value, list) else value for name, value in pairs}

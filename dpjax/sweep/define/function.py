@@ -28,8 +28,9 @@ def as_experiment(function: Callable[..., Any], given: Mapping[str, Any], jit: b
         raise InputError("an experiment's first argument is its random key: def f(key, N=100)")
     reads = {name: each for name, each in options_of(function).items() if name != ANY_OTHER}
     lists = {k: v for k, v in given.items() if isinstance(v, list) and k not in RUN_KEYS}
-    for name in lists.keys() - reads.keys() - {"seed"}:
-        raise unknown("key", name, [*reads, "seed", *RUN_KEYS, *ENGINE_KEYS])
+    for name in lists:
+        if name not in reads and name != "seed":
+            raise unknown("key", name, [*reads, "seed", *RUN_KEYS, *ENGINE_KEYS])
     fields: list[Any] = []
     for name, option in reads.items():
         kind = _kind(name, option, parameters[name].annotation, lists.get(name, []))
@@ -45,7 +46,7 @@ def as_experiment(function: Callable[..., Any], given: Mapping[str, Any], jit: b
     as_text = {k for k, o in reads.items() if isinstance(lists.get(k, [o.default])[0], str)}
     as_text -= {k for k in reads if parameters[k].annotation in (Path, "Path")}
 
-    def trial(key: jax.Array, _: None, point: Any) -> Mapping[str, Any]:
+    def trial(key: jax.Array, _: None, point: Config) -> Mapping[str, Any]:
         values = {name: _resolved(value) for name, value in vars(point).items() if name in reads}
         values |= {k: str(v) for k, v in values.items() if isinstance(v, Path) and k in as_text}
         made = function(key, **values)
@@ -57,7 +58,7 @@ def as_experiment(function: Callable[..., Any], given: Mapping[str, Any], jit: b
     return Provided(experiment, definition_hash(function))
 
 
-def _metrics(trial: Callable[..., Mapping[str, Any]], point: Any, jit: bool) -> list[str]:
+def _metrics(trial: Callable[..., Mapping[str, Any]], point: Config, jit: bool) -> list[str]:
     jax.clear_caches()  # a jitted helper may have been compiled before it was edited
     key = jax.random.key(0, impl="threefry2x32")
     made = jax.eval_shape(lambda: trial(key, None, point)) if jit else trial(key, None, point)
@@ -66,12 +67,12 @@ def _metrics(trial: Callable[..., Mapping[str, Any]], point: Any, jit: bool) -> 
     return metrics
 
 
-def _resolved(value: Any) -> Any:
+def _resolved(value: object) -> object:
     passed = provided(value) if isinstance(value, str) else None
     return passed.value if passed else value
 
 
-def _kind(name: str, option: Option, annotation: Any, given: list[Any]) -> Any:
+def _kind(name: str, option: Option, annotation: object, given: list[Any]) -> type:
     if annotation in (Path, "Path"):
         return Path
     values = [v for v in (option.default, *given) if v is not None and v is not REQUIRED]
@@ -93,5 +94,5 @@ def _kind(name: str, option: Option, annotation: Any, given: list[Any]) -> Any:
     return int if whole and name not in _FRACTIONS else float
 
 
-def _is_file(value: Any) -> bool:
+def _is_file(value: object) -> bool:
     return isinstance(value, str) and os.path.isfile(value)  # noqa: PTH113, which raises on long text

@@ -2,8 +2,8 @@
 
 import inspect
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -12,7 +12,7 @@ from dpjax.sweep.define.catalog import experiment_files
 
 
 def describe(name: str | None, config_dir: Path | None) -> str:
-    """All experiments, or one's keys and methods, or the options of `module:attr`."""
+    """Describe all experiments, or one's keys and methods, or the options of `module:attr`."""
     if name is not None:
         return _method(name, function_named(name)) if ":" in name else _experiment(name, config_dir)
     files = experiment_files(config_dir)
@@ -53,7 +53,7 @@ def _experiment(name: str, config_dir: Path | None) -> str:
     return "\n".join(lines)
 
 
-def _method(name: str, method: Any) -> str:
+def _method(name: str, method: Callable[..., object]) -> str:
     from dpjax.privacy.options import ANY_OTHER, REQUIRED, options_of
 
     method = inspect.unwrap(method)

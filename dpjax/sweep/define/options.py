@@ -19,13 +19,13 @@ def is_option(key: str) -> bool:
 
 
 def parse_option(family: Family, methods: Iterable[str], key: str, text: Any) -> list[Any]:
-    """The values that `text` lists. Each method gives them its own type later."""
+    """Return the values that `text` lists. Each method gives them its own type later."""
     kinds = {option.kind for option in check_option(family, methods, key)}
     return settings.parse_values(key, text, str if kinds == {str} else float)
 
 
 def check_option(family: Family, methods: Iterable[str], key: str) -> list[Option]:
-    """The option in each method that has it. One that none has is refused."""
+    """Return the option as each method declares it, and refuse one that none has."""
     name, reads = key.removeprefix(PREFIX), {m: options_of(family.method(m)) for m in methods}
     if found := [own.get(name, _ANY) for own in reads.values() if own.keys() & {name, ANY_OTHER}]:
         return found
@@ -37,7 +37,7 @@ def check_option(family: Family, methods: Iterable[str], key: str) -> list[Optio
 def settler(
     family: Family, method_key: str, usual: Mapping[str, Any]
 ) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-    """From a grid's values to a config's, whose `options` is the method's own as JSON."""
+    """Return a function from a grid's values to a config's, whose `options` is JSON."""
     reads_of = functools.cache(lambda method: options_of(family.method(method)))
 
     def settle(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def settler(
 def _stated(
     reads: Mapping[str, Option], given: Mapping[str, Any], shared: Collection[str]
 ) -> dict[str, Any]:
-    """A user's defaults go in the rows. A key of the grid with the same meaning comes first."""
+    """Return a user's defaults, for the rows. A key of the grid with the same name comes first."""
     stated = {k: o.default for k, o in reads.items() if type(o.default) in (bool, int, float, str)}
     for name in stated.keys() & given.keys() & set(shared):
         if given[name] is not None and reads[name].suits(given[name]):

@@ -24,7 +24,7 @@ _ALONE = ("out", "quick", "wandb.", "hydra", "launch.")  # they take one value, 
 
 
 def flattened(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Each setting as a list of values, under its name on the command line."""
+    """Return each setting as a list of values, under its name on the command line."""
     flat: dict[str, Any] = {}
     for key, value in arguments.items():
         if value is None and key in ("out", *_GROUPS):
@@ -41,9 +41,9 @@ def flattened(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def with_names(
     given: Mapping[str, Any], family: Family | None, methods: Iterable[str], as_is: bool
 ) -> tuple[dict[str, Any], dict[str, Provided]]:
-    """The settings with a name in place of each function, and the functions by name.
+    """Return the settings with a name in place of each function, and the functions by name.
 
-    With `as_is` a tuple, list or dict is kept too, and not turned into text.
+    With `as_is`, a tuple, list or dict is kept by name too, and not turned into text.
     """
     passed: dict[str, Provided] = {}
     ours = family.methods if family else {}
@@ -98,11 +98,11 @@ def _listed(key: str, value: Any) -> list[Any]:
     return values
 
 
-def _number(value: Any) -> Any:
-    """float32's 0.1 is 0.1."""
+def _number(value: Any) -> object:
+    """Return an array's scalar as a Python number, so that float32's 0.1 becomes 0.1."""
     value = np.asarray(value)[()]
     return float(str(value)) if isinstance(value, np.floating) else value.item()
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     return "null" if value is None else str(value)

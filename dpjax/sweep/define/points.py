@@ -24,9 +24,11 @@ _FUNCTION = re.compile(r"([\w.]+|.+\.py):[^\W\d]\w*")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Point:
+    """One combination of settings, prepared to run. Its id is a hash of all that it depends on."""
+
     id: str
-    asked: Any  # the config as given
-    config: Any  # with the derived values filled in
+    asked: Config  # the config as given
+    config: Config  # with the derived values filled in
     setup: Setup
     inputs: dict[str, str]  # each input file's hash, by key
     sources: dict[str, str]  # the hash of each of the user's functions that it names
@@ -38,6 +40,8 @@ class Point:
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
+    """An error of one point, as text that another process can take."""
+
     point: str
     message: str
     trace: str
@@ -50,9 +54,9 @@ class Failure:
 
 
 def prepare_points(
-    experiment: Experiment, configs: Iterable[Any], code: str
+    experiment: Experiment, configs: Iterable[Config], code: str
 ) -> tuple[list[Point], list[Failure]]:
-    """Each distinct point. Bad input stops the sweep; any other error fails its point alone."""
+    """Prepare each distinct point. Bad input stops the sweep; another error fails one point."""
     configs = list(dict.fromkeys(configs))
     for config in configs:
         _check_shared_keys(vars(config))
@@ -106,16 +110,16 @@ def _texts_in(value: object) -> Iterator[str]:
 
 
 def group_jobs(experiment: Experiment, points: Iterable[Point]) -> list[Sequence[Point]]:
-    """The points that share a data stage and a seed."""
-    jobs: dict[tuple[Any, ...], list[Point]] = {}
+    """Group the points into jobs, each of which shares a seed and a data stage."""
+    jobs: dict[tuple[object, ...], list[Point]] = {}
     for point in points:
         shared = tuple(getattr(point.config, key) for key in ("seed", *experiment.data_keys))
         jobs.setdefault(shared, []).append(point)
     return list(jobs.values())
 
 
-def label(config: Any) -> str:
-    """The keys that tell a point from the experiment's defaults, and its shared ones."""
+def label(config: Config) -> str:
+    """Name a point by the keys that differ from the defaults, and by its method, epsilon and N."""
     usual = settings.defaults(type(config))
     return " ".join(
         f"{key}={value}"
@@ -125,7 +129,7 @@ def label(config: Any) -> str:
 
 
 def _check_shared_keys(values: Mapping[str, Any]) -> None:
-    """These keys mean the same in every experiment."""
+    """Refuse a bad value of a key that means the same in every experiment."""
     given = {key: value for key, value in values.items() if value is not None}
     check_budget(given.get("epsilon", 1), given.get("delta", 0.5))
     count("seed", given["seed"], least=0)
@@ -133,20 +137,21 @@ def _check_shared_keys(values: Mapping[str, Any]) -> None:
         count(key, given[key])
 
 
-def _check_limits(config: Any) -> None:
-    """A user's experiment knows its own."""
+def _check_limits(config: Config) -> None:
+    """Refuse a size beyond its family's limits. Only our own experiments have such limits."""
     if ours := re.match(r"dpjax\.experiments\.(?:claims\._?)?([a-z]+)", type(config).__module__):
         for key, value in vars(config).items():
             if type(value) is int and key != "seed":
                 check_limit(ours[1], key, value)
 
 
-def _resolve(asked: Any, setup: Setup) -> Any:
+def _resolve(asked: Config, setup: Setup) -> Config:
     if not isinstance(setup, Setup):
         raise InputError(f"prepare must return a dpjax.sweep.Setup, got {type(setup).__name__}")
     values = dict(vars(asked))
-    for key in {**setup.derived, **setup.replaced}.keys() - values.keys():
-        raise unknown("derived key", key, values)
+    for key in (*setup.derived, *setup.replaced):
+        if key not in values:
+            raise unknown("derived key", key, values)
     values |= {key: value for key, value in setup.derived.items() if values[key] is None}
     values |= setup.replaced
     guarantee, delta = setup.guarantee, values.get("delta")

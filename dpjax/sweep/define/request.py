@@ -14,7 +14,7 @@ from dpjax.files.code import PACKAGE, PYTHON, is_users, provided
 from dpjax.privacy.options import options_of
 from dpjax.sweep.define import catalog, options
 from dpjax.sweep.define.engine import ENGINE_KEYS, Engine, read_engine
-from dpjax.sweep.define.experiment import RUN_KEYS, Experiment
+from dpjax.sweep.define.experiment import RUN_KEYS, Config, Experiment
 from dpjax.sweep.define.spec import Spec, check_spec, read_spec
 
 log = logging.getLogger("dpjax")
@@ -33,6 +33,8 @@ class Visit:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """A sweep as it was asked for: its experiment, its grid, and where it runs."""
+
     name: str
     config_dir: Path | None
     experiment: Experiment
@@ -53,7 +55,7 @@ class Request:
         return isinstance(self.source, str) or not self.source.is_relative_to(PACKAGE)
 
     def cells(self) -> Iterator[dict[str, Any]]:
-        """The grid's values; with `vary`, those of the grid with each of its keys in turn."""
+        """Yield each combination of the grid's values, with each key of `vary` in turn."""
         blocks = [self.grid | {key: values} for key, values in self.vary.items()] or [self.grid]
         size = sum(math.prod(map(len, block.values())) for block in blocks)
         if size > _MOST_POINTS:
@@ -62,8 +64,8 @@ class Request:
             for values in itertools.product(*block.values()):
                 yield dict(zip(block, values, strict=True))
 
-    def configs(self, cells: Iterable[Mapping[str, Any]] | None = None) -> Iterator[Any]:
-        """A config for each of these cells, by default the grid's."""
+    def configs(self, cells: Iterable[Mapping[str, Any]] | None = None) -> Iterator[Config]:
+        """Yield a config for each of these cells, by default the grid's."""
         config, family = self.experiment.config, self.experiment.family
         usual = settings.defaults(config)
         settle = options.settler(family, self.experiment.method_key, usual) if family else dict
@@ -71,7 +73,7 @@ class Request:
             yield settings.build(config, settle(cell))
 
     def without(self, keys: Collection[str]) -> "Request":
-        """For a search, which sets these keys itself."""
+        """Return the request without these keys, which a search sets itself."""
         grid, vary = ({k: v for k, v in d.items() if k not in keys} for d in (self.grid, self.vary))
         return dataclasses.replace(self, grid=grid, vary=vary)
 
@@ -97,7 +99,9 @@ def read_request(asked: Sequence[str] | Mapping[str, Any], config_dir: Path | No
     del rest["experiment"]
     spec = read_spec({"module": name} | content, where)
     experiment, source = catalog.load(str(spec.module), config_dir)
-    spec, name = check_spec(spec, experiment, where), name.removeprefix(PYTHON * is_value)
+    spec = check_spec(spec, experiment, where)
+    if is_value:
+        name = name.removeprefix(PYTHON)
     return build_request(name, config_dir, experiment, source, spec, engine, rest)
 
 
@@ -110,13 +114,13 @@ def build_request(
     engine: Engine,
     given: dict[str, Any],
 ) -> Request:
-    """The spec's grid, changed by the settings that were given."""
+    """Return the request for the spec's grid, changed by the settings that were given."""
     named = frozenset(_as_method(given, experiment))
     out = settings.coerce("out", given.pop("out", f"runs/{name}"), Path)
     quick = settings.coerce("quick", given.pop("quick", False), bool)
     given, family = _as_method(given, experiment), experiment.family
     texts = {key: given.pop(key) for key in list(given) if family and options.is_option(key)}
-    changes = _lists(spec.quick if quick else {}) | _parse(given, experiment)
+    changes = _lists(spec.quick if quick else {}) | _parse_settings(given, experiment)
     trials, *more = changes.pop("trials", [spec.trials])
     if more:
         raise InputError("trials takes one value; a larger one later adds the missing trials")
@@ -146,21 +150,22 @@ def build_request(
     return dataclasses.replace(request, given=named, quick=quick)
 
 
-def _parse(given: Mapping[str, Any], experiment: Experiment) -> dict[str, list[Any]]:
+def _parse_settings(given: Mapping[str, Any], experiment: Experiment) -> dict[str, list[Any]]:
     kinds = config_keys(experiment) | {"trials": (int, False)}
-    for key in given.keys() - kinds.keys():
-        raise unknown("key", key, [*kinds, *RUN_KEYS, *ENGINE_KEYS])
+    for key in given:
+        if key not in kinds:
+            raise unknown("key", key, [*kinds, *RUN_KEYS, *ENGINE_KEYS])
     return {key: settings.parse_values(key, text, kinds[key][0]) for key, text in given.items()}
 
 
 def config_keys(experiment: Experiment) -> dict[str, tuple[type, bool]]:
-    """Those that a user sets. `options` is filled in from `options.NAME`."""
+    """Return the type of each key that a user sets, and whether it may be None."""
     kinds = settings.field_types(experiment.config)
     return {k: kind for k, kind in kinds.items() if k != "options" or not experiment.family}
 
 
 def _as_method(given: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
-    """`method=` also names a family's method where the key for that is another."""
+    """Rename `method=` to the experiment's own key for a family's method, if it has another."""
     if (key := experiment.method_key) == "method" or "method" not in given:
         return given
     names = map(str, settings.parse_values("method", given["method"], str))
@@ -172,7 +177,7 @@ def _as_method(given: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
 
 
 def _note_unread(request: Request, given: Collection[str]) -> None:
-    """Keys such as `lam` serve a comparison, so one that no method reads is no error."""
+    """Warn of a key such as `lam` that none of the chosen methods reads."""
     experiment, methods = request.experiment, request.methods()
     if experiment.family and set(methods) <= experiment.family.methods.keys():
         read = {name for method in methods for name in options_of(experiment.family.method(method))}
@@ -182,6 +187,7 @@ def _note_unread(request: Request, given: Collection[str]) -> None:
 
 
 def _lists(entries: Mapping[str, Any]) -> dict[str, list[Any]]:
-    for key in (key for key, value in entries.items() if value == []):
-        raise InputError(f"the grid lists no values for {key}")
+    for key, value in entries.items():
+        if value == []:
+            raise InputError(f"the grid lists no values for {key}")
     return {key: value if isinstance(value, list) else [value] for key, value in entries.items()}

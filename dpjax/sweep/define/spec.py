@@ -44,7 +44,7 @@ def read_spec(content: Mapping[str, Any], where: str) -> Spec:
 
 
 def check_spec(spec: Spec, experiment: Experiment, where: str) -> Spec:
-    """The spec with its numbers typed, once every name in it is known to the experiment."""
+    """Refuse a name that the experiment lacks, and return the spec with its numbers typed."""
     kinds, metrics = settings.field_types(experiment.config), list(experiment.metrics)
     keys = list(kinds)
     if experiment.family:  # which options there are depends on the methods that are chosen

@@ -1,7 +1,6 @@
 """Comparing two methods or two sweeps: each pair's names, numbers and lines."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,14 +20,15 @@ _METHOD = (
 
 
 def two_methods(results: Results, names: list[str]) -> list[Results]:
-    """The folder's points of each. With no names, it must have just two methods."""
+    """Return the results of each named method. With no names, there must be just two."""
     column = results.points.get(results.method_key or "method", pd.Series())
     names = names or list(column.unique())
     if len(names) != 2 or names[0] == names[1]:
         known = ", ".join(map(str, column.unique())) or "none"
         raise InputError(f"name two folders, or two of the methods in {results.store.out}: {known}")
-    for name in set(names) - set(column):
-        raise unknown("method", name, column.unique(), str(results.store.out))
+    for name in names:
+        if name not in set(column):
+            raise unknown("method", name, column.unique(), str(results.store.out))
     return [Results(results.store.out, column.index[column == name]) for name in names]
 
 
@@ -65,7 +65,7 @@ def compare_results(a: Results, b: Results, metric: str | None = None) -> Compar
 
 
 def _names(a: Results, b: Results, pairing: Pairing) -> list[dict[str, str]]:
-    """Each point's side, by what tells it from the other; or by its folder."""
+    """Name each side's points by what tells them from the other's, or else by their folder."""
     method, sides = a.method_key or "method", []
     for side in (a, b):
         # An option that a method always has is part of that method.
@@ -106,14 +106,11 @@ def _chart(
             side=lambda f, n=named: f.index.map(n)
         )
         points = points[np.isfinite(points[[y, *xs[:1]]].astype(float)).all(axis=1)]
-        groups: dict[tuple[Any, ...], list[str]] = {}
+        groups: dict[tuple[object, ...], list[str]] = {}
         keys = [key for key in pairing.along if key not in (x, method)]
         for point in points.index:
-            name = (
-                f"{points.at[point, method]}, " * (method in pairing.along)
-                if method in points
-                else ""
-            )
+            methods_vary = method in pairing.along and method in points
+            name = f"{points.at[point, method]}, " if methods_vary else ""
             groups.setdefault((name + named[point], *side.asked.loc[point, keys]), []).append(point)
         for values, own in groups.items():
             where = dict(zip([method, *keys], values, strict=True))

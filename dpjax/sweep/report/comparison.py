@@ -80,7 +80,7 @@ class Comparison:
         frame["a / b"] = ["{:#.3g} [{:#.3g}, {:#.3g}]".format(*each) for each in ratios]
         if save is not None:
             named = {key: paper.label(key) for key in frame.columns[:size]}
-            title = paper.label(rows["metric"][0]) * ("metric" not in frame)
+            title = "" if "metric" in frame else paper.label(rows["metric"][0])
             paper.save_table(paper.Table(frame.rename(columns=named), size, title), save, width)
         return frame.assign(verdict=rows["verdict"])
 

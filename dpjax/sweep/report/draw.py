@@ -3,7 +3,7 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from dpjax.sweep.report.legend import Entry, add_legend
 from dpjax.sweep.report.lines import MOST_PANELS, Chart, Line, describe
@@ -21,7 +22,7 @@ _PLAIN = {"color": "#222222", "marker": "o", "linestyle": "-"}
 
 
 def panels(chart: Chart, style: Style = SCREEN) -> dict[str, list[Line]]:
-    """Each panel's lines, by its title. Baselines join the panels of the other methods."""
+    """Return each panel's lines, by its title. Baselines join the other methods' panels."""
     by = chart.plot.by
 
     def place(line: Line) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def panels(chart: Chart, style: Style = SCREEN) -> dict[str, list[Line]]:
 
 
 def draw(chart: Chart, reference: pd.DataFrame | None = None, style: Style = SCREEN) -> Figure:
-    """`reference` holds the paper's values, which are drawn as crosses."""
+    """Draw a chart. The paper's values, in `reference`, are drawn as crosses."""
     shown = dict(itertools.islice(panels(chart, style).items(), MOST_PANELS))
     width, columns = _layout(len(shown), style)
     rows, panel = math.ceil(len(shown) / columns), width / columns
@@ -67,8 +68,8 @@ def draw(chart: Chart, reference: pd.DataFrame | None = None, style: Style = SCR
             axes.spines[["top", "right"]].set_visible(False)
             left, bottom = number % columns == 0, number + columns >= len(shown)
             axes.tick_params(which="both", labelleft=left, labelbottom=bottom)
-            axes.set_xlabel(style.literal(style.label(chart.plot.x)) * bottom)
-            axes.set_ylabel(style.literal(style.label(chart.plot.y)) * left)
+            axes.set_xlabel(style.literal(style.label(chart.plot.x)) if bottom else "")
+            axes.set_ylabel(style.literal(style.label(chart.plot.y)) if left else "")
         scale_y(figure.axes, chart)
         slanted = scale_x(figure.axes, chart, ticks, panel * (1.25 if style.paper else 1), style)
         height = min(0.72 * panel, 2.0) if style.paper else 2.9
@@ -79,7 +80,7 @@ def draw(chart: Chart, reference: pd.DataFrame | None = None, style: Style = SCR
 
 
 def _layout(count: int, style: Style) -> tuple[float, int]:
-    """The figure's width in inches, and its panels in a row."""
+    """Return the figure's width in inches, and the number of panels in a row."""
     columns = 2 if count == 4 else min(count, 3)
     if not style.paper:
         return max(3.7 * columns + 0.6, 5.6), columns
@@ -87,8 +88,8 @@ def _layout(count: int, style: Style) -> tuple[float, int]:
     return INCHES[width], min(count, 2) if width == "column" else 4 if count % 4 == 0 else columns
 
 
-def _looks(chart: Chart) -> dict[Any, dict[str, Any]]:
-    """By each line's `_name`."""
+def _looks(chart: Chart) -> dict[Hashable, dict[str, Any]]:
+    """Return the colour, marker and dashes of each line, by its `_name`."""
     as_methods = [ln for ln in chart.lines if chart.by_method or ln.baseline or not chart.plot.by]
     looks = method_looks(
         (_name(chart, ln), ln.method, ln.baseline) for ln in as_methods if ln.method
@@ -97,7 +98,7 @@ def _looks(chart: Chart) -> dict[Any, dict[str, Any]]:
     return value_looks(list(dict.fromkeys(values))) | looks
 
 
-def _name(chart: Chart, line: Line) -> Any:
+def _name(chart: Chart, line: Line) -> Hashable:
     by = chart.plot.by
     return line.where[by] if by and (chart.by_method or not line.baseline) else line.method
 
@@ -107,11 +108,11 @@ def _draw_panel(
     chart: Chart,
     lines: list[Line],
     ticks: list[Any],
-    looks: Mapping[Any, dict[str, Any]],
+    looks: Mapping[Hashable, dict[str, Any]],
     paper: Mapping[str, float],
     style: Style,
-) -> Iterator[tuple[str, Any, Line | None]]:
-    """Yields what belongs in the legend."""
+) -> Iterator[tuple[str, Line2D, Line | None]]:
+    """Draw one panel's lines, and yield what belongs in the legend."""
     plot, theirs = chart.plot, []
     for number, (line, name, look) in enumerate(_styled(chart, lines, looks, style)):
         points, ys = line.points, line.points[plot.y].to_numpy(float)
@@ -138,9 +139,12 @@ def _draw_panel(
         yield name, axes.plot(xs, along, color="black", linewidth=0.6, label=name)[0], None
 
 
-def _draw_intervals(axes: Axes, drawn: Any, low: np.ndarray, high: np.ndarray, log: bool) -> None:
-    """On a logarithmic axis a long one runs on to the edge, and does not stretch the axis."""
-    (xs, ys), look = drawn.get_data(), {"color": drawn.get_color()}
+def _draw_intervals(
+    axes: Axes, drawn: Line2D, low: np.ndarray, high: np.ndarray, log: bool
+) -> None:
+    """Draw error bars. On a logarithmic axis a long one runs to the edge and stretches nothing."""
+    xs, ys = map(np.asarray, drawn.get_data())
+    look: dict[str, Any] = {"color": drawn.get_color()}
     look["linewidth"] = 0.7 * drawn.get_linewidth()
     shown = np.maximum(low, 0.1 * ys) if log else low
     axes.vlines(xs, shown, high, **look)
@@ -150,9 +154,9 @@ def _draw_intervals(axes: Axes, drawn: Any, low: np.ndarray, high: np.ndarray, l
 
 
 def _styled(
-    chart: Chart, lines: list[Line], looks: Mapping[Any, dict[str, Any]], style: Style
+    chart: Chart, lines: list[Line], looks: Mapping[Hashable, dict[str, Any]], style: Style
 ) -> Iterator[tuple[Line, str, dict[str, Any]]]:
-    """Each line with its name and look. A baseline that `by` does not move is drawn once."""
+    """Yield each line with its name and look. A baseline that `by` does not move comes once."""
     plot = chart.plot
     for line in lines:
         look = looks.get(_name(chart, line), _PLAIN)

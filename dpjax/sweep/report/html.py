@@ -12,14 +12,14 @@ from matplotlib.figure import Figure
 from dpjax.files.atomic import write_atomic
 
 
-def render(template: str, **content: Any) -> str:
+def render(template: str, **content: object) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     return environment.get_template(template).render(**content)
 
 
 def embed(png: bytes) -> dict[str, Any]:
-    """What a section needs to show the image."""
+    """Return the entries with which a page's section shows this image."""
     pixels = int.from_bytes(png[16:20])  # the width, in the file's header
     return {"png": base64.b64encode(png).decode(), "width": round(pixels * 90 / 130)}
 

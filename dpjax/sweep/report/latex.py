@@ -48,7 +48,7 @@ _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"
 def to_latex(
     frame: pd.DataFrame, keys: int = 1, width: str | None = None, title: str = "", note: str = ""
 ) -> list[str]:
-    """One `tabular` for each page that it needs.
+    """Return a `tabular` for each page that the table needs.
 
     The first `keys` columns name the rows. The others go on in a block below if they do not fit.
     """
@@ -108,7 +108,9 @@ def _tabular(cells: list[list[str]], keys: int, blocks: list[range], title: str,
         pad = [""] * (size - len(block))
         rows = [[*row[:keys], *(row[i] for i in block), *pad] for row in cells]
         header, *body = (" & ".join(map(_cell, row)) + r" \\" for row in rows)
-        lines += [r"\midrule"] * bool(number) + [header, r"\midrule", *body]
+        if number:
+            lines.append(r"\midrule")
+        lines += [header, r"\midrule", *body]
     lines.append(r"\bottomrule")
     if note:
         lines.append(
@@ -118,7 +120,7 @@ def _tabular(cells: list[list[str]], keys: int, blocks: list[range], title: str,
 
 
 def _size(text: str) -> float:
-    """In digits' widths. A power of ten is wider than the e that stands for it."""
+    """Estimate a text's width in digits. A power of ten is wider than the e that stands for it."""
     if _FORMULA.fullmatch(text):
         return len(text) + 3 * text.count("e") - 0.5 * text.count(".")
     return sum(1.45 if c.isupper() or c in "mw=" else 1 if c.isascii() else 1.3 for c in text)
@@ -137,7 +139,7 @@ def _cell(text: str) -> str:
 
 
 def escape(text: str) -> str:
-    """A character that pdfLaTeX cannot set is given by its code point."""
+    """Escape text for LaTeX. A character that pdfLaTeX cannot set becomes its code point."""
 
     def one(character: str) -> str:
         base, *marks = list(unicodedata.normalize("NFD", character))

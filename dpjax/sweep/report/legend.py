@@ -2,9 +2,10 @@
 
 import math
 import textwrap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.lines import Line2D
 
 from dpjax.sweep.report.lines import Line
 from dpjax.sweep.report.style import StyledFigure
@@ -13,14 +14,14 @@ _MOST_LEGEND = 16
 
 
 class Entry(NamedTuple):
-    """Of the legend: one for the lines that have its name, in all panels."""
+    """An entry of the legend, which stands for the lines of one name in all panels."""
 
-    handle: Any
+    handle: Line2D
     lines: list[Line]
 
 
 def add_legend(figure: StyledFigure, entries: dict[str, Entry], width: float) -> float:
-    """Draws it under the panels, and returns its height in inches."""
+    """Draw the legend under the panels, and return its height in inches."""
     style, names = figure.style, sorted(entries, key=lambda name: not entries[name].lines)
     if len(names) > _MOST_LEGEND:
         names = names[:: math.ceil(len(names) / _MOST_LEGEND)]

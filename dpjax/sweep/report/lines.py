@@ -24,6 +24,8 @@ MOST_PANELS = 12
 
 @dataclasses.dataclass(frozen=True)
 class Line:
+    """The points that a chart joins."""
+
     where: dict[str, Any]  # the other swept keys
     points: pd.DataFrame
     baseline: bool
@@ -34,13 +36,13 @@ class Line:
 
     @property
     def method(self) -> str | None:
-        """None if its points have several."""
+        """Return the method of the line's points, or None if they have several."""
         names = self.points.get(self.method_key, pd.Series()).unique()
         return str(names[0]) if len(names) == 1 else None
 
     @property
     def caveat(self) -> str:
-        """Empty for a line whose points all meet the ε that was asked."""
+        """Return a warning about the line's privacy, or "" if all points meet the asked ε."""
         certified = self.points["epsilon_certified"]
         if certified.isna().any():
             return "not private" if certified.isna().all() else "not private at some points"
@@ -50,6 +52,8 @@ class Line:
 
 @dataclasses.dataclass(frozen=True)
 class Chart:
+    """A plot with its lines, ready to draw."""
+
     plot: Plot
     lines: list[Line]
     numeric: bool
@@ -62,7 +66,7 @@ class Chart:
 
 
 def choose_plots(results: "Results") -> list[Plot]:
-    """The experiment's plots whose x was swept, and one for each swept key that they miss."""
+    """Return the experiment's plots whose x was swept, and one for each other swept key."""
     declared = results.spec.plots
     plots = [_by_method(results, plot) for plot in declared if plot.x in results.axes]
     metrics = list(dict.fromkeys(plot.y for plot in declared)) or results.metrics
@@ -79,14 +83,14 @@ def choose_plots(results: "Results") -> list[Plot]:
 
 
 def _by_method(results: "Results", plot: Plot) -> Plot:
-    """Methods that are compared go in one panel."""
+    """Return the plot with a line for each method, if several are compared."""
     key = results.method_key or "method"
     compared = set(results.points.get(key, [])) - set(results.spec.baselines)
     return dataclasses.replace(plot, by=key) if len(compared) > 1 and plot.x != key else plot
 
 
 def custom_plot(results: "Results", x: str | None, y: str | None, by: str | None) -> Plot:
-    """The plot that `--x`, `--y` and `--by` ask for."""
+    """Return the plot that `--x`, `--y` and `--by` ask for."""
     for key, known in ((x, [*results.keys, "epsilon_certified"]), (by, list(results.keys))):
         if key and key not in known:
             raise unknown("key", key, known)
@@ -132,19 +136,19 @@ def build_chart(results: "Results", plot: Plot) -> Chart:
 
 
 def possible_scale(wanted: str, positive_x: bool, positive_y: bool) -> str:
-    """An axis is logarithmic only if it is wanted so, and its values allow it."""
+    """Return the wanted scale, with an axis made linear unless its values are positive."""
     log_x = positive_x and wanted in ("loglog", "semilogx")
     log_y = positive_y and wanted in ("loglog", "semilogy")
     return [["linear", "semilogy"], ["semilogx", "loglog"]][int(log_x)][int(log_y)]
 
 
 def compares_privacy(results: "Results") -> bool:
-    """Whether a point without a guarantee is worth marking."""
+    """Return whether a point without a guarantee is worth marking as such."""
     return bool(results.method_key or results.points["epsilon_certified"].notna().any())
 
 
 def place_of(results: "Results", plot: Plot, point: str) -> dict[str, Any]:
-    """The swept keys besides x, which tell a point's line from the others."""
+    """Return a point's swept keys besides x, which tell its line from the others."""
     values = {key: results.asked.at[point, key] for key in _other_axes(results, plot.x, plot.by)}
     if own := _variant_axes(results, plot.x, plot.by):
         named = {k.removeprefix(PREFIX): results.asked.at[point, k] for k in own}
@@ -154,8 +158,8 @@ def place_of(results: "Results", plot: Plot, point: str) -> dict[str, Any]:
 
 
 def grouped(results: "Results", plot: Plot, points: Iterable[str]) -> list[list[str]]:
-    """The points of each line."""
-    groups: dict[tuple[Any, ...], list[str]] = {}
+    """Group the points into lines."""
+    groups: dict[tuple[object, ...], list[str]] = {}
     for point in points:
         groups.setdefault(tuple(place_of(results, plot, point).values()), []).append(point)
     # Where keys vary one at a time, the points of the other arms are no line.
@@ -178,9 +182,12 @@ def slope_table(charts: Sequence[Chart]) -> pd.DataFrame:
 
 
 def describe(where: Mapping[str, Any], paper: bool = False) -> str:
-    def show(key: str, value: Any) -> str:
+    """Return these settings as a label, such as "shrunk, N=100"."""
+
+    def show(key: str, value: object) -> str:
         text = f"{value:.10g}" if isinstance(value, float) else str(value)
-        if len(text) > _LONGEST * (1 + (key == "method")):  # or a legend would squeeze its plot
+        longest = 2 * _LONGEST if key == "method" else _LONGEST
+        if len(text) > longest:  # or a legend would squeeze its plot
             text = f"{text[: _LONGEST - 16]}… ({zlib.crc32(text.encode(errors='replace')):08x})"
         if key in ("method", "mechanism"):
             return text
@@ -206,7 +213,7 @@ def _line(results: "Results", plot: Plot, where: dict[str, Any], ids: list[str])
 
 
 def _variant_axes(results: "Results", x: str, by: str | None) -> list[str]:
-    """The options that go with their method's name, so that all its variants share a panel."""
+    """Return the options that join their method's name, so that its variants share a panel."""
     if results.method_key not in results.axes or x == results.method_key:
         return []
     return [key for key in results.axes if is_option(key) and key not in (x, by)]
@@ -214,7 +221,7 @@ def _variant_axes(results: "Results", x: str, by: str | None) -> list[str]:
 
 @functools.lru_cache(maxsize=8)
 def _other_axes(results: "Results", x: str, by: str | None = None) -> list[str]:
-    """The swept keys besides x. A derived x, such as L, moves with the key that sets it."""
+    """Return the swept keys besides x. A derived x, such as L, stands for the key that sets it."""
     others = [key for key in results.axes if key not in (x, *_variant_axes(results, x, by))]
     if x == "epsilon_certified":
         return [key for key in others if key != "epsilon"]

@@ -17,13 +17,14 @@ class Pairing(NamedTuple):
 
 
 def pair_points(a: Results, b: Results) -> Pairing:
-    """Points are paired where they agree on every key of which the sides share a value."""
+    """Pair the points that agree on every key of which the two sides share a value."""
     matched, apart = [], []
     method = a.method_key or "method"
     same_methods = bool(_values(a, method) & _values(b, method))
     for key in a.keys | b.keys:
         if key in a.tuned or key in b.tuned:  # it is part of a tuned method
-            apart += [key] * (key in a.axes or key in b.axes)
+            if key in a.axes or key in b.axes:
+                apart.append(key)
             continue
         first, second = _values(a, key), _values(b, key)
         # Two methods may both have an option `clip`, and yet be tried at values of their own.
@@ -32,7 +33,7 @@ def pair_points(a: Results, b: Results) -> Pairing:
             matched.append(key)
         elif first != second:
             apart.append(key)
-    places: dict[tuple[Any, ...], list[str]] = {}
+    places: dict[tuple[object, ...], list[str]] = {}
     for point in b.points.index:
         places.setdefault(tuple(b.asked.loc[point, matched]), []).append(point)
     pairs = [(p, q) for p in a.points.index for q in places.get(tuple(a.asked.loc[p, matched]), [])]
@@ -45,7 +46,7 @@ def pair_points(a: Results, b: Results) -> Pairing:
 def contrasts(
     a: Results, b: Results, pair: tuple[str, str], metrics: list[str]
 ) -> Iterator[dict[str, Any]]:
-    """For each metric, over the trials that both points have."""
+    """Yield each metric's difference and ratio, over the trials that both points have."""
     first, second = a.rows(pair[0]), b.rows(pair[1])
     size = min(len(first), len(second))
     for metric in metrics:
@@ -54,5 +55,5 @@ def contrasts(
             yield {"metric": metric, "trials": size} | paired(x, y)
 
 
-def _values(results: Results, key: str) -> set[Any]:
+def _values(results: Results, key: str) -> set[object]:
     return set(results.asked.get(key, [None]))

@@ -35,7 +35,7 @@ class Table(NamedTuple):
 
 
 def means_table(results: "Results", plot: Plot) -> Table:
-    """A plot's numbers: a row for each line, and a column for each x."""
+    """Tabulate a plot's numbers, with a row for each line and a column for each x."""
     points, method = results.points, results.method_key or "method"
     single = plot.x not in results.axes or plot.x == method
     groups = [[p] for p in points.index] if single else grouped(results, plot, points.index)
@@ -65,7 +65,7 @@ def means_table(results: "Results", plot: Plot) -> Table:
 
 
 def with_error(mean: float, half: float) -> str:
-    """The mean to the digit that its interval leaves in doubt, and to four digits at most."""
+    """Format a mean to the digit that its interval leaves in doubt, and to four at most."""
     if not (math.isfinite(mean) and math.isfinite(half)) or not half > 0:
         return "nan" if math.isnan(mean) else f"{mean:.4g}"
     size = math.floor(math.log10(max(abs(mean), half)))
@@ -76,7 +76,10 @@ def with_error(mean: float, half: float) -> str:
 
 
 def labelled(frame: pd.DataFrame) -> Table:
-    """Any table. An interval joins the column before it, and the columns before that are keys."""
+    """Prepare any table for a paper.
+
+    An interval joins the column before it, and the columns before that name the rows.
+    """
     frame, keys = frame.copy(), 1
     names = list(frame.columns)
     for at, name in enumerate(names[1:-1]):
@@ -94,7 +97,7 @@ def _three_digits(value: float) -> str:
 
 
 def save_table(table: Table, target: Target, width: str | None = None) -> None:
-    """As .tex or .csv. A table too long for one page goes on in NAME_2.tex and so on."""
+    """Save a table as .tex or .csv. One too long for a page goes on in NAME_2.tex and so on."""
     path = Path(target)
     if path.suffix == ".csv":
         return write_atomic(path, tables.to_csv(table.frame))
@@ -106,7 +109,7 @@ def save_table(table: Table, target: Target, width: str | None = None) -> None:
 
 
 def save_plot(figure: Figure, target: Target, chart: Chart) -> None:
-    """In the format of its suffix, with its data beside it."""
+    """Save a figure in the format of its suffix, with its data beside it."""
     path = Path(target)
     if (kind := path.suffix[1:].lower()) not in ("pdf", "png", "svg", "eps"):
         raise InputError(f"a figure is saved as .pdf, .png, .svg or .eps, got {path}")

@@ -1,7 +1,8 @@
 """A paper's values, matched to the points that ran at the paper's settings."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def matched_reference(results: "Results") -> pd.DataFrame:
-    """One row for each paper value that has a point: `point`, `metric` and `paper`.
+    """Return a row for each paper value that has a point: `point`, `metric` and `paper`.
 
     A key that the paper's entry does not name must be at the experiment's default.
     """
@@ -21,7 +22,7 @@ def matched_reference(results: "Results") -> pd.DataFrame:
     found, points = [], results.points
 
     @functools.cache
-    def having(key: str, value: Any, named: bool) -> set[str]:
+    def having(key: str, value: Hashable, named: bool) -> set[str]:
         column = (points if named else results.asked)[key]
         return set(column.index[(column == value).fillna(False)])
 
@@ -34,8 +35,8 @@ def matched_reference(results: "Results") -> pd.DataFrame:
     return pd.DataFrame(found, columns=["point", "metric", "paper"])
 
 
-def comparison(results: "Results", reference: pd.DataFrame) -> pd.DataFrame:
-    """The paper's values beside ours."""
+def beside_paper(results: "Results", reference: pd.DataFrame) -> pd.DataFrame:
+    """Tabulate the paper's values beside ours."""
     named = [key for key in results.keys if any(key in entry for entry in results.spec.reference)]
     records = []
     for point, metric, paper in reference.itertuples(index=False):

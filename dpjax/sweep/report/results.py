@@ -82,7 +82,7 @@ class Results:
 
     @property
     def variants(self) -> pd.Series:
-        """Each point's method, with those of its options that were swept."""
+        """Return each point's method, with those of its options that were swept."""
         names = self.points[self.method_key or "method"].astype(str)
         for key in filter(is_option, self.axes):
             values = self.points[key].dropna().astype(str)
@@ -90,7 +90,7 @@ class Results:
         return names
 
     def rows(self, point: str | None = None) -> pd.DataFrame:
-        """One row for each trial of the point with this id, or of every point."""
+        """Return a row for each trial of the point with this id, or of every point."""
         stored = list(map(self.store.read, self.points.index if point is None else [point]))
         if not all(stored):
             raise InputError(f"{self.store.out} no longer has these points; load it again")
@@ -102,11 +102,11 @@ class Results:
         return pd.concat(frames, ignore_index=True)
 
     def arrays(self, point: str) -> dict[str, np.ndarray]:
-        """The arrays that a point's trials returned, with the trial as the first axis."""
+        """Return the arrays that a point's trials made, with the trial as the first axis."""
         return self.store.arrays(point, int(self.points.loc[point, "trials"]))
 
     def slope(self, points: Sequence[str], x: str, y: str) -> Estimate:
-        """The least-squares slope of ln(mean y) on ln x over the points with these ids.
+        """Fit the slope of ln(mean y) on ln x by least squares, over the points with these ids.
 
         Points share their trials' data, so the interval resamples whole trials across them.
         """
@@ -120,7 +120,7 @@ class Results:
     def measure(
         self, points: Sequence[str], y: str, statistic: Callable[[np.ndarray], ArrayLike]
     ) -> Estimate:
-        """Any function of these points' means of y, with an interval from resampling the trials.
+        """Estimate any function of these points' means of y, by resampling the trials.
 
         The function gets an array with the points along its first axis, and reduces that axis.
         """
@@ -143,7 +143,7 @@ class Results:
 
     @property
     def found(self) -> pd.DataFrame:
-        """The answers of `tune` or `solve`, a row for each method and setting."""
+        """Return the answers of `tune` or `solve`, a row for each method and setting."""
         if self.search is None:
             raise InputError(f"{self.store.out} holds a sweep, and no answers of tune or solve")
         rows = [a["row"] for a in self.search["answers"] if a["point"] in self.points.index]
@@ -272,7 +272,7 @@ class Results:
         return render("notebook.html.jinja", notes=self._notes(), table=cells)
 
 
-def _kind(values: list[Any]) -> str:
+def _kind(values: list[object]) -> str:
     kinds = {type(value).__name__ for value in values}
     return (
         "float" if kinds == {"int", "float"} else next((k for k in _PLAIN if kinds == {k}), "str")

@@ -35,14 +35,14 @@ def scale_y(every: list[Axes], chart: Chart) -> None:
 def scale_x(
     every: list[Axes], chart: Chart, ticks: list[Any], inches: float, style: Style
 ) -> float:
-    """Returns the inches that slanted labels take."""
+    """Set the horizontal scale and ticks, and return the inches that slanted labels take."""
     axes, plot = every[0], chart.plot
     if not chart.numeric:
         private = {
             x for ln in chart.lines for x in ln.points.dropna(subset="epsilon_certified")[plot.x]
         }
         marked = {x for x in ticks if chart.compares_privacy and x not in private}
-        names = [style.literal(_clipped(str(x)) + "†" * (x in marked)) for x in ticks]
+        names = [style.literal(_clipped(str(x)) + ("†" if x in marked else "")) for x in ticks]
         step = math.ceil(len(ticks) / (6 * inches))
         crowded = max(map(len, names)) * len(names[::step]) > 10 * inches
         axes.set_xticks(range(0, len(ticks), step), names[::step])
@@ -52,7 +52,7 @@ def scale_x(
                 each.set_xlabel(f"{each.get_xlabel()} († not private)")
             for name in each.get_xticklabels() if crowded else ():
                 name.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
-        return 0.04 * max(map(len, names)) * crowded
+        return 0.04 * max(map(len, names)) if crowded else 0
     if plot.scale in ("loglog", "semilogx"):
         axes.set_xscale("log")
         if ticks[-1] <= 1e6 * ticks[0]:

@@ -7,6 +7,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib
@@ -67,15 +68,15 @@ class Style:
     def paper(self) -> bool:
         return self.name == "paper"
 
-    def settings(self) -> Any:
-        """Matplotlib's, while a figure is made or saved."""
+    def settings(self) -> AbstractContextManager[None]:
+        """Return a context with matplotlib's settings for making or saving a figure."""
         return matplotlib.rc_context(_PAPER if self.paper else _SCREEN)  # type: ignore[arg-type]
 
     def label(self, key: str) -> str:
         return label(key) if self.paper else key
 
     def literal(self, text: str) -> str:
-        """Users' text stays text, though two dollar signs start a formula. Symbols are italic."""
+        """Escape dollar signs, which would start a formula. Set a paper's symbols in italics."""
         text = text.replace("$", r"\$")
         return re.sub(SYMBOL, r"$\1$", text) if self.paper and "\\" not in text else text
 
@@ -98,14 +99,14 @@ class StyledFigure(Figure):
 
 
 def label(key: str) -> str:
-    """As a paper would print it."""
+    """Return a key's name as a paper would print it."""
     name = key.removeprefix(PREFIX)
     words = name.replace("_", " ")
     return str(_TABLE["labels"].get(name, words[:1].upper() + words[1:] if words[1:] else words))
 
 
 def method_looks(lines: Iterable[tuple[Any, str, bool]]) -> dict[Any, dict[str, Any]]:
-    """For each (name, method, is a baseline). Markers and dashes tell them apart in grey."""
+    """Return a look for each (name, method, is a baseline), which differs in grey too."""
     looks: dict[Any, dict[str, Any]] = {}
     hues: list[str] = []
     ours_first = sorted(dict.fromkeys(lines), key=lambda line: line[1] not in _OURS)
@@ -122,7 +123,7 @@ def method_looks(lines: Iterable[tuple[Any, str, bool]]) -> dict[Any, dict[str, 
 
 
 def value_looks(values: Sequence[Any]) -> dict[Any, dict[str, Any]]:
-    """From dark to light, so that their order shows in grey too."""
+    """Return a look for each value, from dark to light, so that their order shows in grey."""
     colours = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, max(len(values), 2)))
     triples = zip(values, colours, itertools.cycle(_MARKERS[1:]))
     return {value: {"color": tuple(c), "marker": m, "linestyle": "-"} for value, c, m in triples}
@@ -130,7 +131,7 @@ def value_looks(values: Sequence[Any]) -> dict[Any, dict[str, Any]]:
 
 @functools.cache
 def _users_look(method: str) -> dict[str, Any]:
-    """From its name alone, so that it is the same in every folder."""
+    """Choose a look from a method's name alone, so that it is the same in every folder."""
     which, shade = hashlib.sha256(method.encode(errors="replace")).digest()[:2]
     hue = _USERS_COLOURS[which % len(_USERS_COLOURS)]
     base = np.array(matplotlib.colors.to_rgb(hue))
@@ -138,5 +139,5 @@ def _users_look(method: str) -> dict[str, Any]:
     return {"colour": matplotlib.colors.to_hex(tuple(lighter)), "hue": hue, "marker": "*"}
 
 
-def _line_style(dash: list[float]) -> Any:
+def _line_style(dash: list[float]) -> str | tuple[int, tuple[float, ...]]:
     return (0, tuple(dash)) if dash else "-"

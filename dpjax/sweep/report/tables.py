@@ -13,9 +13,9 @@ MOST_SHOWN = 40  # rows, in a terminal or a notebook
 
 
 def to_csv(frame: pd.DataFrame) -> bytes:
-    """CSV in which no text can run as a spreadsheet formula."""
+    """Return CSV in which no text can run as a spreadsheet formula."""
 
-    def inert(cell: Any) -> Any:
+    def inert(cell: object) -> object:
         risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{cell}" if risky else cell
 
@@ -35,7 +35,7 @@ def to_cells(frame: pd.DataFrame, most: int = _MOST_PAGE_ROWS) -> dict[str, Any]
 
 
 def to_text(results: "Results") -> str:
-    """The swept keys and the means, as many as a terminal holds."""
+    """Return the swept keys and the means as text, or their file if they are too many."""
     frame = varying(results, derived=False)
     if len(frame) > MOST_SHOWN:
         return f"{len(frame)} points: {results.store.out / 'summary.csv'}"
@@ -47,11 +47,13 @@ def aligned(frame: pd.DataFrame, most: int = _MOST_PAGE_ROWS) -> str:
     rows = [cells["names"], *cells["rows"]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join(lines + [f"And {cells['more']} more rows."] * bool(cells["more"]))
+    if cells["more"]:
+        lines.append(f"And {cells['more']} more rows.")
+    return "\n".join(lines)
 
 
 def varying(results: "Results", derived: bool = True) -> pd.DataFrame:
-    """The points, less the keys that they share, with each metric as mean ± half its interval."""
+    """Tabulate the keys that vary, and each metric as its mean ± half its interval."""
     points, same = results.points, fixed(results)
     others = [
         key for key in results.keys if derived and key not in same and points[key].notna().any()
@@ -64,12 +66,12 @@ def varying(results: "Results", derived: bool = True) -> pd.DataFrame:
 
 
 def fixed(results: "Results") -> dict[str, str]:
-    """The keys with one value at every point."""
+    """Return the keys that have one value at every point."""
     columns = ((key, results.points[key]) for key in results.keys)
     return {k: show(v.iloc[0]) for k, v in columns if v.notna().all() and v.nunique() == 1}
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return "-"
     return f"{value:.4g}" if isinstance(value, float) else str(value)

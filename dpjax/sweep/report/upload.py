@@ -63,7 +63,7 @@ def track(
 
 
 def track_sweep(report: Report, own: Collection[str]) -> Tracked:
-    """The config and the steps are of the points `own`, though the folder may hold more."""
+    """Choose what W&B gets of a report. Its config and steps are of the points `own`."""
     results = report.results
     # With a user's file, paths and column names are their data, and a summary may show records.
     text = [key for key, kind in results.keys.items() if kind in ("str", "Path")]
@@ -88,7 +88,7 @@ def track_sweep(report: Report, own: Collection[str]) -> Tracked:
     return Tracked(name, {"experiment": name} | config, figures, frames)
 
 
-def _distinct(column: pd.Series) -> Any:
+def _distinct(column: pd.Series) -> object:
     values = column.dropna().drop_duplicates().tolist()
     return values if len(values) > 1 else next(iter(values), None)
 
@@ -102,7 +102,7 @@ def _log_run(process: Process, out: Path, tracked: Tracked) -> None:
         add({}, images, {f"tables/{k}": [list(map(str, v)), _cells(v)] for k, v in filled.items()})
 
 
-def _cells(frame: pd.DataFrame) -> list[list[Any]]:
-    """Rows that JSON can hold."""
+def _cells(frame: pd.DataFrame) -> list[list[object]]:
+    """Return a table's rows in a form that JSON can hold."""
     finite = frame.astype(object).where(frame.notna() & ~frame.isin([math.inf, -math.inf]), None)
     return list(finite.to_numpy().tolist())

@@ -15,7 +15,7 @@ from dpjax.sweep.define.request import read_request
 from dpjax.sweep.report import draw, paper, tables
 from dpjax.sweep.report.html import embed, render, save_figure
 from dpjax.sweep.report.lines import Chart, build_chart, choose_plots, custom_plot, slope_table
-from dpjax.sweep.report.paper_values import comparison, matched_reference
+from dpjax.sweep.report.paper_values import beside_paper, matched_reference
 from dpjax.sweep.report.results import Results
 from dpjax.sweep.report.style import SCREEN, Style
 from dpjax.sweep.report.summary import Item, Summary, file_name, load_summary, save_summary
@@ -134,7 +134,7 @@ def write_report(
             paper.save_table(table, stem.with_suffix(".tex"), style.width)
         sections.append({"title": title, "text": _caption(chart)} | image)
     for title, frame in (
-        ("The paper's values", comparison(results, reference)),
+        ("The paper's values", beside_paper(results, reference)),
         ("Fitted slopes", slopes),
     ):
         if len(frame):

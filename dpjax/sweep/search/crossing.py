@@ -24,7 +24,7 @@ Seen = dict[int, tuple[float, float]]  # by index: the mean, and half its interv
 
 
 def lattice(low: float, high: float, resolution: float, whole: bool) -> list[float]:
-    """Powers of one ratio, so that searches over other ranges share their points."""
+    """Return the values to try: powers of one ratio, so that other ranges share them."""
     step = math.log1p(resolution)
     digits = max(3, math.ceil(-math.log10(resolution)) + 2)
     powers = range(math.ceil(math.log(low) / step), math.floor(math.log(high) / step) + 1)
@@ -36,7 +36,12 @@ def lattice(low: float, high: float, resolution: float, whole: bool) -> list[flo
 def crossing(
     xs: Sequence[float], start: float, level: float
 ) -> Generator[float, tuple[float, float], Crossing]:
-    """Yields an x, and is sent the mean there with its half width."""
+    """Find where a noisy, falling curve crosses a level, from its values at few of `xs`.
+
+    It yields an x, and is sent the mean there with its half width. The interval holds the x at
+    which Student's test cannot tell the mean from the level. Its ends and the estimate are each
+    bracketed between neighbours in `xs`, and then interpolated.
+    """
     seen: Seen = {}
     first = _nearest(xs, start)
     seen[first] = yield xs[first]
@@ -68,7 +73,7 @@ def _height(seen: Seen, at: int, side: int) -> float:
 
 
 def _bracket(seen: Seen, level: float, side: int, size: int) -> tuple[int, int]:
-    """Neighbours among the points seen. Of several, the interval takes the outermost."""
+    """Return the seen points on either side of the level. An interval takes the outermost."""
     above = [at for at in seen if _height(seen, at, side) > level]
     if side > 0:
         left = max(above, default=-1)
@@ -94,7 +99,7 @@ def _next(
 def _between(
     xs: Sequence[float], seen: Seen, level: float, side: int, left: int, right: int
 ) -> float:
-    """As if the curve were a power of x."""
+    """Interpolate the crossing between two points, as if the curve were a power of x."""
     if left < 0 or right == len(xs):
         return 0 if left < 0 else math.inf
     heights = [_height(seen, left, side), level, _height(seen, right, side)]

@@ -34,7 +34,7 @@ Search = Generator[Cell, Measured, A]
 
 
 def choose_metric(request: Request, name: str | None) -> str:
-    """By default that of the experiment's first plot."""
+    """Return the named metric, or by default that of the experiment's first plot."""
     metrics = request.experiment.metrics
     if name is not None and name not in metrics:
         raise unknown("metric", name, metrics)
@@ -42,7 +42,7 @@ def choose_metric(request: Request, name: str | None) -> str:
 
 
 def in_own_folder(request: Request, kind: str) -> Request:
-    """A search's points would spoil a sweep's plots, so it has a folder of its own."""
+    """Give a search a folder of its own, since its points would spoil a sweep's plots."""
     out = request.out if "out" in request.given else request.out.with_name(f"{request.name}_{kind}")
     Store(out).check_folder(request.name, kind)
     Store(out).check_links()
@@ -52,7 +52,7 @@ def in_own_folder(request: Request, kind: str) -> Request:
 def run_in_step(
     request: Request, searches: Sequence[Search[A]], metric: str, command: str, most: int | None
 ) -> tuple[list[A], Outcome]:
-    """Each search's answer. `most` is how many points they will ask for, if that is known."""
+    """Run the searches to their answers. `most` is how many points they need, if known."""
     answers: dict[int, A] = {}
     replies: dict[int, Any] = dict.fromkeys(range(len(searches)))
     points, is_new = dict[str, None](), False
@@ -76,7 +76,7 @@ def _measure(
     checked = [_check_alone(request, cell) for cell in cells]
     ready = [each for each in checked if isinstance(each, Checked)]
     if not ready:
-        return [Measured(error=each) for each in checked], False  # type: ignore[arg-type]
+        return [Measured(error=each) for each in checked if not isinstance(each, Checked)], False
     points = {point.id: point for each in ready for point in each.points}
     together = dataclasses.replace(ready[0], points=list(points.values()))
     computed, failures = complete(together, command, quiet=True)
@@ -100,7 +100,7 @@ def _measure(
 
 
 def _check_alone(request: Request, cell: Cell) -> Checked | InputError | Failure:
-    """A value that a method refuses is that point's failure, and not the whole round's."""
+    """Prepare one cell. A value that a method refuses fails that point, not the whole round."""
     try:
         checked = check(request, [cell])
     except InputError as error:
@@ -109,17 +109,18 @@ def _check_alone(request: Request, cell: Cell) -> Checked | InputError | Failure
 
 
 def distinct_cells(request: Request) -> list[Cell]:
-    """One for each config: options that a method lacks make no difference to it."""
+    """Return one cell for each config, as options that a method lacks do not change it."""
     cells = list(request.cells())
     return list(dict(zip(request.configs(cells), cells, strict=True)).values())
 
 
 def places(request: Request, cells: Sequence[Cell], keys: Iterable[str]) -> list[dict[str, Any]]:
-    """Each cell's method, and the values that its config has for these keys."""
+    """Return each cell's method, and the values that its config has for these keys."""
     method, rows = request.experiment.method_key, []
     for config in request.configs(cells):
         values = settings.plain(config)
         if request.experiment.family:
             values |= {PREFIX + name: value for name, value in own_options(config).items()}
-        rows.append({key: values.get(key) for key in [method] * (method in values) + [*keys]})
+        shown = [method, *keys] if method in values else keys
+        rows.append({key: values.get(key) for key in shown})
     return rows

@@ -41,6 +41,7 @@ class _Answer(NamedTuple):
 
 
 def solve(request: Request, question: Question, command: str) -> Outcome:
+    """Find the least value of the key that meets the target, at each point of the grid."""
     if request.engine.search:
         raise InputError("solve has its own search; hydra/sweeper must be basic")
     if (question.at_most is None) == (question.at_least is None):
@@ -52,7 +53,7 @@ def solve(request: Request, question: Question, command: str) -> Outcome:
         raise InputError(f"resolution must be from 0.001 to 1, got {question.resolution}")
     count("trials, for an interval,", request.trials, least=2)
     metric, key = rounds.choose_metric(request, question.metric), _choose_key(request, question.key)
-    whole, (low, start, high) = _kind(request, key) is int, _range(request, key)
+    whole, (low, start, high) = _number_type(request, key) is int, _range(request, key)
     xs = lattice(math.ceil(low) if whole else low, high, question.resolution, whole)
     if len(xs) < 2:
         raise InputError(f"the range of {key}, {low:g} to {high:g}, holds fewer than two values")
@@ -60,7 +61,7 @@ def solve(request: Request, question: Question, command: str) -> Outcome:
     first = min(xs, key=lambda x: abs(math.log(x / start)))
     cells = rounds.distinct_cells(dataclasses.replace(request, grid=request.grid | {key: [first]}))
     check(request, cells)  # bad input stops it before any work
-    searches = [_search(cell, key, xs, first, sign, target) for cell in cells]
+    searches = [_search_key(cell, key, xs, first, sign, target) for cell in cells]
     found, outcome = rounds.run_in_step(request, searches, metric, command, None)
     varied = [k for k, values in (request.grid | request.vary).items() if len(values) > 1]
     places = rounds.places(request, cells, varied)
@@ -80,7 +81,7 @@ def solve(request: Request, question: Question, command: str) -> Outcome:
     return dataclasses.replace(outcome, failures=list(_failures(places, found)))
 
 
-def _search(
+def _search_key(
     cell: Cell, key: str, xs: list[float], start: float, sign: int, target: float
 ) -> Search[_Answer]:
     points, steps, spread, flat = list[str](), crossing(xs, start, sign * target), 0.0, False
@@ -111,7 +112,7 @@ def _choose_key(request: Request, key: str | None) -> str:
     return key or ranges[0]
 
 
-def _kind(request: Request, key: str) -> type:
+def _number_type(request: Request, key: str) -> type:
     family, kinds = request.experiment.family, config_keys(request.experiment)
     kind = kinds[key][0] if key in kinds else None
     if family and is_option(key):
@@ -127,7 +128,7 @@ def _kind(request: Request, key: str) -> type:
 
 
 def _range(request: Request, key: str) -> tuple[float, float, float]:
-    """Its two ends, and between them where to start."""
+    """Return the key's least value, the value to start at, and its greatest."""
     usual = settings.defaults(request.experiment.config).get(key)
     values = request.vary.get(key) or request.grid.get(key) or [usual]
     if isinstance(span := values[0], Interval):

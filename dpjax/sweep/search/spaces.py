@@ -17,7 +17,7 @@ Space = dict[str, Interval | list[Any]]
 
 
 def given_space(request: Request, named: Collection[str]) -> Space:
-    """Every interval, and every list for an option. Lists for other keys are a grid."""
+    """Return what to search: every interval, and every list for an option or a named key."""
     experiment, space = request.experiment, Space()
     shared = experiment.family.options if experiment.family else ()
     for key, values in (request.grid | request.vary).items():
@@ -31,7 +31,7 @@ def given_space(request: Request, named: Collection[str]) -> Space:
 
 
 def space_for(request: Request, cell: Cell, given: Space) -> tuple[Space, Cell | None]:
-    """The cell's space, and the candidate to try first."""
+    """Return the space to search at this cell, and the candidate to try first."""
     experiment, space = request.experiment, Space()
     family, kinds = experiment.family, settings.field_types(experiment.config)
     method = cell.get(key := experiment.method_key) or settings.defaults(experiment.config).get(key)
@@ -60,7 +60,7 @@ def first_of(values: Interval | list[Any]) -> Any:
 
 
 def _usual(option: Option, derived: Any) -> float | None:
-    """Its value in use, if that is a positive real number. A count may cost time, and is left."""
+    """Return an option's value in use, if it is a positive real. A count may cost time."""
     value = option.default if option.has_default else derived
     is_real = option.kind is float and isinstance(value, (int, float))
     return float(value) if is_real and 0 < value < math.inf else None
@@ -77,10 +77,13 @@ def _typed(key: str, values: Interval | list[Any], kind: type | None) -> Interva
     return values
 
 
-def show(space: Space) -> str:
+def describe_space(space: Space) -> str:
+    """Describe the ranges in words."""
+
     def one(values: Interval | list[Any]) -> str:
         if isinstance(values, list):
             return "one of " + ", ".join(map(str, values))
-        return f"from {values.low:.3g} to {values.high:.3g}" + " (log)" * values.log
+        scale = " (log)" if values.log else ""
+        return f"from {values.low:.3g} to {values.high:.3g}{scale}"
 
     return "; ".join(f"{key.removeprefix(PREFIX)} {one(values)}" for key, values in space.items())

@@ -20,7 +20,7 @@ from dpjax.sweep.define.points import Failure
 from dpjax.sweep.define.request import Request
 from dpjax.sweep.search import rounds
 from dpjax.sweep.search.rounds import Cell, Search
-from dpjax.sweep.search.spaces import Space, first_of, given_space, show, space_for
+from dpjax.sweep.search.spaces import Space, describe_space, first_of, given_space, space_for
 from dpjax.sweep.search.tuned import Best, save_tuned
 from dpjax.sweep.store.folder import Store
 
@@ -46,7 +46,7 @@ class Plan:
 
 
 def tune(request: Request, plan: Plan, command: str, named: Collection[str]) -> Outcome:
-    """The lists of the keys in `named` are searched, whatever keys they are."""
+    """Search each method's options, and run the best. The lists in `named` are searched too."""
     metric, sign, candidates, sampler = _read_plan(request, plan)
     given = given_space(request, named)
     request = rounds.in_own_folder(request.without(given), "tune")
@@ -67,7 +67,7 @@ def tune(request: Request, plan: Plan, command: str, named: Collection[str]) -> 
         raise InputError("nothing to tune; give a range, as in 'options.NAME=interval(0.1,10)'")
     efforts = [min(candidates, _size(space)) if space else 0 for space, _ in spaces]
     searches = [
-        _search(_on_search_seed(request, cell), *space, effort, sign, sampler)
+        _search_options(_on_search_seed(request, cell), *space, effort, sign, sampler)
         for cell, space, effort in zip(cells, spaces, efforts, strict=True)
     ]
     with _optuna_silenced():
@@ -126,7 +126,7 @@ def _size(space: Space) -> int:
     return math.prod(sizes)
 
 
-def _search(
+def _search_options(
     cell: Cell, space: Space, first: Cell | None, effort: int, sign: int, sampler: dict[str, Any]
 ) -> Search[Best]:
     scores, errors, study = [], [], optuna.create_study(sampler=_sampler(**sampler))
@@ -148,11 +148,13 @@ def _search(
             errors.append(measured.error or InputError(f"its mean is {sign * mean}"))
     if errors and len(errors) == effort:
         cause = errors[0].message if isinstance(errors[0], Failure) else errors[0]
-        raise InputError(f"every candidate for {show(space)} failed; the first with: {cause}")
+        raise InputError(
+            f"every candidate for {describe_space(space)} failed; the first with: {cause}"
+        )
     return Best(cell, space, min(scores)[2] if scores else {}, effort, len(errors))
 
 
-def _sampler(name: str, seed: int) -> Any:
+def _sampler(name: str, seed: int) -> optuna.samplers.BaseSampler:
     if name == "random":
         return optuna.samplers.RandomSampler(seed)
     return optuna.samplers.TPESampler(seed=seed, n_startup_trials=6)

@@ -10,7 +10,7 @@ from dpjax.sweep.compute.sweep import check
 from dpjax.sweep.define.options import PREFIX
 from dpjax.sweep.define.request import Request
 from dpjax.sweep.search.rounds import Cell, places
-from dpjax.sweep.search.spaces import Space, show
+from dpjax.sweep.search.spaces import Space, describe_space
 from dpjax.sweep.store.folder import Store
 from dpjax.sweep.store.intervals import mean_and_half_width
 
@@ -32,7 +32,7 @@ class Best(NamedTuple):
 def save_tuned(
     request: Request, found: Sequence[Best], metric: str, aim: str, notes: list[str]
 ) -> None:
-    """Other settings' earlier answers stay. A beaten winner's point is set aside."""
+    """Store the winners. Other settings keep their answers, and a beaten winner is set aside."""
     store = Store(request.out)
     answers = [*(store.found() or {}).get("answers", []), *_answers(request, found, metric)]
     names = {key for answer in answers for key in answer["searched"]}
@@ -48,11 +48,12 @@ def save_tuned(
         method = [key for key in keys if key == request.experiment.method_key]
         answer["row"] = {k: answer["place"].get(k) for k in method + shown} | answer["result"]
     most = max((answer["result"]["candidates"] for answer in kept), default=0)
-    notes = notes + [
-        f"The effort is unequal: a method has only {tried} candidates, and another {most}. "
-        "Options that a method's ranges leave out keep their defaults."
-        for tried in sorted({answer["result"]["candidates"] for answer in kept} - {0, most})[:1]
-    ]
+    if fewer := {answer["result"]["candidates"] for answer in kept} - {0, most}:
+        notes = [
+            *notes,
+            f"The effort is unequal: a method has only {min(fewer)} candidates, and another "
+            f"{most}. Options that a method's ranges leave out keep their defaults.",
+        ]
     notes = notes + list(dict.fromkeys(note for answer in kept for note in answer["notes"]))
     content = {
         "title": "Tuned options",
@@ -75,7 +76,7 @@ def _answers(request: Request, found: Sequence[Best], metric: str) -> Iterator[d
             text = " ".join(f"{key}={_short(value)}" for key, value in best.values.items())
             result: dict[str, Any] = {metric: mean, "low": mean - half, "high": mean + half}
             result |= {"candidates": best.tried, "failed": best.failed, "best": text}
-            notes = [f"{name} has no option to tune, and runs as it is."] * (not best.space)
+            notes = [] if best.space else [f"{name} has no option to tune, and runs as it is."]
             notes += [
                 f"The best {key.removeprefix(PREFIX)} of {name} is at an end of its range."
                 for key, value in best.values.items()
@@ -95,17 +96,17 @@ def _answers(request: Request, found: Sequence[Best], metric: str) -> Iterator[d
                 "cell": untuned,
                 "place": place,
                 "values": dict(best.values),
-                "searched": {key: show({key: each}) for key, each in best.space.items()},
+                "searched": {key: describe_space({key: each}) for key, each in best.space.items()},
                 "result": result,
                 "notes": notes,
             }
 
 
-def _short(value: Any) -> str:
+def _short(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def _at_edge(span: Interval | list[Any], value: Any) -> bool:
+def _at_edge(span: Interval | list[Any], value: float) -> bool:
     if isinstance(span, list) or span.whole:
         return False
     low, at, high = (math.log(v) if span.log else v for v in (span.low, value, span.high))

@@ -47,12 +47,14 @@ class Scan:
 
 
 class Store:
+    """A sweep's folder. Processes may share it, since every change is made under its lock."""
+
     def __init__(self, out: Path) -> None:
         self.out = out
         self.lock = filelock.FileLock(out / ".lock")
 
     def manifest(self) -> dict[str, Any] | None:
-        """The folder's description, or None if no sweep has used it."""
+        """Return the folder's description, or None if no sweep has used it."""
         path = self.out / _MANIFEST
         if not path.exists():
             return None
@@ -95,7 +97,7 @@ class Store:
                     )
 
     def found(self) -> dict[str, Any] | None:
-        """What `tune` or `solve` found, less any answer whose point has since gone stale."""
+        """Return what `tune` or `solve` found, less any answer whose point has gone stale."""
         path = self.out / _FOUND
         if not path.exists():
             return None
@@ -117,7 +119,7 @@ class Store:
         return sorted(path.stem for path in self.out.glob("points/[!._]*.parquet"))
 
     def read(self, point: str) -> tuple[pa.Table, dict[str, Any]] | None:
-        """A point's rows and header, or None if they are absent, damaged or another's copy."""
+        """Return a point's rows and header, or None if they are absent, damaged or a copy."""
         try:
             content = self._rows_path(point).read_bytes()
             file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
@@ -130,14 +132,14 @@ class Store:
             return None
 
     def count(self, point: str) -> int:
-        """The trials that a point has, from its footer alone."""
+        """Return how many trials a point has, from its file's footer alone."""
         try:
             return int(pq.read_metadata(self._rows_path(point)).num_rows)
         except _DAMAGE:
             return 0
 
     def arrays(self, point: str, trials: int) -> dict[str, np.ndarray]:
-        """A point's arrays. They are written before the rows, and so may be ahead of them."""
+        """Return a point's arrays, cut to `trials`: they are written before the rows."""
         if not trials or not self._arrays_path(point).exists():
             return {}
         with np.load(self._arrays_path(point), allow_pickle=False) as archive:

@@ -17,7 +17,7 @@ class Estimate:
 
 
 def mean_and_half_width(values: np.ndarray) -> tuple[float, float]:
-    """Student's 95% interval. A NaN among the trials shows in the mean."""
+    """Return the mean and half of Student's 95% interval. A NaN shows in the mean."""
     n = len(values)
     with np.errstate(invalid="ignore", over="ignore"):
         mean = float(values.mean()) if n else np.nan
@@ -27,7 +27,7 @@ def mean_and_half_width(values: np.ndarray) -> tuple[float, float]:
 
 
 def paired(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    """Student's 95% interval for the mean of x − y, and Fieller's for the ratio of the means."""
+    """Return the mean of x − y with Student's interval, and the means' ratio with Fieller's."""
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         gap, half = mean_and_half_width(x - y)
         ratio, (low, high) = float(x.mean() / y.mean()), _fieller(x, y)
@@ -37,7 +37,7 @@ def paired(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
 
 
 def _fieller(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
-    """The r at which the mean of x − r·y may be 0. All of them, if the mean of y may be 0."""
+    """Return the range of r at which the mean of x − r·y may be 0; all r, if that of y may be."""
     if len(x) < 2 or not np.isfinite(x + y).all():
         return math.nan, math.nan
     scale = scipy.special.stdtrit(len(x) - 1, 0.975) ** 2 / len(x)

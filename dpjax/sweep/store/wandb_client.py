@@ -18,8 +18,8 @@ Process = subprocess.Popen[str]
 _ONE_RUNS = ("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH")
 
 
-def is_address(value: Any) -> bool:
-    """A path or a URL, which W&B never gets. A hub's `owner/name` is neither."""
+def is_address(value: object) -> bool:
+    """Return whether a value is a path or a URL. A hub's `owner/name` is neither."""
     if not isinstance(value, str) or not re.search(r"[/\\]", value):
         return False
     return not re.fullmatch(r"[\w-]{1,96}/[\w.-]{1,96}", value) or Path(value).parent.exists()
@@ -48,12 +48,12 @@ def tolerated() -> Iterator[None]:
 
 
 def is_awaited(is_command: bool) -> bool:
-    """Whether `wandb agent` or the user has named a run, which must then be logged."""
+    """Return whether `wandb agent` or the user has named a run, which must then be logged."""
     return is_command and "WANDB_RUN_ID" in os.environ
 
 
 def launch(options: Mapping[str, Any], name: str, is_main: bool = False) -> Process:
-    """W&B keeps one state for a whole process, so ours is another: no run of the user's is touched.
+    """Start a process for one run. W&B's state is global, and the caller's must not change.
 
     Only a command's main run takes the id that `wandb agent` or WANDB_RUN_ID gives.
     """
@@ -74,7 +74,7 @@ def launch(options: Mapping[str, Any], name: str, is_main: bool = False) -> Proc
 def starting(
     options: Mapping[str, Any], name: str, is_main: bool, now: bool
 ) -> Iterator[Process | None]:
-    """A process that loads W&B while the report is drawn. If it is given no run, it ends."""
+    """Start a run's process early, to load W&B while the report is drawn. Unused, it is ended."""
     process = None
     if now and options["mode"] != "disabled":
         with contextlib.suppress(OSError):  # the run then tries again, and says why it failed
@@ -89,13 +89,17 @@ def starting(
 
 @contextlib.contextmanager
 def wandb_run(process: Process, out: Path, config: dict[str, Any]) -> Iterator[Callable[..., None]]:
-    """Yields `log(values, images, tables)`."""
+    """Open a run in this process, and yield `log(values, images, tables)`."""
 
-    def send(**content: Any) -> None:
+    def send(**content: object) -> None:
         print(json.dumps(content, default=_plain), file=process.stdin, flush=True)
 
-    def add(values: Mapping[str, Any], images: Any = (), tables: Any = ()) -> None:
-        send(values=dict(values), images=dict(images), tables=dict(tables))
+    def add(
+        values: Mapping[str, Any],
+        images: Mapping[str, Path] | None = None,
+        tables: Mapping[str, object] | None = None,
+    ) -> None:
+        send(values=dict(values), images=images or {}, tables=tables or {})
 
     try:
         with contextlib.suppress(BrokenPipeError):  # it has failed, and says why below
@@ -107,7 +111,7 @@ def wandb_run(process: Process, out: Path, config: dict[str, Any]) -> Iterator[C
         raise RuntimeError(told or f"its process ended with status {process.returncode}")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -115,7 +119,7 @@ def _plain(value: Any) -> Any:
 def live_curves(
     out: Path, options: Mapping[str, Any], name: str, config: dict[str, Any]
 ) -> Iterator[Callable[[Mapping[str, float]], None]]:
-    """Yields the function that logs a step. The first starts the run, and a failure ends it."""
+    """Yield the function that logs a step. The first starts the run, and a failure ends it."""
     stack, send, working = contextlib.ExitStack(), None, options["mode"] != "disabled"
     name = f"{options['name']}-{name}" if options["name"] else name
 
