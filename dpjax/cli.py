@@ -87,7 +87,7 @@ def _dispatch(argv: list[str]) -> int:
 
 def _run(args: Any, settings: list[str], command: str) -> int:
     if args.command == "list":
-        from dpjax.sweep.define.listing import describe
+        from dpjax.commands.listing import describe
 
         print(describe(args.name, args.config_dir))
     elif args.command in _SWEEPS:
@@ -99,8 +99,8 @@ def _run(args: Any, settings: list[str], command: str) -> int:
 
         compare(args, settings)
     elif args.command == "report":
-        from dpjax.sweep.report.style import Style
-        from dpjax.sweep.report.write import report
+        from dpjax.sweep.report import report
+        from dpjax.sweep.style import Style
 
         style = Style(args.style, args.width)
         return report(args.out, args.config_dir, style, x=args.x, y=args.y, by=args.by)

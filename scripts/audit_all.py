@@ -9,7 +9,7 @@ import sys
 
 from dpjax.audit.methods import SEARCHED, audit_pairs, hardest
 from dpjax.experiments import audits
-from dpjax.sweep.compute import devices
+from dpjax.sweep import devices
 
 
 def main(runs: str = "1e6", seconds: str = "60", *names: str) -> int:

@@ -32,7 +32,7 @@ from benchmarks import (
 from benchmarks.measure import limits, measure
 from pages import DOCS, read_part, write_part
 
-from dpjax.sweep.compute import devices
+from dpjax.sweep import devices
 
 PAGE = DOCS / "performance.md"
 FAMILIES = noisyhead, heads, training, attention, embeddings, memory

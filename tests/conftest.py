@@ -16,7 +16,7 @@ from tiny import chat_server, write_model
 from dpjax import cli, compiler, lm, text
 from dpjax.files.cache import cache_folder
 from dpjax.privacy import strong
-from dpjax.sweep.compute import devices
+from dpjax.sweep import devices
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

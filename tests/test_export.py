@@ -17,10 +17,10 @@ from dpjax.lm.encoder import load_encoder
 from dpjax.lm.sampling import Generation
 from dpjax.lm.scoring import reply_log_probs
 from dpjax.privacy import seeded_key
-from dpjax.sweep.compute.share import data_arguments
-from dpjax.sweep.compute.trials import freeze, stages
-from dpjax.sweep.define.points import prepare_points
-from dpjax.sweep.define.request import read_request
+from dpjax.sweep.batches import freeze, stages
+from dpjax.sweep.grid import read_request
+from dpjax.sweep.jobs import data_arguments
+from dpjax.sweep.points import prepare_points
 
 # These factorise one small matrix: with LAPACK on a CPU, and elsewhere with the device's solver.
 FACTORISE = [f"noisyhead.{x}" for x in ("moments", "ridge", "shrunk", "mixed", "pooled")]

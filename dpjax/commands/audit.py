@@ -22,9 +22,9 @@ from dpjax.files.arrays import read_any
 from dpjax.files.atomic import check_writable
 from dpjax.files.code import function_named, object_named
 from dpjax.privacy import Family
-from dpjax.sweep.compute import devices
-from dpjax.sweep.compute.progress import progress_bar
-from dpjax.sweep.define.experiment import own_options
+from dpjax.sweep import devices
+from dpjax.sweep.experiment import own_options
+from dpjax.sweep.progress import progress_bar
 
 _SECONDS = 60
 _OF_A_SEARCH = ("bounds", "inside", "keep_going", "workers")

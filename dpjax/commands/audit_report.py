@@ -15,7 +15,7 @@ def save(out: Path, name: str, found: dict[str, Audit]) -> None:
     """The curve is that of the first audit, if that counted any runs."""
     from matplotlib.figure import Figure  # slow to import
 
-    from dpjax.sweep.report.html import save_figure_as
+    from dpjax.sweep.plots import save_figure_as
 
     records = [
         {key: _plain(value) for key, value in (vars(each) | {"neighbours": pair}).items()}

@@ -9,9 +9,9 @@ from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.files.atomic import check_writable
 from dpjax.sweep import api
-from dpjax.sweep.report.comparison import write_comparison
-from dpjax.sweep.report.style import Style
-from dpjax.sweep.store.folder import Store
+from dpjax.sweep.comparison import write_comparison
+from dpjax.sweep.storage import Store
+from dpjax.sweep.style import Style
 
 
 def compare(args: argparse.Namespace, words: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from dpjax.commands.sweep_flags import commands_in, flags_of
 from dpjax.errors import InputError
 from dpjax.files.code import looking_in
-from dpjax.sweep.define.catalog import CONF, experiment_files
+from dpjax.sweep.experiment import CONF, experiment_files
 
 _BASH = """\
 _dpjax_complete() {
@@ -81,7 +81,7 @@ def _candidates(words: list[str], last: str, parser: argparse.ArgumentParser) ->
 
 
 def _keys_of(name: str, config_dir: Path | None) -> dict[str, list[str]]:
-    from dpjax.sweep.define.request import config_keys, read_request  # JAX is slow to import
+    from dpjax.sweep.grid import config_keys, read_request  # JAX is slow to import
 
     experiment = read_request({"experiment": name}, config_dir).experiment
     kinds = config_keys(experiment).items()

@@ -24,8 +24,8 @@ from dpjax.privacy.ledger import (
     open_ledger,
     state_folder,
 )
-from dpjax.sweep.compute import devices
-from dpjax.sweep.compute.progress import progress_bar
+from dpjax.sweep import devices
+from dpjax.sweep.progress import progress_bar
 from dpjax.text.family import release_by
 from dpjax.text.table import typical_distance
 

@@ -13,7 +13,7 @@ from dpjax.errors import InputError
 from dpjax.experiments.attention.examples import Layout, cells
 from dpjax.files.atomic import check_writable, refuse_existing, write_new
 from dpjax.privacy.storage import read_header
-from dpjax.sweep.report.tables import to_csv
+from dpjax.sweep.tables import to_csv
 from dpjax.tables.header import Options
 from dpjax.tables.matrix import Wanted, aligned, read_matrix
 

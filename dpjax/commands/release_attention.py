@@ -20,7 +20,7 @@ from dpjax.experiments.attention.file import FileKeys, note_clipping
 from dpjax.files.text import read_text
 from dpjax.privacy import Method, fresh_key
 from dpjax.privacy.sampling import ADD_REMOVE
-from dpjax.sweep.define.experiment import own_options
+from dpjax.sweep.experiment import own_options
 from dpjax.tables.table import listed
 
 log = logging.getLogger("dpjax")

@@ -12,17 +12,16 @@ import yaml
 from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.files.atomic import check_writable, write_atomic
-from dpjax.sweep.compute import devices
-from dpjax.sweep.compute.publish import publish
-from dpjax.sweep.compute.sweep import check, list_failures, run_sweep
-from dpjax.sweep.define.catalog import CONF
-from dpjax.sweep.define.engine import read_engine
-from dpjax.sweep.define.request import read_request
-from dpjax.sweep.report import tables
-from dpjax.sweep.report.html import render, save_figure
-from dpjax.sweep.report.paper_values import beside_paper, matched_reference
-from dpjax.sweep.report.results import Results
-from dpjax.sweep.store.folder import Store
+from dpjax.sweep import devices, tables
+from dpjax.sweep.charts import beside_paper, matched_reference
+from dpjax.sweep.engine import read_engine
+from dpjax.sweep.experiment import CONF
+from dpjax.sweep.grid import read_request
+from dpjax.sweep.plots import save_figure
+from dpjax.sweep.results import Results
+from dpjax.sweep.running import check, list_failures, publish, run_sweep
+from dpjax.sweep.storage import Store
+from dpjax.sweep.tables import render
 
 log = logging.getLogger("dpjax")
 

@@ -10,7 +10,7 @@ import jax
 from dpjax import text
 from dpjax.errors import InputError
 from dpjax.privacy.ledger import private_words
-from dpjax.sweep.compute.progress import progress_bar
+from dpjax.sweep.progress import progress_bar
 from dpjax.text.protection.names import TAGGER
 from dpjax.text.protection.rules import read_rules
 from dpjax.text.spelling import printable

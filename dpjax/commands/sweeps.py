@@ -10,18 +10,18 @@ from omegaconf import OmegaConf
 
 from dpjax import settings
 from dpjax.errors import InputError
-from dpjax.sweep.compute import devices, hosts
-from dpjax.sweep.compute.publish import publish
-from dpjax.sweep.compute.sweep import (
+from dpjax.sweep import devices, hosts
+from dpjax.sweep.engine import composed
+from dpjax.sweep.grid import Request, config_keys, read_request
+from dpjax.sweep.running import (
     Outcome,
     check,
     check_agreement,
     list_failures,
     print_plan,
+    publish,
     run_sweep,
 )
-from dpjax.sweep.define.engine import composed
-from dpjax.sweep.define.request import Request, config_keys, read_request
 
 
 def main(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
@@ -64,7 +64,7 @@ def tune(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
 
 
 def solve(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
-    from dpjax.sweep.search import solve as solving
+    from dpjax.sweep import solving
 
     question = solving.Question(args.key, args.metric, args.at_most, args.at_least, args.resolution)
     return finish(solving.solve(read_request(words, args.config_dir), question, command))
@@ -76,7 +76,7 @@ def finish(outcome: Outcome) -> int:
 
 
 def _tune(request: Request, command: str, *plan: Any) -> int:
-    from dpjax.sweep.search import tune as tuning  # Optuna is slow to import
+    from dpjax.sweep import tuning  # Optuna is slow to import
 
     named = (request.engine.search or {}).get("params", ())
     return finish(tuning.tune(request, tuning.Plan(*plan), command, named))

@@ -15,7 +15,7 @@ from dpjax.errors import InputError, count
 from dpjax.files.text import read_text
 from dpjax.lm.client import as_text
 from dpjax.privacy.ledger import state_folder
-from dpjax.sweep.compute.progress import progress_bar
+from dpjax.sweep.progress import progress_bar
 from dpjax.text.reading import chunk_of
 from dpjax.text.spelling import printable
 

@@ -10,11 +10,10 @@ from dpjax.errors import InputError, unknown
 from dpjax.falsify.claim import OURS, Claim
 from dpjax.files.code import PACKAGE
 from dpjax.sweep import Experiment
-from dpjax.sweep.define import catalog
-from dpjax.sweep.define.engine import Engine
-from dpjax.sweep.define.options import is_option
-from dpjax.sweep.define.request import Request, build_request, config_keys
-from dpjax.sweep.define.spec import check_spec, read_spec
+from dpjax.sweep.engine import Engine
+from dpjax.sweep.experiment import load_module
+from dpjax.sweep.grid import Request, build_request, check_spec, config_keys, read_spec
+from dpjax.sweep.options import is_option
 
 RUN_KEYS = ("out", "trials", "quick", "control")
 CONTROL = ".control"  # a control's verdict is not the claim's, so it has a name of its own
@@ -95,7 +94,7 @@ def request_for(
 
 
 def _load(name: str, stem: str, config_dir: Path | None) -> Case:
-    module, source = catalog.load_module(f"claims/{stem}", config_dir)
+    module, source = load_module(f"claims/{stem}", config_dir)
     claim, experiment = (getattr(module, part, None) for part in ("claim", "experiment"))
     if not (isinstance(claim, Claim) and isinstance(experiment, Experiment)):
         raise InputError(

@@ -10,7 +10,7 @@ from dpjax.errors import InputError, unknown
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from dpjax.sweep.report.results import Results
+    from dpjax.sweep.results import Results
 
 SUPPORTED, REFUTED, INCONCLUSIVE = "supported", "refuted", "inconclusive"
 PUBLISHED, OURS = "published", "ours"

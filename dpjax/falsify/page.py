@@ -10,9 +10,10 @@ from dpjax.falsify import verdicts
 from dpjax.falsify.catalog import CONTROL
 from dpjax.falsify.claim import INCONCLUSIVE, OURS, PUBLISHED, REFUTED, SUPPORTED
 from dpjax.files.atomic import write_atomic
-from dpjax.sweep.report import tables
-from dpjax.sweep.report.html import embed, render
-from dpjax.sweep.report.upload import Tracked
+from dpjax.sweep import tables
+from dpjax.sweep.plots import embed
+from dpjax.sweep.tables import render
+from dpjax.sweep.wandb import Tracked
 
 Entry = dict[str, Any]
 

@@ -9,8 +9,10 @@ from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.falsify.catalog import CONTROL, RUN_KEYS, find_cases, is_on, request_for
 from dpjax.falsify.claim import deciding
-from dpjax.sweep.compute import devices
-from dpjax.sweep.compute.sweep import (
+from dpjax.sweep import devices
+from dpjax.sweep.engine import read_engine
+from dpjax.sweep.points import Failure
+from dpjax.sweep.running import (
     Checked,
     check,
     complete,
@@ -18,12 +20,10 @@ from dpjax.sweep.compute.sweep import (
     reads_users_data,
     save_tracebacks,
 )
-from dpjax.sweep.define.engine import read_engine
-from dpjax.sweep.define.points import Failure
-from dpjax.sweep.store.wandb_client import warn_if_kept_offline
+from dpjax.sweep.wandb import warn_if_kept_offline
 
 if TYPE_CHECKING:
-    from dpjax.sweep.report.results import Results
+    from dpjax.sweep.results import Results
 
 
 def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> int:
@@ -47,7 +47,7 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
 
     # pandas and matplotlib are slow to import.
     from dpjax.falsify import page, verdicts
-    from dpjax.sweep.report.upload import track
+    from dpjax.sweep.wandb import track
 
     verdicts.check_folder(out, [case.name for case in cases])
     # Only the claim's verdict at the same settings shows whether its control flips it.
@@ -93,6 +93,6 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
 
 
 def _results(sweep: Checked) -> "Results":
-    from dpjax.sweep.report.results import Results
+    from dpjax.sweep.results import Results
 
     return Results(sweep.request.out, [point.id for point in sweep.points])

@@ -15,9 +15,9 @@ from dpjax.errors import InputError
 from dpjax.falsify.claim import Check, Claim, deciding, flips
 from dpjax.falsify.drawing import draw_checks
 from dpjax.files.atomic import check_writable, write_atomic
-from dpjax.sweep.report.html import save_figure_as
-from dpjax.sweep.report.results import Results
-from dpjax.sweep.store.folder import Store
+from dpjax.sweep.plots import save_figure_as
+from dpjax.sweep.results import Results
+from dpjax.sweep.storage import Store
 
 FORMAT = 2  # of an entry; one of format 1 has no kind, caveat or control
 _FILE, _LOCK = "verdicts.json", ".verdicts.lock"

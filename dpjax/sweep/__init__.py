@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dpjax.sweep.define.experiment import Config, Experiment, Setup, Workspace, mechanism_for
+from dpjax.sweep.experiment import Config, Experiment, Setup, Workspace, mechanism_for
 
 if TYPE_CHECKING:
     from dpjax.sweep.api import compare, load, run, solve, tune
-    from dpjax.sweep.report.comparison import Comparison
-    from dpjax.sweep.report.results import Results
+    from dpjax.sweep.comparison import Comparison
+    from dpjax.sweep.results import Results
 
 __all__ = [
     "Comparison",

@@ -12,19 +12,16 @@ from typing import Any
 from dpjax import settings
 from dpjax.errors import InputError, real
 from dpjax.files.code import PYTHON, Provided, looking_in, providing
-from dpjax.sweep.compute.publish import publish
-from dpjax.sweep.compute.reuse import watching_modules
-from dpjax.sweep.compute.sweep import Outcome, check, run_sweep
-from dpjax.sweep.define import passed
-from dpjax.sweep.define.experiment import Experiment
-from dpjax.sweep.define.fingerprint import definition_hash
-from dpjax.sweep.define.function import as_experiment
-from dpjax.sweep.define.options import PREFIX
-from dpjax.sweep.define.request import Request, config_keys, read_request
-from dpjax.sweep.report.compare import compare_results, two_methods
-from dpjax.sweep.report.comparison import Comparison
-from dpjax.sweep.report.results import Results
-from dpjax.sweep.search import solve as solving
+from dpjax.sweep import solving
+from dpjax.sweep.comparison import Comparison, compare_results, two_methods
+from dpjax.sweep.experiment import Experiment
+from dpjax.sweep.functions import as_experiment, flattened, name_of, with_names
+from dpjax.sweep.grid import Request, config_keys, read_request
+from dpjax.sweep.options import PREFIX
+from dpjax.sweep.points import definition_hash
+from dpjax.sweep.results import Results
+from dpjax.sweep.reuse import watching_modules
+from dpjax.sweep.running import Outcome, check, publish, run_sweep
 
 Folder = str | os.PathLike[str]
 Runnable = str | Experiment | Callable[..., Any]
@@ -126,7 +123,7 @@ def tune(
     """
     with warnings.catch_warnings():  # Optuna is slow to import, and asks a notebook for widgets
         warnings.filterwarnings("ignore", "IProgress not found")
-        from dpjax.sweep.search import tune as tuning
+        from dpjax.sweep import tuning
 
     plan = tuning.Plan(metric, maximize, candidates, search_trials)
     with _request(experiment, given, search) as request:
@@ -185,27 +182,23 @@ def _request(
             known = read_request(
                 {"experiment": experiment, "wandb.mode": "disabled"}, folder
             ).experiment
-        given = passed.flattened(arguments)
+        given = flattened(arguments)
         if not isinstance(ranges, Mapping | None):
             raise InputError("search must be a dict from a name to (low, high) or to a list")
         for name, span in (ranges or {}).items():
             is_key = not known or not known.family or name in config_keys(known) or "." in name
             if (key := name if is_key else PREFIX + name) in given:
                 raise InputError(f"{name} is searched, and is also given a value")
-            given |= passed.flattened(
-                {key: _interval(name, span) if isinstance(span, tuple) else span}
-            )
+            given |= flattened({key: _interval(name, span) if isinstance(span, tuple) else span})
         methods = ("method", known.method_key if known else "method")
-        given, values = passed.with_names(
-            given, known.family if known else None, methods, known is None
-        )
+        given, values = with_names(given, known.family if known else None, methods, known is None)
         if isinstance(experiment, Experiment):
-            name = PYTHON + passed.name_of(experiment.trial)
+            name = PYTHON + name_of(experiment.trial)
             values[name] = Provided(experiment, definition_hash(experiment))
         elif isinstance(experiment, str):
             name = experiment
         else:
-            name = PYTHON + passed.name_of(experiment)
+            name = PYTHON + name_of(experiment)
             with providing(values):
                 values[name] = as_experiment(experiment, given, bool(jit))
         with providing(values):
@@ -220,7 +213,7 @@ def _interval(name: str, ends: tuple[Any, ...]) -> settings.Interval:
 
 
 def _name_among(method: Callable[..., Any], known: set[str]) -> str:
-    name = passed.name_of(method)
+    name = name_of(method)
     is_ours = inspect.unwrap(getattr(method, "func", method)).__module__.startswith("dpjax.")
     return f"my_{name}" if f"my_{name}" in known and not is_ours else name
 

@@ -16,7 +16,7 @@ from dpjax.errors import count, unknown
 from dpjax.experiments import audits
 from dpjax.falsify import Check
 from dpjax.falsify.claim import INCONCLUSIVE, REFUTED, SUPPORTED
-from dpjax.sweep.define.experiment import own_options
+from dpjax.sweep.experiment import own_options
 
 RULE = (
     "Refuted if an audit on the method's hardest neighbours puts ε above the promise, with 95% "

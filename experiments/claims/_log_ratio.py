@@ -12,7 +12,7 @@ from dpjax import falsify, sweep, text
 from dpjax.audit import audit
 from dpjax.audit.methods import hardest
 from dpjax.errors import count, positive
-from dpjax.sweep.define.experiment import own_options
+from dpjax.sweep.experiment import own_options
 from dpjax.text.methods import discrete
 
 _TOKENS, _DIMENSIONS = 64, 3

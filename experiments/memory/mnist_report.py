@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from dpjax.sweep.report.style import method_looks
+from dpjax.sweep.style import method_looks
 
 
 def report(results: Any, codec: Callable[[int], Any]) -> dict[str, Any]:

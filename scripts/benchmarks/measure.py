@@ -14,7 +14,7 @@ from jax.extend.random import threefry2x32_p
 
 from dpjax.privacy import seeded_key
 from dpjax.privacy.precision import matmul
-from dpjax.sweep.compute.trials import batched, trial_keys
+from dpjax.sweep.batches import batched, trial_keys
 
 _ENOUGH = 5.0  # seconds of rounds
 

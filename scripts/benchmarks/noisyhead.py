@@ -11,12 +11,11 @@ import numpy as np
 from benchmarks import numpy_noisyhead
 from benchmarks.measure import Baseline, Case, Work, timed
 from dpjax import noisyhead
-from dpjax.sweep.compute.job import run_jobs
-from dpjax.sweep.compute.share import Sweep
-from dpjax.sweep.compute.trials import batched, trial_keys
-from dpjax.sweep.define.points import prepare_points
-from dpjax.sweep.define.request import read_request
-from dpjax.sweep.store.folder import Store
+from dpjax.sweep.batches import batched, trial_keys
+from dpjax.sweep.grid import read_request
+from dpjax.sweep.jobs import Sweep, run_jobs
+from dpjax.sweep.points import prepare_points
+from dpjax.sweep.storage import Store
 
 TRIALS, SAMPLE = 64, 8
 

@@ -9,7 +9,7 @@ import scipy.stats
 from support import rows_of
 
 from dpjax.falsify.catalog import find_cases, request_for
-from dpjax.sweep.define.request import read_engine
+from dpjax.sweep.grid import read_engine
 
 ROOT = Path(__file__).parents[2]
 REFUTED = {

@@ -15,7 +15,7 @@ from dpjax.lm.cache import empty_caches
 from dpjax.lm.decoder import load_decoder
 from dpjax.lm.export import documents_of
 from dpjax.lm.shape import read_shape
-from dpjax.sweep.define.request import read_request
+from dpjax.sweep.grid import read_request
 
 
 @pytest.fixture

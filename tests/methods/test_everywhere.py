@@ -12,7 +12,7 @@ from support import rows_of
 
 from dpjax import audit
 from dpjax.falsify.catalog import find_cases
-from dpjax.sweep.define.catalog import experiment_files
+from dpjax.sweep.experiment import experiment_files
 
 pytestmark = pytest.mark.slow
 

@@ -7,11 +7,11 @@ import pytest
 from support import assert_refused
 
 from dpjax.files.code import looking_in
-from dpjax.sweep.define.points import prepare_points
-from dpjax.sweep.define.request import read_request
-from dpjax.sweep.report.draw import panels
-from dpjax.sweep.report.lines import build_chart, choose_plots
-from dpjax.sweep.report.results import Results
+from dpjax.sweep.charts import build_chart, choose_plots
+from dpjax.sweep.grid import read_request
+from dpjax.sweep.plots import panels
+from dpjax.sweep.points import prepare_points
+from dpjax.sweep.results import Results
 
 SMALL = ("experiment=noisyhead_utility", "N=64", "trials=2")
 

@@ -8,9 +8,9 @@ from support import rows_of
 
 from dpjax import noisyhead
 from dpjax.privacy import seeded_key
-from dpjax.sweep.define.catalog import experiment_files
-from dpjax.sweep.define.points import group_jobs, prepare_points
-from dpjax.sweep.define.request import read_request
+from dpjax.sweep.experiment import experiment_files
+from dpjax.sweep.grid import read_request
+from dpjax.sweep.points import group_jobs, prepare_points
 
 
 def points_of(name, *words):

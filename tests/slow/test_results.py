@@ -5,8 +5,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from dpjax.sweep.report.paper_values import beside_paper, matched_reference
-from dpjax.sweep.report.results import Results
+from dpjax.sweep.charts import beside_paper, matched_reference
+from dpjax.sweep.results import Results
 
 pytestmark = pytest.mark.slow
 HEADS = "noisyhead,moments,dpsgd,ridge,zero"

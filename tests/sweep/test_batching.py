@@ -4,8 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from dpjax.sweep.compute.batching import choose_batching
-from dpjax.sweep.compute.trials import batched, trial_keys
+from dpjax.sweep.batches import batched, choose_batching, trial_keys
 
 
 def stage(key, own, shared):

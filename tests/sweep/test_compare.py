@@ -7,7 +7,7 @@ import scipy.stats
 from support import assert_refused, rows_of
 
 from dpjax import sweep
-from dpjax.sweep.store.intervals import paired
+from dpjax.sweep.intervals import paired
 
 
 @pytest.mark.parametrize(("trials", "skewed"), [(5, False), (20, False), (100, True)])

@@ -9,7 +9,7 @@ import pytest
 from small import SMALL, methods_of, write_inputs
 from support import rows_of
 
-from dpjax.sweep.define.request import read_request
+from dpjax.sweep.grid import read_request
 
 pytestmark = pytest.mark.slow
 

@@ -15,9 +15,9 @@ import pytest
 import submitit  # noqa: F401  (a first import during a test would close pytest's stderr)
 from support import assert_refused, rows_of
 
-from dpjax.sweep.compute.launch import pack
-from dpjax.sweep.define.engine import composed
-from dpjax.sweep.store.folder import Store
+from dpjax.sweep.engine import composed
+from dpjax.sweep.launch import pack
+from dpjax.sweep.storage import Store
 
 GRID = ("N=20,30", "epsilon=1,2,3", "trials=21")
 POINTS = 6

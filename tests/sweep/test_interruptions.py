@@ -98,17 +98,16 @@ def test_a_launcher_lists_every_failed_job(toy):
 @pytest.mark.slow
 def test_batched_lapack_on_every_device_does_not_hang():
     script = """
-from dpjax.sweep.compute import devices
-from dpjax.sweep.compute import trials
+from dpjax.sweep import batches, devices
 import jax
 devices.configure()
 def solve(key, *_):
     z = jax.random.normal(key, (200, 25))
     return jax.numpy.linalg.eigh(z.T @ z)[0]
 count = jax.local_device_count()
-keys, _ = trials.trial_keys(0, 0, 16 * count)
+keys, _ = batches.trial_keys(0, 0, 16 * count)
 for _ in range(100):
-    trials.batched(solve, count)(keys, None, None).block_until_ready()
+    batches.batched(solve, count)(keys, None, None).block_until_ready()
 """
     environment = {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"}
     assert (

@@ -11,9 +11,9 @@ import pytest
 from support import assert_refused, rows_of
 
 from dpjax import sweep
-from dpjax.sweep.report import paper
-from dpjax.sweep.report.latex import escape
-from dpjax.sweep.report.style import method_looks
+from dpjax.sweep import paper
+from dpjax.sweep.paper import escape
+from dpjax.sweep.style import method_looks
 
 HOSTILE = r"\input{/x} 50% a_b #1 & ~^ <|> $x$ [1] --- ε größe 日本"
 

@@ -10,10 +10,9 @@ import scipy.stats
 from support import assert_refused, rows_of
 
 from dpjax import sweep
-from dpjax.sweep.report import draw as figures
-from dpjax.sweep.report.lines import build_chart, choose_plots
-from dpjax.sweep.report.paper_values import matched_reference
-from dpjax.sweep.report.results import Results
+from dpjax.sweep.charts import build_chart, choose_plots, matched_reference
+from dpjax.sweep.plots import draw
+from dpjax.sweep.results import Results
 
 
 def page(out="out"):
@@ -81,7 +80,7 @@ def test_the_papers_values_are_drawn_only_at_its_settings(toy):
     results = Results(Path("out"))
     reference = matched_reference(results)
     assert results.points.loc[reference.point, ["N", "delta"]].values.tolist() == [[100, 1e-5]]
-    figure = figures.draw(build_chart(results, choose_plots(results)[0]), reference)
+    figure = draw(build_chart(results, choose_plots(results)[0]), reference)
     drawn = {line.get_label(): line.get_xydata().tolist() for line in figure.axes[0].lines}
     assert drawn["the paper's values"] == [[100, 1.39e-3]]
     assert "claimed slope -2" in drawn

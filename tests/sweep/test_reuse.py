@@ -17,8 +17,7 @@ import pytest
 from support import ROOT, rows_of
 
 from dpjax import privacy, sweep
-from dpjax.sweep import api
-from dpjax.sweep.define import fingerprint
+from dpjax.sweep import api, points
 
 OFF = {"wandb.mode": "disabled", "out": "out", "trials": 3}
 UTILITY = {"N": 16, "D": 2, "epsilon": 1}
@@ -270,13 +269,13 @@ def test_a_launchers_workers_see_an_edit(monkeypatch, no_report):
 
 
 def test_the_packages_hash_follows_its_files_and_an_edit_after_import(monkeypatch):
-    monkeypatch.setattr(fingerprint, "PACKAGE", Path("many"))
-    edited = fingerprint.package_hash()
+    monkeypatch.setattr(points, "PACKAGE", Path("many"))
+    edited = points.package_hash()
     os.utime("many/1", (0, 0))
-    old = fingerprint.package_hash()
+    old = points.package_hash()
     Path("many/1").write_text("new")
     os.utime("many/1", (0, 0))
-    assert len({edited, old, fingerprint.package_hash()}) == 3
+    assert len({edited, old, points.package_hash()}) == 3
 
 
 @pytest.mark.slow

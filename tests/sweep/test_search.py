@@ -15,7 +15,7 @@ import scipy.stats
 from support import assert_refused, rows_of
 
 from dpjax import InputError, privacy, sweep
-from dpjax.sweep.search.crossing import crossing, lattice
+from dpjax.sweep.solving import crossing, lattice
 
 OFF = "wandb.mode=disabled"
 NARROW, WIDE = (lattice(low, high, 0.05, True) for low, high in ((1000, 16000), (60, 128000)))

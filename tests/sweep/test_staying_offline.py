@@ -11,8 +11,7 @@ import pytest
 from support import ROOT
 
 from dpjax import sweep
-from dpjax.sweep.report import upload
-from dpjax.sweep.store import wandb_client
+from dpjax.sweep import wandb
 
 OURS = ["experiment=noisyhead_utility", "N=16", "D=2", "epsilon=1", "trials=2", "out=out"]
 FILE = ["experiment=memory_file", "data=bank.npy", "method=naive", "T=1", "trials=2", "out=out"]
@@ -28,9 +27,8 @@ def modes(dpjax, monkeypatch):
         started.append(options["mode"])
         return mock.Mock(returncode=0)
 
-    for module in {upload, wandb_client}:
-        monkeypatch.setattr(module, "launch", launch)
-        monkeypatch.setattr(module, "wandb_run", lambda *_: contextlib.nullcontext(mock.Mock()))
+    monkeypatch.setattr(wandb, "launch", launch)
+    monkeypatch.setattr(wandb, "wandb_run", lambda *_: contextlib.nullcontext(mock.Mock()))
     monkeypatch.setenv("WANDB_MODE", "online")
     np.save("bank.npy", np.random.default_rng(0).normal(size=(40, 2)) / 4)
     Path("offline_method.py").write_text(METHOD)

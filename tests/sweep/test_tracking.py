@@ -8,8 +8,8 @@ import pytest
 from support import rows_of
 from wandb_files import records, values
 
-from dpjax.sweep.report.upload import track_sweep
-from dpjax.sweep.store.wandb_client import is_address
+from dpjax.sweep.report import track_sweep
+from dpjax.sweep.wandb import is_address
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import local_slurm
 import numpy as np
 import pytest
 
-from dpjax.sweep.compute import hosts
+from dpjax.sweep import hosts
 from dpjax.text.training.checkpoints import run_steps
 
 

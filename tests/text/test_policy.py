@@ -23,7 +23,7 @@ from dpjax.experiments.text.policy_config import Config
 from dpjax.experiments.text.policy_tasks import task_of
 from dpjax.lm.sampling import generate
 from dpjax.privacy import seeded_key
-from dpjax.sweep.define.points import prepare_points
+from dpjax.sweep.points import prepare_points
 from dpjax.text.style import Style, read_style
 from dpjax.text.training import checkpoints
 from dpjax.text.training.consistency import consistency, directions

@@ -1,1 +1,0 @@
-"""Running the missing trials: in batches, on devices, hosts and launchers."""

@@ -1,1 +1,0 @@
-"""What a sweep is: its experiment, its grid, and the identity of each point."""

@@ -1,0 +1,210 @@
+"""Hydra's and W&B's settings: where a sweep runs, and where it is kept and tracked."""
+
+import contextlib
+import copy
+import dataclasses
+import importlib.util
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.utils import JobRuntime
+from hydra.errors import HydraException
+from hydra.version import VersionBase
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dpjax import settings
+from dpjax.errors import InputError, count, unknown
+from dpjax.sweep.experiment import CONF
+
+WANDB_KEYS = ("wandb.mode", "wandb.project", "wandb.entity", "wandb.name")
+_TASKS = "launch.tasks"
+ENGINE_KEYS = (*WANDB_KEYS, _TASKS, "hydra/launcher")
+_WANDB_MODES = ("offline", "online", "disabled")
+_OLD_MODES = {"dryrun": "offline", "run": "online"}
+_FOLDERS = ("out", "hydra.run.dir", "hydra.sweep.dir")
+_PARAMS = "hydra.sweeper.params."
+_OBEYED = ("hydra/launcher", "hydra.launcher", "hydra/sweeper", "hydra.sweeper", "hydra.searchpath")
+_LAUNCHERS_OWN = ("hydra.job.name", "hydra.job.env_")
+_TRUE_ANYWAY = {
+    "hydra.mode": ("run", "multirun"),
+    "hydra.job.chdir": ("false",),
+    "hydra.verbose": ("false",),
+    "hydra.output_subdir": ("null",),
+    "hydra/job_logging": ("none", "disabled"),
+    "hydra/hydra_logging": ("none", "disabled"),
+}
+_SEARCH_KEYS = ("metric", "direction", "n_trials", "sampler")
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """Where a sweep runs and is tracked, as Hydra composed it."""
+
+    overrides: list[str]
+    launcher: str  # its class's name
+    tasks: int | None  # that a launcher gets
+    wandb: dict[str, Any]
+    search: dict[str, Any] | None = None  # what hydra/sweeper=optuna sets
+    wandb_mode_is_typed: bool = False  # and not inherited from a variable or a config file
+
+    def wandb_options(self, has_users_data: bool) -> dict[str, Any]:
+        """Return W&B's settings. Statistics of a user's data go online only if they typed that."""
+        if has_users_data and self.wandb["mode"] == "online" and not self.wandb_mode_is_typed:
+            return self.wandb | {"mode": "offline"}
+        return self.wandb
+
+    @property
+    def in_process(self) -> bool:
+        return self.launcher == "BasicLauncher"
+
+    @property
+    def on_this_machine(self) -> bool:
+        return self.launcher in ("BasicLauncher", "JoblibLauncher", "LocalLauncher")
+
+
+def read_engine(
+    given: Mapping[str, Any], config_dir: Path | None, name: str | None = None
+) -> tuple[Engine, Any, dict[str, Any]]:
+    """Return the engine, the named experiment's YAML, and the settings that neither took.
+
+    Values are text as typed, or lists from Python. `given` may keep Hydra's `+` before a key.
+    """
+    overrides = ["~experiment" if name is None else f"experiment={_quoted(name)}"]
+    rest, params = {}, {}
+    for typed, value in given.items():
+        if (key := typed.lstrip("+")).startswith(_PARAMS):  # Hydra cannot compose a list there
+            params[key.removeprefix(_PARAMS)] = value
+        elif key.startswith(("hydra/", "hydra.")) and key not in _FOLDERS:
+            overrides.append(f"{typed}={value}")
+        else:
+            rest[key] = value
+    if config_dir is not None:
+        if any(word.lstrip("+").startswith("hydra.searchpath") for word in overrides):
+            raise InputError("--config-dir sets hydra.searchpath; give one of them")
+        overrides.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.absolute()}')}]")
+    with composed(overrides) as config:
+        content = name and OmegaConf.to_container(config.experiment, resolve=True)
+        rest = _with_one_folder(_interpolated(rest))
+        mode_is_typed = bool(rest.get("wandb.mode"))
+        wandb = {key: _tracking(key, rest, usual) for key, usual in config.wandb.items()}
+        launcher = config.hydra.launcher._target_.rpartition(".")[2]
+        tasks = settings.coerce(_TASKS, rest.pop(_TASKS, config.launch.tasks), int, optional=True)
+        sweeper: Any = OmegaConf.to_container(config.hydra.sweeper, resolve=True)
+    params = dict(_flat(sweeper.pop("params", None) or {})) | params
+    for key in params:
+        if key in rest:
+            raise InputError(f"{key} is given twice, also as {_PARAMS}{key}")
+    tasks = tasks if tasks is None else count(_TASKS, tasks)
+    engine = Engine(overrides, launcher, tasks, wandb, _search(sweeper, params), mode_is_typed)
+    _refuse_ignored(engine)
+    return engine, content, rest | params
+
+
+@contextlib.contextmanager
+def composed(overrides: Sequence[str]) -> Iterator[DictConfig]:
+    """Compose the config, and keep Hydra initialised while it is in use."""
+    try:
+        with (
+            _callers_hydra_aside(),
+            hydra.initialize_config_dir(str(CONF), "dpjax", version_base="1.3"),
+        ):
+            try:
+                config = hydra.compose("config", list(overrides), return_hydra_config=True)
+            except (OSError, ValueError) as error:  # a YAML file that is a list, or is not UTF-8
+                raise InputError(f"cannot read the config: {error}") from None
+            yield config
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        message = " ".join(str(error).split("Config search path:")[0].split())
+        if "submitit" in message and not importlib.util.find_spec("submitit"):
+            message = "the Slurm launchers need dpjax's extra: pip install '.[slurm]'"
+        raise InputError(f"cannot read the config: {message}") from None
+
+
+@contextlib.contextmanager
+def _callers_hydra_aside() -> Iterator[None]:
+    """Keep Hydra's global state as it was, since the caller may be a Hydra program."""
+    theirs, version = GlobalHydra.instance(), VersionBase.instance()
+    job_name = JobRuntime.instance().get("name")
+    GlobalHydra.set_instance(copy.copy(theirs))
+    GlobalHydra.instance().clear()
+    VersionBase.set_instance(copy.copy(version))
+    try:
+        yield
+    finally:
+        GlobalHydra.set_instance(theirs)
+        VersionBase.set_instance(version)
+        JobRuntime.instance().set("name", job_name)
+
+
+def _interpolated(given: dict[str, Any]) -> dict[str, Any]:
+    """Fill in `${…}` in folders and W&B's names, and `${now:…}` anywhere."""
+    texts = {key: value for key, value in given.items() if isinstance(value, str)}
+    asked = [k for k, v in texts.items() if ("${" if k in _FOLDERS + WANDB_KEYS else "${now:") in v]
+    if not asked:
+        return given
+    known = OmegaConf.create({"hydra": {"job": {"name": "dpjax"}}})
+    for key, text in texts.items():
+        OmegaConf.update(known, key, text if key in asked else text.replace("${", r"\${"))
+    return given | {key: str(OmegaConf.select(known, key)) for key in asked}
+
+
+def _with_one_folder(given: dict[str, Any]) -> dict[str, Any]:
+    named = {key: given.pop(key) for key in _FOLDERS if key in given}
+    if len(set(named.values())) > 1:
+        raise InputError(f"{' and '.join(named)} each name the sweep's folder; give one of them")
+    return given | {"out": next(iter(named.values()))} if named else given
+
+
+def _tracking(key: str, given: dict[str, Any], usual: Any) -> Any:
+    name = f"wandb.{key}" if f"wandb.{key}" in given else f"WANDB_{key.upper()}"
+    value = given.pop(name, None) or os.environ.get(name) or usual
+    if key == "mode" and (value := _OLD_MODES.get(value, value)) not in _WANDB_MODES:
+        raise unknown(name, value, _WANDB_MODES)
+    return None if value == "null" else value
+
+
+def _flat(params: object, prefix: str = "") -> Iterator[tuple[str, str]]:
+    if not isinstance(params, dict):
+        raise InputError(f"{_PARAMS[:-1]} must be a mapping, as in {_PARAMS}N=10,20")
+    for key, value in params.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}".lstrip("+"), "null" if value is None else str(value)
+
+
+def _search(sweeper: dict[str, Any], params: Mapping[str, Any]) -> dict[str, Any] | None:
+    target = sweeper.pop("_target_", "")
+    searches = target == "dpjax.sweep.tune"
+    if not searches and not target.endswith(".BasicSweeper"):
+        raise InputError(f"hydra/sweeper must be basic or optuna, got {target}")
+    if str(sweeper.get("n_jobs")) == "1":
+        del sweeper["n_jobs"]
+    extra = {k: v for k, v in sweeper.items() if not (searches and k in _SEARCH_KEYS)}
+    if searches and isinstance(sampler := sweeper["sampler"], dict):
+        extra |= {f"sampler.{k}": v for k, v in sampler.items() if k not in ("name", "seed")}
+    for key, value in extra.items():
+        if value is not None:
+            raise InputError(f"hydra.sweeper.{key} would have no effect in dpjax; leave it out")
+    return sweeper | {"params": list(params)} if searches else None
+
+
+def _refuse_ignored(engine: Engine) -> None:
+    if engine.tasks and engine.in_process:
+        raise InputError(f"{_TASKS} needs a launcher, such as hydra/launcher=joblib")
+    for key, _, text in (word.lstrip("+").partition("=") for word in engine.overrides[1:]):
+        if engine.in_process and key.startswith((*_LAUNCHERS_OWN, "hydra.launcher")):
+            raise InputError(f"{key} needs a launcher, such as hydra/launcher=joblib")
+        obeyed = key.startswith(_OBEYED + _LAUNCHERS_OWN)
+        if not obeyed and text.lower() not in _TRUE_ANYWAY.get(key, ()):
+            raise InputError(f"{key}={text} would have no effect in dpjax; leave it out")
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "\\'") + "'"

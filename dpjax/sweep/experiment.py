@@ -1,0 +1,230 @@
+"""Defining an experiment, and finding one: ours, or those in a user's folder."""
+
+import dataclasses
+import importlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from dpjax.errors import InputError, unknown
+from dpjax.files.code import PACKAGE, import_file, provided
+
+if TYPE_CHECKING:
+    from dpjax.privacy import Family, Guarantee, Mechanism
+
+RUN_KEYS = ("experiment", "trials", "out", "quick")
+ROW_KEYS = ("trial", "epsilon_certified")
+
+CONF = PACKAGE / "conf"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings of one point of a sweep. Subclass it as a frozen, keyword-only dataclass.
+
+    A field is an int, float, bool, str or Path, or None where it is derived. A Path is an input
+    file, and its contents identify the point.
+
+    Attributes:
+        seed: Of the trials' random keys.
+    """
+
+    seed: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What `Experiment.prepare` works out for a point, on the host.
+
+    Attributes:
+        args: The trial's third argument, any pytree. Its numbers and arrays are traced, so points
+            that differ only in them share compiled code. Its strings are static.
+        guarantee: What the trial's mechanism promises, or None.
+        derived: The values in use for keys that the config left None. Other keys keep theirs.
+        folders: Keys whose text may name a folder, such as a model's. Where it does, the files at
+            its top identify the point, as an input file does.
+        replaced: Values that take the place of given ones, so that settings which make no
+            difference give one point.
+    """
+
+    args: Any
+    guarantee: "Guarantee | None" = None
+    derived: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    folders: Sequence[str] = ()
+    replaced: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workspace:
+    """A folder and a log, for a long trial that saves its own progress.
+
+    Attributes:
+        folder: This trial's alone. It is kept, so a trial that was killed finds its files again.
+        log: Takes a dict of numbers, and adds a step to the trial's live curves in W&B.
+    """
+
+    folder: Path
+    log: Callable[[Mapping[str, float]], None]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Experiment:
+    """What a sweep runs: a config, and pure functions for the stages of a trial.
+
+    An experiment's Python file names one `experiment`.
+
+    Attributes:
+        config: A subclass of `Config`.
+        metrics: The names of the scalars that a trial may return.
+        trial: `(key, data, args) -> dict` of metrics, and of arrays under any other name.
+        prepare: `config -> Setup`. Without it `args` is the config, and each point compiles.
+        data: `(key, config) -> pytree`, drawn once a trial for all points that agree on
+            `data_keys`. Its config has those keys only.
+        data_keys: The keys that `data` and `load` read.
+        load: `config -> pytree` of arrays, on the host. It becomes `data`'s third argument.
+        summary: `results -> dict` from a title to a DataFrame, a matplotlib Figure or text.
+        jit: False runs the stages one trial at a time, as plain Python.
+        array_trials: Keep the arrays of this many trials only. None keeps all.
+        workspace: Give the trial a `Workspace` as its fourth argument. It needs `jit=False`.
+        family: Whose methods it compares. `options.NAME=` then sets their options, and the config
+            needs the fields `method: str` and `options: str | None = None`.
+        method_key: The field that names the method, if it is not `method`.
+
+    Examples:
+        >>> import dataclasses
+        >>> from dpjax import privacy, sweep
+        >>> @dataclasses.dataclass(frozen=True, kw_only=True)
+        ... class Config(sweep.Config):
+        ...     epsilon: float = 1.0
+        >>> def prepare(config):
+        ...     std, guarantee = privacy.calibrate(1.0, config.epsilon, 1e-5, unit="row")
+        ...     return sweep.Setup(std, guarantee)
+        >>> def trial(key, data, std):
+        ...     return {"error": privacy.add_gaussian_noise(key, 0.0, std) ** 2}
+        >>> experiment = sweep.Experiment(
+        ...     config=Config, metrics=["error"], prepare=prepare, trial=trial
+        ... )
+        >>> print(experiment.prepare(Config(epsilon=2)).guarantee)
+        (epsilon=2, delta=1e-05)-DP per row, replace-one
+    """
+
+    config: type[Config]
+    metrics: Sequence[str]
+    trial: Callable[..., Mapping[str, Any]]
+    prepare: Callable[[Any], Setup] | None = None
+    data: Callable[..., Any] | None = None
+    data_keys: Sequence[str] = ()
+    load: Callable[[Any], Any] | None = None
+    summary: Callable[[Any], Mapping[str, Any]] | None = None
+    jit: bool = True
+    array_trials: int | None = None
+    workspace: bool = False
+    family: "Family | None" = None
+    method_key: str = "method"
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.config, type) and issubclass(self.config, Config)):
+            raise InputError("an experiment's config must be a subclass of dpjax.sweep.Config")
+        if "__dataclass_fields__" not in vars(self.config):
+            raise InputError(f"{self.config.__name__} needs @dataclass(frozen=True, kw_only=True)")
+        if isinstance(self.metrics, str) or not self.metrics:
+            raise InputError("an experiment's metrics must be a list of at least one name")
+        if self.load and not self.data:
+            raise InputError("an experiment's load feeds its data stage, which is missing")
+        if self.workspace and self.jit:
+            raise InputError("an experiment with a workspace needs jit=False")
+        keys = [field.name for field in dataclasses.fields(self.config)]
+        for key in self.data_keys:
+            if key not in keys:
+                raise unknown("data key", key, keys)
+        if self.family and not {self.method_key, "options"} <= set(keys):
+            raise InputError(
+                f"with a family, {self.config.__name__} needs the fields "
+                f"{self.method_key}: str and options: str | None = None"
+            )
+        names = [*keys, *self.metrics, *RUN_KEYS, *ROW_KEYS]
+        if taken := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"the name {taken[0]!r} is taken; rename that key or metric")
+
+
+def mechanism_for(
+    family: "Family", config: Any, problem: Any, method: str | None = None
+) -> "Mechanism":
+    """Calibrate a point's method with the point's options. Call it in `prepare`.
+
+    A key of the config that is also an option of the family's methods, such as `lam`, goes to the
+    methods that have it. `options.NAME` comes before it.
+
+    Args:
+        family: The experiment's.
+        config: The point.
+        problem: The public facts, as the family's `problem`.
+        method: The method's name; by default `config.method`.
+
+    Returns:
+        The mechanism.
+
+    Examples:
+        >>> import dataclasses
+        >>> from dpjax import noisyhead, sweep
+        >>> @dataclasses.dataclass(frozen=True, kw_only=True)
+        ... class Config(sweep.Config):
+        ...     method: str = "moments"
+        ...     options: str | None = None
+        ...     lam: float | None = None
+        >>> problem = noisyhead.Problem(N=1000, L=10, D=2, epsilon=1, delta=1e-5)
+        >>> sweep.mechanism_for(noisyhead.FAMILY, Config(lam=0.5), problem).settings["lam"]
+        0.5
+    """
+    shared = {key: v for key in family.options if (v := getattr(config, key, None)) is not None}
+    if hasattr(problem, "presets"):
+        problem, shared = dataclasses.replace(problem, presets={**problem.presets, **shared}), {}
+    return family.build(method or config.method, problem, **shared | own_options(config))
+
+
+def own_options(config: Any) -> dict[str, Any]:
+    """Return the options that `options.NAME=` gave this point's method."""
+    pairs = json.loads(config.options or "{}").items()
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in pairs}
+
+
+def experiment_files(config_dir: Path | None) -> dict[str, Path]:
+    """Return each experiment's YAML file, by name."""
+    found = {path.stem: path for path in sorted(CONF.glob("experiment/*.yaml"))}
+    if config_dir is not None:
+        for path in sorted(config_dir.glob("experiment/*.yaml")):
+            if found.setdefault(path.stem, path) != path:
+                raise InputError(f"{path} has the name of a built-in experiment; rename it")
+    return found
+
+
+def find_yaml(name: str, config_dir: Path | None) -> Path:
+    files = experiment_files(config_dir)
+    if name not in files:
+        error = unknown("experiment", name, files)
+        raise InputError(f"{error} (your own is experiment/NAME.yaml, under --config-dir)")
+    return files[name]
+
+
+def load_experiment(module: str, config_dir: Path | None) -> tuple[Experiment, Path | str]:
+    """Return the experiment in `module`.py and that file, or a passed one and its name."""
+    if passed := provided(module):
+        return passed.value, module
+    code, path = load_module(module, config_dir)
+    if not isinstance(experiment := getattr(code, "experiment", None), Experiment):
+        raise InputError(f"{path} must define experiment = dpjax.sweep.Experiment(...)")
+    return experiment, path
+
+
+def load_module(module: str, config_dir: Path | None) -> tuple[ModuleType, Path]:
+    folders = [config_dir / sub for sub in ("", "experiment", "experiments")] if config_dir else []
+    for path in (folder.absolute() / f"{module}.py" for folder in folders):
+        if path.is_file():
+            return import_file(path), path
+    ours = module if "/" in module else module.replace("_", "/", 1)  # FAMILY_NAME, or claims/NAME
+    path = PACKAGE / "experiments" / f"{ours}.py"
+    if not path.is_file():
+        raise InputError(f"cannot find the experiment's code, {module}.py; give its --config-dir")
+    return importlib.import_module(f"dpjax.experiments.{ours.replace('/', '.')}"), path

@@ -1,0 +1,275 @@
+"""From an experiment's YAML file and a user's settings to the grid that they ask for."""
+
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dpjax import settings
+from dpjax.errors import InputError, count, unknown
+from dpjax.files.code import PACKAGE, PYTHON, is_users, provided
+from dpjax.privacy.options import options_of
+from dpjax.sweep import options
+from dpjax.sweep.engine import ENGINE_KEYS, Engine, read_engine
+from dpjax.sweep.experiment import RUN_KEYS, Config, Experiment, find_yaml, load_experiment
+from dpjax.sweep.options import is_option
+
+log = logging.getLogger("dpjax")
+
+AUTO = "derived"  # stands for a key's value where the user gave none
+_SCALES = ("loglog", "semilogx", "semilogy", "linear")
+
+
+_MOST_POINTS = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Plot:
+    x: str
+    y: str
+    by: str | None = None
+    scale: str = "loglog"
+    slopes: bool = True
+    top: float | None = None
+    claimed: dict[str, float] = dataclasses.field(default_factory=dict)  # slope, by method
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    description: str = ""
+    notes: str = ""
+    module: str | None = None
+    trials: Any = 100
+    grid: dict[str, Any] = dataclasses.field(default_factory=dict)
+    vary: dict[str, Any] = dataclasses.field(default_factory=dict)
+    quick: dict[str, Any] = dataclasses.field(default_factory=dict)
+    baselines: list[str] = dataclasses.field(default_factory=list)
+    plots: list[Plot] = dataclasses.field(default_factory=list)
+    reference: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+def read_spec(content: Mapping[str, Any], where: str) -> Spec:
+    spec = _construct(Spec, content, where)
+    return dataclasses.replace(spec, plots=[_construct(Plot, plot, where) for plot in spec.plots])
+
+
+def check_spec(spec: Spec, experiment: Experiment, where: str) -> Spec:
+    """Refuse a name that the experiment lacks, and return the spec with its numbers typed."""
+    kinds, metrics = settings.field_types(experiment.config), list(experiment.metrics)
+    keys = list(kinds)
+    if experiment.family:  # which options there are depends on the methods that are chosen
+        named = [*spec.grid, *spec.vary, *spec.quick, *(k for p in spec.plots for k in (p.x, p.by))]
+        keys = [k for k in keys if k != "options"] + [*filter(is_option, map(str, named))]
+    _check_names("key", [*spec.grid, *spec.vary], keys, where)
+    _check_names("key", spec.quick, [*keys, "trials"], where)
+    plots = []
+    for plot in spec.plots:
+        _check_names("key", [plot.x, plot.by or plot.x], keys, where)
+        _check_names("metric", [plot.y], metrics, where)
+        _check_names("scale", [plot.scale], _SCALES, where)
+        claimed = {name: settings.coerce("claimed", s, float) for name, s in plot.claimed.items()}
+        top = settings.coerce("top", plot.top, float, optional=True)
+        plots.append(dataclasses.replace(plot, claimed=claimed, top=top))
+    kinds = kinds | dict.fromkeys(metrics, (float, False))
+    reference = []
+    for entry in spec.reference:
+        _check_names("key or metric", entry if isinstance(entry, dict) else [entry], kinds, where)
+        reference.append({k: settings.coerce(k, v, *kinds[k]) for k, v in entry.items()})
+    return dataclasses.replace(spec, plots=plots, reference=reference)
+
+
+def _construct(kind: type, content: Any, where: str) -> Any:
+    if not isinstance(content, Mapping):
+        raise InputError(f"{where}: expected entries like key: value, got {content!r}")
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    _check_names("entry", content, fields, where)
+    given = {name: value for name, value in content.items() if value is not None}
+    for name, field in fields.items():
+        container = field.default_factory
+        if isinstance(container, type):
+            if not isinstance(given.get(name, container()), container):
+                raise InputError(f"{where}: {name} must be a {container.__name__}")
+        elif name not in given and field.default is dataclasses.MISSING:
+            raise InputError(f"{where}: {content} lacks {name}")
+    return kind(**given)
+
+
+def _check_names(kind: str, names: Iterable[str], known: Iterable[str], where: str) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            raise unknown(kind, name, known, where)
+
+
+@dataclasses.dataclass
+class Visit:
+    """What one command has established so far. The rounds of a search share it."""
+
+    code: str | None = None  # the hash that all of its points share
+    has_fresh_caches: bool = False
+    trusted: set[tuple[Path, str]] = dataclasses.field(default_factory=set)  # folder and point
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A sweep as it was asked for: its experiment, its grid, and where it runs."""
+
+    name: str
+    config_dir: Path | None
+    experiment: Experiment
+    source: Path | str  # the experiment's Python file, or its name if it was passed as a value
+    spec: Spec
+    grid: dict[str, list[Any]]
+    vary: dict[str, list[Any]]
+    trials: int
+    out: Path
+    engine: Engine
+    given: frozenset[str] = frozenset()  # the keys that the user set
+    search: str | None = None  # tune or solve, whose folders hold nothing else
+    quick: bool = False
+    visit: Visit = dataclasses.field(default_factory=Visit)
+
+    @property
+    def is_users_experiment(self) -> bool:
+        return isinstance(self.source, str) or not self.source.is_relative_to(PACKAGE)
+
+    def cells(self) -> Iterator[dict[str, Any]]:
+        """Yield each combination of the grid's values, with each key of `vary` in turn."""
+        blocks = [self.grid | {key: values} for key, values in self.vary.items()] or [self.grid]
+        size = sum(math.prod(map(len, block.values())) for block in blocks)
+        if size > _MOST_POINTS:
+            raise InputError(f"the grid has {size:,} points, and the most is {_MOST_POINTS:,}")
+        for block in blocks:
+            for values in itertools.product(*block.values()):
+                yield dict(zip(block, values, strict=True))
+
+    def configs(self, cells: Iterable[Mapping[str, Any]] | None = None) -> Iterator[Config]:
+        """Yield a config for each of these cells, by default the grid's."""
+        config, family = self.experiment.config, self.experiment.family
+        usual = settings.defaults(config)
+        settle = options.settler(family, self.experiment.method_key, usual) if family else dict
+        for cell in self.cells() if cells is None else cells:
+            yield settings.build(config, settle(cell))
+
+    def without(self, keys: Collection[str]) -> "Request":
+        """Return the request without these keys, which a search sets itself."""
+        grid, vary = ({k: v for k, v in d.items() if k not in keys} for d in (self.grid, self.vary))
+        return dataclasses.replace(self, grid=grid, vary=vary)
+
+    def methods(self) -> list[str]:
+        key = self.experiment.method_key
+        named = [*self.grid.get(key, []), *self.vary.get(key, [])]
+        usual = settings.defaults(self.experiment.config).get(key)
+        return [str(method) for method in dict.fromkeys(named or [usual]) if method is not None]
+
+
+def read_request(asked: Sequence[str] | Mapping[str, Any], config_dir: Path | None) -> Request:
+    given = asked if isinstance(asked, Mapping) else settings.split_arguments(asked)
+    if "experiment" not in given:
+        misspelt = "".join(f" (not {key}=)" for key in given if key.lower().startswith("exp"))
+        raise InputError(f"missing experiment=NAME{misspelt}; dpjax list shows the names")
+    name = where = given["experiment"]
+    if is_value := provided(name) is not None:
+        engine, _, rest = read_engine(given, config_dir)
+        content = {"module": name}
+    else:
+        where = str(find_yaml(name, config_dir))
+        engine, content, rest = read_engine(given, config_dir, name)
+    del rest["experiment"]
+    spec = read_spec({"module": name} | content, where)
+    experiment, source = load_experiment(str(spec.module), config_dir)
+    spec = check_spec(spec, experiment, where)
+    if is_value:
+        name = name.removeprefix(PYTHON)
+    return build_request(name, config_dir, experiment, source, spec, engine, rest)
+
+
+def build_request(
+    name: str,
+    config_dir: Path | None,
+    experiment: Experiment,
+    source: Path | str,
+    spec: Spec,
+    engine: Engine,
+    given: dict[str, Any],
+) -> Request:
+    """Return the request for the spec's grid, changed by the settings that were given."""
+    named = frozenset(_as_method(given, experiment))
+    out = settings.coerce("out", given.pop("out", f"runs/{name}"), Path)
+    quick = settings.coerce("quick", given.pop("quick", False), bool)
+    given, family = _as_method(given, experiment), experiment.family
+    texts = {key: given.pop(key) for key in list(given) if family and options.is_option(key)}
+    changes = _lists(spec.quick if quick else {}) | _parse_settings(given, experiment)
+    trials, *more = changes.pop("trials", [spec.trials])
+    if more:
+        raise InputError("trials takes one value; a larger one later adds the missing trials")
+    trials = count("trials", settings.coerce("trials", trials, int))
+    if trials >= 2**31:
+        raise InputError(f"trials must be below 2^31, got {trials}")
+
+    grid, vary = _lists(spec.grid), _lists(spec.vary)
+    request = Request(name, config_dir, experiment, source, spec, grid, vary, trials, out, engine)
+
+    def change(key: str, values: list[Any]) -> None:
+        if key in vary and len(values) > 1:
+            vary[key] = values
+        else:
+            grid[key] = values
+            vary.pop(key, None)
+
+    for key, values in changes.items():
+        change(key, values)
+    if family:
+        for key, text in texts.items():
+            change(key, options.parse_option(family, request.methods(), key, text))
+        if experiment.method_key not in given:  # a choice of methods may leave the file's unread
+            for key in filter(options.is_option, [*grid, *vary]):
+                options.check_option(family, request.methods(), key)
+    _note_unread(request, given)
+    return dataclasses.replace(request, given=named, quick=quick)
+
+
+def _parse_settings(given: Mapping[str, Any], experiment: Experiment) -> dict[str, list[Any]]:
+    kinds = config_keys(experiment) | {"trials": (int, False)}
+    for key in given:
+        if key not in kinds:
+            raise unknown("key", key, [*kinds, *RUN_KEYS, *ENGINE_KEYS])
+    return {key: settings.parse_values(key, text, kinds[key][0]) for key, text in given.items()}
+
+
+def config_keys(experiment: Experiment) -> dict[str, tuple[type, bool]]:
+    """Return the type of each key that a user sets, and whether it may be None."""
+    kinds = settings.field_types(experiment.config)
+    return {k: kind for k, kind in kinds.items() if k != "options" or not experiment.family}
+
+
+def _as_method(given: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
+    """Rename `method=` to the experiment's own key for a family's method, if it has another."""
+    if (key := experiment.method_key) == "method" or "method" not in given:
+        return given
+    names = map(str, settings.parse_values("method", given["method"], str))
+    if "method" in config_keys(experiment) and not any(map(is_users, names)):
+        return given
+    if key in given:
+        raise InputError(f"here method={given['method']} means {key}=; give them in one list")
+    return {key if name == "method" else name: text for name, text in given.items()}
+
+
+def _note_unread(request: Request, given: Collection[str]) -> None:
+    """Warn of a key such as `lam` that none of the chosen methods reads."""
+    experiment, methods = request.experiment, request.methods()
+    if experiment.family and set(methods) <= experiment.family.methods.keys():
+        read = {name for method in methods for name in options_of(experiment.family.method(method))}
+        for key in experiment.family.options:
+            if key in given and key not in (*read, *experiment.data_keys):
+                log.warning("%s changes nothing here: %s does not read it", key, ", ".join(methods))
+
+
+def _lists(entries: Mapping[str, Any]) -> dict[str, list[Any]]:
+    for key, value in entries.items():
+        if value == []:
+            raise InputError(f"the grid lists no values for {key}")
+    return {key: value if isinstance(value, list) else [value] for key, value in entries.items()}

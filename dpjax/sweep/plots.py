@@ -1,0 +1,321 @@
+"""Drawing a chart, as panels with shared axes and one legend, and saving a figure."""
+
+import base64
+import io
+import itertools
+import math
+import textwrap
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogFormatter, NullLocator
+
+from dpjax.files.atomic import write_atomic
+from dpjax.sweep.charts import MOST_PANELS, Chart, Line, describe
+from dpjax.sweep.style import INCHES, SCREEN, Style, StyledFigure, method_looks, value_looks
+
+_MOST_TICKS = 8
+
+_MOST_LEGEND = 16
+
+_PLAIN_LOOK = {"color": "#222222", "marker": "o", "linestyle": "-"}
+
+
+def embed(png: bytes) -> dict[str, Any]:
+    """Return the entries with which a page's section shows this image."""
+    pixels = int.from_bytes(png[16:20])  # the width, in the file's header
+    return {"png": base64.b64encode(png).decode(), "width": round(pixels * 90 / 130)}
+
+
+def save_figure(figure: Figure, out: Path, name: str, saved: list[Path]) -> dict[str, Any]:
+    """Write the figure under `out`, and return what the page needs to embed it."""
+    saved.append(out / "figures" / f"{name}.png")
+    return embed(save_figure_as(figure, out / "figures" / name))
+
+
+def save_figure_as(figure: Figure, stem: Path) -> bytes:
+    """Write it as PDF and PNG, and return the PNG."""
+    for suffix in ("pdf", "png"):
+        content = figure_bytes(figure, suffix, dpi=130)
+        figure.set_layout_engine("none")  # laying it out is half the cost of a save
+        write_atomic(stem.with_name(f"{stem.name}.{suffix}"), content)
+    return content
+
+
+def figure_bytes(figure: Figure, kind: str, **options: Any) -> bytes:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(buffer := io.BytesIO(), format=kind, **options)
+    return buffer.getvalue()
+
+
+class _PlainNumbers(LogFormatter):
+    """0.6 in place of 6×10⁻¹, which is also far quicker to lay out."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        low, high = self.axis.get_view_interval()  # type: ignore[union-attr]
+        if 5 < high / low < 300:  # matplotlib would label the powers of ten alone
+            return f"{x:g}" if f"{x:.0e}"[0] in ("125" if high / low < 50 else "13") else ""
+        return f"{x:g}" if super().__call__(x, pos) else ""
+
+
+def scale_y(every: list[Axes], chart: Chart) -> None:
+    axes, top = every[0], chart.plot.top
+    if chart.plot.scale in ("loglog", "semilogy"):
+        axes.set_yscale("log")
+        axes.yaxis.set(major_formatter=_PlainNumbers(), minor_formatter=_PlainNumbers())
+    low, high = min(a.dataLim.y0 for a in every), max(a.dataLim.y1 for a in every)
+    if top is not None and low < top < high:
+        axes.set_ylim(low - 0.1 * abs(low), top)
+
+
+def scale_x(
+    every: list[Axes], chart: Chart, ticks: list[Any], inches: float, style: Style
+) -> float:
+    """Set the horizontal scale and ticks, and return the inches that slanted labels take."""
+    axes, plot = every[0], chart.plot
+    if not chart.numeric:
+        private = {
+            x for ln in chart.lines for x in ln.points.dropna(subset="epsilon_certified")[plot.x]
+        }
+        marked = {x for x in ticks if chart.compares_privacy and x not in private}
+        names = [style.literal(_clipped(str(x)) + ("†" if x in marked else "")) for x in ticks]
+        step = math.ceil(len(ticks) / (6 * inches))
+        crowded = max(map(len, names)) * len(names[::step]) > 10 * inches
+        axes.set_xticks(range(0, len(ticks), step), names[::step])
+        axes.set_xlim(-0.5, len(ticks) - 0.5)
+        for each in every:
+            if marked and each.get_xlabel():
+                each.set_xlabel(f"{each.get_xlabel()} († not private)")
+            for name in each.get_xticklabels() if crowded else ():
+                name.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
+        return 0.04 * max(map(len, names)) if crowded else 0
+    if plot.scale in ("loglog", "semilogx"):
+        axes.set_xscale("log")
+        if ticks[-1] <= 1e6 * ticks[0]:
+            texts = {x: f"{x:.8g}" if x >= 1e3 else f"{x:.3g}" for x in ticks}
+            fit = min(max(8 * inches / (max(map(len, texts.values())) + 1), 1.01), _MOST_TICKS)
+            spaced, gap = ticks[-1:], math.log(ticks[-1] / ticks[0]) / fit
+            for tick in ticks[-2::-1]:
+                spaced += [tick] if math.log(spaced[-1] / tick) > gap else []
+            axes.set_xticks(spaced, [texts[tick] for tick in spaced])
+        axes.xaxis.set_minor_locator(NullLocator())
+    return 0
+
+
+def _clipped(name: str) -> str:
+    return name if len(name) <= 28 else f"{name[:14]}…{name[-13:]}"
+
+
+class Entry(NamedTuple):
+    """An entry of the legend, which stands for the lines of one name in all panels."""
+
+    handle: Line2D
+    lines: list[Line]
+
+
+def add_legend(figure: StyledFigure, entries: dict[str, Entry], width: float) -> float:
+    """Draw the legend under the panels, and return its height in inches."""
+    style, names = figure.style, sorted(entries, key=lambda name: not entries[name].lines)
+    if len(names) > _MOST_LEGEND:
+        names = names[:: math.ceil(len(names) / _MOST_LEGEND)]
+    if not names:
+        return 0
+    letters = int(width * (19 if style.paper else 14))  # in a row
+    texts = [name + ("" if style.paper else _slopes(entries[name].lines)) for name in names]
+    texts = [textwrap.fill(text, letters - 8) for text in texts]
+    fits = (n for n in range(len(texts), 0, -1) if _letters(texts, n) <= letters)
+    columns = next(fits, 1)
+    handles = [entries[name].handle for name in names]
+    figure.legend(
+        handles,
+        [style.literal(text) for text in texts],
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        columnspacing=1.2,
+        handlelength=2.2,
+        handletextpad=0.5,
+        labelspacing=0.3,
+    )
+    rows = math.ceil(len(texts) / columns) + sum(text.count("\n") for text in texts)
+    return rows * (0.15 if style.paper else 0.18)
+
+
+def _letters(texts: list[str], columns: int) -> int:
+    return sum(int(part.max()) + 9 for part in np.array_split([*map(len, texts)], columns))
+
+
+def _slopes(lines: list[Line]) -> str:
+    slopes = [line.slope for line in lines if line.slope and math.isfinite(line.slope.value)]
+    if len(slopes) == 1 and math.isfinite(slopes[0].low):
+        return f": slope {slopes[0].value:z.2f} [{slopes[0].low:z.2f}, {slopes[0].high:z.2f}]"
+    values = sorted(slope.value for slope in slopes)
+    ends = dict.fromkeys(f"{value:z.2f}" for value in values[:1] + values[-1:])
+    return ": slope " + " to ".join(ends) if ends else ""
+
+
+def panels(chart: Chart, style: Style = SCREEN) -> dict[str, list[Line]]:
+    """Return each panel's lines, by its title. Baselines join the other methods' panels."""
+    by = chart.plot.by
+
+    def place(line: Line) -> dict[str, Any]:
+        return {key: value for key, value in line.where.items() if key != by}
+
+    subjects = [line for line in chart.lines if not line.baseline]
+    found: dict[str, list[Line]] = {}
+    for line in subjects or chart.lines:
+        found.setdefault(describe(place(line), style.paper), []).append(line)
+    baselines = [line for line in chart.lines if line.baseline and subjects]
+    for lines in itertools.islice(found.values(), MOST_PANELS):
+        here = place(lines[0]).items()
+        lines += [
+            line
+            for line in baselines
+            if all(k == "method" or line.where[k] in (v, None) for k, v in here)
+        ]
+    return found
+
+
+def draw(chart: Chart, reference: pd.DataFrame | None = None, style: Style = SCREEN) -> Figure:
+    """Draw a chart. The paper's values, in `reference`, are drawn as crosses."""
+    shown = dict(itertools.islice(panels(chart, style).items(), MOST_PANELS))
+    width, columns = _layout(len(shown), style)
+    rows, panel = math.ceil(len(shown) / columns), width / columns
+    paper = {}
+    if reference is not None:
+        paper = dict(reference.loc[reference["metric"] == chart.plot.y, ["point", "paper"]].values)
+    ticks = sorted({x for ls in shown.values() for line in ls for x in line.points[chart.plot.x]})
+    looks, entries = _looks(chart), dict[str, Entry]()
+    with style.settings():
+        figure = StyledFigure(layout="constrained")
+        figure.style = style
+        for number, (title, lines) in enumerate(shown.items()):
+            first = figure.axes[0] if number else None
+            axes = figure.add_subplot(rows, columns, number + 1, sharex=first, sharey=first)
+            for name, handle, line in _draw_panel(axes, chart, lines, ticks, looks, paper, style):
+                entries.setdefault(name, Entry(handle, [])).lines.extend([line] if line else [])
+            axes.set_title(
+                style.literal(textwrap.fill(title, int(panel * (16 if style.paper else 12))))
+            )
+            axes.grid(alpha=0.25, linewidth=0.5)
+            axes.spines[["top", "right"]].set_visible(False)
+            left, bottom = number % columns == 0, number + columns >= len(shown)
+            axes.tick_params(which="both", labelleft=left, labelbottom=bottom)
+            axes.set_xlabel(style.literal(style.label(chart.plot.x)) if bottom else "")
+            axes.set_ylabel(style.literal(style.label(chart.plot.y)) if left else "")
+        scale_y(figure.axes, chart)
+        slanted = scale_x(figure.axes, chart, ticks, panel * (1.25 if style.paper else 1), style)
+        height = min(0.72 * panel, 2.0) if style.paper else 2.9
+        figure.set_size_inches(
+            width, rows * (height + 0.2) + 0.2 + slanted + add_legend(figure, entries, width)
+        )
+    return figure
+
+
+def _layout(count: int, style: Style) -> tuple[float, int]:
+    """Return the figure's width in inches, and the number of panels in a row."""
+    columns = 2 if count == 4 else min(count, 3)
+    if not style.paper:
+        return max(3.7 * columns + 0.6, 5.6), columns
+    width = style.width or ("column" if count == 1 else "page")
+    return INCHES[width], min(count, 2) if width == "column" else 4 if count % 4 == 0 else columns
+
+
+def _looks(chart: Chart) -> dict[Hashable, dict[str, Any]]:
+    """Return the colour, marker and dashes of each line, by its `_name`."""
+    as_methods = [ln for ln in chart.lines if chart.by_method or ln.baseline or not chart.plot.by]
+    looks = method_looks(
+        (_name(chart, ln), ln.method, ln.baseline) for ln in as_methods if ln.method
+    )
+    values = [line.where[chart.plot.by] for line in chart.lines if chart.plot.by]
+    return value_looks(list(dict.fromkeys(values))) | looks
+
+
+def _name(chart: Chart, line: Line) -> Hashable:
+    by = chart.plot.by
+    return line.where[by] if by and (chart.by_method or not line.baseline) else line.method
+
+
+def _draw_panel(
+    axes: Axes,
+    chart: Chart,
+    lines: list[Line],
+    ticks: list[Any],
+    looks: Mapping[Hashable, dict[str, Any]],
+    paper: Mapping[str, float],
+    style: Style,
+) -> Iterator[tuple[str, Line2D, Line | None]]:
+    """Draw one panel's lines, and yield what belongs in the legend."""
+    plot, theirs = chart.plot, []
+    for number, (line, name, look) in enumerate(_styled(chart, lines, looks, style)):
+        points, ys = line.points, line.points[plot.y].to_numpy(float)
+        xs = np.array([x if chart.numeric else ticks.index(x) for x in points[plot.x]], float)
+        if not chart.numeric:  # side by side, so that none hides another
+            xs += 0.4 * ((number + 0.5) / len(lines) - 0.5)
+        if not chart.numeric or len(xs) == 1:
+            look = look | {"linestyle": "none"}
+        elif line.level or line.baseline:
+            look = look | {"marker": "none"}
+        (drawn,) = axes.plot(xs, ys, **look, markevery=1 + len(xs) // 16, label=name)
+        drawn.set_markersize(drawn.get_markersize() * (1.7 if look["marker"] == "*" else 1))
+        low, high = (points[f"{plot.y}_{end}"].to_numpy(float) for end in ("low", "high"))
+        _draw_intervals(axes, drawn, low, high, plot.scale in ("loglog", "semilogy"))
+        theirs += [(x, paper[p]) for x, p in zip(xs, points.index, strict=True) if p in paper]
+        if name:
+            yield name, drawn, line
+    if theirs:
+        name = "the paper's values"
+        yield name, axes.plot(*zip(*theirs, strict=True), "kx", markersize=8, label=name)[0], None
+    if guide := next((ln for ln in lines[::-1] if ln.slope and ln.claimed is not None), None):
+        xs, ys = (guide.points[key].to_numpy(float) for key in (plot.x, plot.y))
+        name, along = f"claimed slope {guide.claimed:g}", ys[0] * (xs / xs[0]) ** guide.claimed
+        yield name, axes.plot(xs, along, color="black", linewidth=0.6, label=name)[0], None
+
+
+def _draw_intervals(
+    axes: Axes, drawn: Line2D, low: np.ndarray, high: np.ndarray, log: bool
+) -> None:
+    """Draw error bars. On a logarithmic axis a long one runs to the edge and stretches nothing."""
+    xs, ys = map(np.asarray, drawn.get_data())
+    look: dict[str, Any] = {"color": drawn.get_color()}
+    look["linewidth"] = 0.7 * drawn.get_linewidth()
+    shown = np.maximum(low, 0.1 * ys) if log else low
+    axes.vlines(xs, shown, high, **look)
+    rest = [[(x, a), (x, max(b, 1e-300))] for x, a, b in zip(xs, shown, low, strict=True) if b < a]
+    if rest:
+        axes.add_collection(LineCollection(rest, **look), autolim=False)
+
+
+def _styled(
+    chart: Chart, lines: list[Line], looks: Mapping[Hashable, dict[str, Any]], style: Style
+) -> Iterator[tuple[Line, str, dict[str, Any]]]:
+    """Yield each line with its name and look. A baseline that `by` does not move comes once."""
+    plot = chart.plot
+    for line in lines:
+        look = looks.get(_name(chart, line), _PLAIN_LOOK)
+        name = describe({plot.by: line.where[plot.by]}, style.paper) if plot.by else ""
+        if line.baseline and not chart.by_method:
+            same, name = [other for other in lines if other.method == line.method], str(line.method)
+            if plot.by and not all(_coincide(other, line, plot.y) for other in same):
+                look = look | {"color": looks[line.where[plot.by]]["color"]}
+                name += f", each {style.label(plot.by)}"
+            elif line is not same[0]:
+                continue
+        name = name or (line.method if plot.x != "method" else "") or ""
+        caveat = line.caveat if chart.compares_privacy else ""
+        caveat = "" if "not private" in caveat and not (chart.numeric or name) else caveat
+        yield line, f"{name} ({caveat})" if name and caveat else name or caveat, look
+
+
+def _coincide(first: Line, second: Line, y: str) -> bool:
+    a, b = first.points[y].to_numpy(), second.points[y].to_numpy()
+    return a.shape == b.shape and np.allclose(a, b, rtol=1e-4, atol=0)

@@ -1,1 +1,0 @@
-"""What is made from a stored sweep: its page, figures and tables."""

@@ -1,1 +1,0 @@
-"""Sweeps that choose their own points: `tune` and `solve`."""

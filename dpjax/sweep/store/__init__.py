@@ -1,1 +1,0 @@
-"""Where results are kept: the sweep's folder, and Weights & Biases."""
