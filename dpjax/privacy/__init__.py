@@ -8,6 +8,8 @@ from dpjax.privacy.keys import fresh_key, seeded_key
 from dpjax.privacy.mechanism import Mechanism, calibrate
 from dpjax.privacy.noise import add_gaussian_noise, add_laplace_noise
 from dpjax.privacy.own import OwnRelease
+from dpjax.privacy.spending import charge
+from dpjax.privacy.witness import store_address
 
 __all__ = [
     "Family",
@@ -19,6 +21,7 @@ __all__ = [
     "add_gaussian_noise",
     "add_laplace_noise",
     "calibrate",
+    "charge",
     "clip_norm",
     "clip_value",
     "compose",
@@ -26,4 +29,5 @@ __all__ = [
     "gaussian_epsilon",
     "gaussian_multiplier",
     "seeded_key",
+    "store_address",
 ]
