@@ -127,7 +127,7 @@ class Point:
     config: Config  # with the derived values filled in
     setup: Setup
     inputs: dict[str, str]  # each input file's hash, by key
-    sources: dict[str, str]  # the hash of each of the user's functions that it names
+    sources: dict[str, str]  # the hash of each file or passed function of the user's that it names
 
     @property
     def label(self) -> str:
@@ -173,7 +173,9 @@ def prepare_points(
         folders = {key: name for key in setup.folders if (name := getattr(config, key))}
         inputs |= {k: input_hash(v) for k, v in folders.items() if Path(v).expanduser().is_dir()}
         hashes = {name: source_once(name) for name in code_names(config)}
-        sources = {name: digest for name, digest in hashes.items() if digest is not None}
+        sources = {
+            _source_of(name): digest for name, digest in hashes.items() if digest is not None
+        }
         identity = json.dumps([code, settings.plain(config) | inputs, sources], sort_keys=True)
         name = hashlib.sha256(identity.encode()).hexdigest()[:20]
         points.setdefault(name, Point(name, asked, config, setup, inputs, sources))
@@ -184,6 +186,11 @@ def code_names(config: Config) -> list[str]:
     """Return the settings that may name a user's function."""
     texts = sorted(text for _, text in texts_of(vars(config)))
     return [text for text in texts if _FUNCTION.fullmatch(text) or provided(text)]
+
+
+def _source_of(name: str) -> str:
+    """Return `module:` for `module:attr`, since the functions of one file go stale together."""
+    return name if provided(name) else name.rpartition(":")[0] + ":"
 
 
 def texts_of(values: Mapping[str, object]) -> set[tuple[str, str]]:

@@ -162,9 +162,9 @@ class Report:
 
 def report(out: Path, config_dir: Path | None, style: Style, **asked: str | None) -> int:
     """Run `dpjax report`, and return its status. `asked` is the x, y and by of a first plot."""
-    store = Store(out)
-    store.check_links(REPORT_FILES)
-    made = write_report(store, _named_summary(Results(store.out), config_dir), style, **asked)
+    Store(out).check_links(REPORT_FILES)
+    results = Results(out)
+    made = write_report(results, _named_summary(results, config_dir), style, **asked)
     made.warn()
     print(made.text())
     if style.paper:
@@ -189,9 +189,10 @@ def _named_summary(results: Results, config_dir: Path | None) -> Summary | None:
 
 
 def write_report(
-    store: Store, summary: Summary | None, style: Style = SCREEN, **asked: str | None
+    results: Results, summary: Summary | None, style: Style = SCREEN, **asked: str | None
 ) -> Report:
-    results, out = Results(store.out), store.out
+    """Write the page, figures and tables. Without a summary stage, show the stored summary."""
+    out = results.store.out
     plots = choose_plots(results)
     if any(asked.values()):
         first = custom_plot(results, **asked)

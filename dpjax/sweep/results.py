@@ -90,7 +90,14 @@ class Results:
         return names
 
     def rows(self, point: str | None = None) -> pd.DataFrame:
-        """Return a row for each trial of the point with this id, or of every point."""
+        """Read the trials.
+
+        Args:
+            point: An id from the index of `points`; by default all points.
+
+        Returns:
+            A row for each trial, with its keys and metrics.
+        """
         stored = list(map(self.store.read, self.points.index if point is None else [point]))
         if not all(stored):
             raise InputError(f"{self.store.out} no longer has these points; load it again")
@@ -102,13 +109,28 @@ class Results:
         return pd.concat(frames, ignore_index=True)
 
     def arrays(self, point: str) -> dict[str, np.ndarray]:
-        """Return the arrays that a point's trials made, with the trial as the first axis."""
+        """Read the arrays that a point's trials returned.
+
+        Args:
+            point: An id from the index of `points`.
+
+        Returns:
+            The arrays by name, with the trial as the first axis.
+        """
         return self.store.arrays(point, int(self.points.loc[point, "trials"]))
 
     def slope(self, points: Sequence[str], x: str, y: str) -> Estimate:
-        """Fit the slope of ln(mean y) on ln x by least squares, over the points with these ids.
+        """Fit the slope of ln(mean y) on ln x by least squares.
 
         Points share their trials' data, so the interval resamples whole trials across them.
+
+        Args:
+            points: Ids from the index of `points`.
+            x: A key.
+            y: A metric.
+
+        Returns:
+            The slope's `value`, and the `low` and `high` ends of its 95% interval.
         """
         pairs = self.points.loc[list(points), [x, y]].to_numpy(float)
         if not (pairs > 0).all() or len(set(pairs[:, 0])) < 2:
@@ -122,7 +144,13 @@ class Results:
     ) -> Estimate:
         """Estimate any function of these points' means of y, by resampling the trials.
 
-        The function gets an array with the points along its first axis, and reduces that axis.
+        Args:
+            points: Ids from the index of `points`.
+            y: A metric.
+            statistic: Gets an array with the points along its first axis, and reduces that axis.
+
+        Returns:
+            Its `value`, and the `low` and `high` ends of its 95% interval.
         """
         sums, counts = np.zeros((2, len(points), _BLOCKS))
         for i, point in enumerate(points):

@@ -248,8 +248,9 @@ def publish(outcome: Outcome, is_command: bool) -> int:
     warn_if_kept_offline(request.engine.wandb, options)
     with starting(options, request.name, is_command, now=outcome.is_new) as process:
         from dpjax.sweep.report import track_sweep, write_report  # matplotlib is slow to import
+        from dpjax.sweep.results import Results
 
-        report = write_report(store, request.experiment.summary)
+        report = write_report(Results(store.out), request.experiment.summary)
         report.warn()
         if is_command:
             print(report.text())

@@ -16,6 +16,10 @@ OURS += ("out=out", "wandb.mode=disabled")
 MARKER = "import pathlib; pathlib.Path('ran').touch()\n"
 
 
+def slow(*values):
+    return [pytest.param(value, marks=[pytest.mark.slow, pytest.mark.guards]) for value in values]
+
+
 def rewrite(path, **entries):
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | entries))
 
@@ -26,7 +30,7 @@ def out(dpjax):
     return Path("out")
 
 
-@pytest.mark.parametrize("name", ["theirs", "noisyhead_mnist", "../out/theirs"])
+@pytest.mark.parametrize("name", ["theirs", *slow("noisyhead_mnist", "../out/theirs")])
 def test_no_reading_runs_the_code_that_a_folder_names(dpjax, out, name):
     (out / "theirs.py").write_text(MARKER)
     (out / "experiment").mkdir()
@@ -65,7 +69,9 @@ def test_a_summary_of_other_trials_is_not_shown(toy, dpjax):
     assert "Least value" not in Path("out/report.html").read_text()
 
 
-@pytest.mark.parametrize("name", ["figures", "paper", "stale", "wandb/logged", "work/a/0", ".lock"])
+@pytest.mark.parametrize(
+    "name", ["figures", *slow("paper", "stale", "wandb/logged", "work/a/0", ".lock")]
+)
 def test_a_link_out_of_the_folder_is_refused(dpjax, out, name):
     Path("elsewhere").mkdir()
     (out / name).parent.mkdir(parents=True, exist_ok=True)

@@ -137,6 +137,17 @@ def test_rows_of_a_module_imported_before_its_edit_do_not_outlive_the_process(mo
     assert rows_of("out").test_risk.mean() == pytest.approx(200**2, rel=0.05)
 
 
+@pytest.mark.slow
+@pytest.mark.guards
+def test_an_edit_of_a_file_counts_for_its_methods_that_are_left_out(no_report):
+    given = OFF | UTILITY
+    Path("mine.py").write_text(METHOD.format(1) + "other = constant")
+    sweep.run("noisyhead_utility", method=["mine:constant", "mine:other"], **given)
+    Path("mine.py").write_text(METHOD.format(2) + "other = constant")
+    sweep.run("noisyhead_utility", method="mine:constant", **given)
+    assert set(rows_of("out").method) == {"mine:constant"}
+
+
 def test_an_edit_of_its_file_counts_even_if_the_first_trial_is_the_same(no_report):
     text = "calls = []\nLATE = {}\ndef f(key):\n calls.append(1)\n return LATE * (len(calls) > 2)"
     Path("mine.py").write_text(text.format(1))
