@@ -11,8 +11,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from dpjax.commands.flags import commands_of, make_parser
-from dpjax.commands.sweep_flags import agents_settings
+from dpjax.commands.flags import make_parser
+from dpjax.commands.sweep_flags import agents_settings, flags_of
 from dpjax.errors import InputError
 from dpjax.files.code import looking_in
 
@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except InputError as error:
         return _fail(str(error), 2)
-    except ModuleNotFoundError as error:  # scripts/env.py leaves out what its command did not need
+    except ModuleNotFoundError as error:
         return _fail(f"{error}; install it, or in a clone run this through scripts/env.py", 1)
     except OSError as error:
         return _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error), 1)
@@ -67,7 +67,7 @@ def _dispatch(argv: list[str]) -> int:
     parser = make_parser()
     words = argv
     if argv and argv[0] in _SWEEPS:
-        words = agents_settings(argv, list(commands_of(parser)[argv[0]]))
+        words = agents_settings(argv, list(flags_of(parser, argv[0])))
         words = words[1:] if words[1:2] in (["-sc"], ["--shell-completion"]) else words
     # Settings may stand on both sides of a flag, which argparse's positionals cannot.
     args, rest = parser.parse_known_args(words)
@@ -87,14 +87,10 @@ def _dispatch(argv: list[str]) -> int:
 
 def _run(args: Any, settings: list[str], command: str) -> int:
     if args.command == "list":
-        from dpjax.sweep.define.listing import describe
+        from dpjax.commands.listing import describe
 
         print(describe(args.name, args.config_dir))
     elif args.command in _SWEEPS:
-        from dpjax.commands import rerun
-
-        if args.command == "run" and rerun.repeat(settings, command):
-            return 0
         from dpjax.commands import sweeps
 
         return sweeps.main(args, settings, command)
@@ -103,8 +99,8 @@ def _run(args: Any, settings: list[str], command: str) -> int:
 
         compare(args, settings)
     elif args.command == "report":
-        from dpjax.sweep.report.style import Style
-        from dpjax.sweep.report.write import report
+        from dpjax.sweep.report import report
+        from dpjax.sweep.style import Style
 
         style = Style(args.style, args.width)
         return report(args.out, args.config_dir, style, x=args.x, y=args.y, by=args.by)

@@ -1,19 +1,20 @@
 """`dpjax compare`: two folders, or two methods in one."""
 
+import argparse
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.files.atomic import check_writable
 from dpjax.sweep import api
-from dpjax.sweep.report.comparison import write_comparison
-from dpjax.sweep.report.style import Style
+from dpjax.sweep.comparison import write_comparison
+from dpjax.sweep.storage import Store
+from dpjax.sweep.style import Style
 
 
-def compare(args: Any, words: Sequence[str]) -> None:
+def compare(args: argparse.Namespace, words: Sequence[str]) -> None:
     style, others = Style(args.style, args.width), list(words)
     if len(words) == 1 and words[0].startswith("method="):
         others = settings.parse_values("method", words[0].removeprefix("method="), str)
@@ -24,6 +25,7 @@ def compare(args: Any, words: Sequence[str]) -> None:
     check_writable(out / "compare.html")
     if (out / "figures").exists() and not (out / "compare.csv").exists():
         raise InputError(f"{out} has figures that are not a comparison's; choose another --out")
+    Store(out).check_links(["figures"])
     comparison = api.compare(args.folder, *others, metric=args.metric)
     write_comparison(comparison, out, style)
     print(f"{comparison!r}\nReport: {out / 'compare.html'}")

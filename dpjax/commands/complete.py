@@ -5,10 +5,10 @@ import itertools
 import os
 from pathlib import Path
 
-from dpjax.commands.flags import commands_of
+from dpjax.commands.sweep_flags import commands_in, flags_of
 from dpjax.errors import InputError
 from dpjax.files.code import looking_in
-from dpjax.sweep.define.catalog import CONF, experiment_files
+from dpjax.sweep.experiment import CONF, experiment_files
 
 _BASH = """\
 _dpjax_complete() {
@@ -36,7 +36,8 @@ def completion(order: str, parser: argparse.ArgumentParser) -> str:
             f"-sc takes install=SHELL or uninstall=SHELL, for bash, zsh or fish; got {order}"
         )
     line = os.environ.get("COMP_LINE", "")
-    *words, last = [*line.split(), *[""] * (not line or line[-1].isspace())]
+    words = line.split()
+    last = words.pop() if line and not line[-1].isspace() else ""
     try:
         found = [word for word in _candidates(words[1:], last, parser) if word.startswith(last)]
     except InputError:  # the line is not finished
@@ -47,14 +48,14 @@ def completion(order: str, parser: argparse.ArgumentParser) -> str:
 
 
 def _candidates(words: list[str], last: str, parser: argparse.ArgumentParser) -> list[str]:
-    commands = commands_of(parser)
+    commands = commands_in(parser)
     if not words or words[0] not in commands:
         return list(commands)
-    flags = commands[words[0]]
+    flags = flags_of(parser, words[0])
     if last.startswith("-"):
         return list(flags)
-    if words[-1] in flags and flags[words[-1]].nargs != 0:
-        return list(flags[words[-1]].choices or [])
+    if (choices := flags.get(words[-1])) is not None:
+        return choices
     after = dict(itertools.pairwise(words))
     folder = after.get("--config-dir") or after.get("-cd")
     config_dir = Path(folder).expanduser() if folder else None
@@ -80,11 +81,11 @@ def _candidates(words: list[str], last: str, parser: argparse.ArgumentParser) ->
 
 
 def _keys_of(name: str, config_dir: Path | None) -> dict[str, list[str]]:
-    from dpjax.sweep.define.request import config_keys, read_request  # JAX is slow to import
+    from dpjax.sweep.grid import config_keys, read_request  # JAX is slow to import
 
     experiment = read_request({"experiment": name}, config_dir).experiment
     kinds = config_keys(experiment).items()
-    keys = {key: ["true", "false"] * (kind is bool) for key, (kind, _) in kinds}
+    keys = {key: ["true", "false"] if kind is bool else [] for key, (kind, _) in kinds}
     if family := experiment.family:
         keys |= {f"options.{option}": [] for option in family.options}
         keys[experiment.method_key] = list(family.methods)

@@ -17,8 +17,8 @@ from dpjax.files.atomic import check_writable
 from dpjax.privacy import fresh_key
 from dpjax.privacy.ledger import Draw, Ledger, open_ledger
 from dpjax.privacy.spending import Cost, Origin, charged, check_room, origin_of, record, set_budget
-from dpjax.sweep.compute import devices
-from dpjax.sweep.compute.progress import progress_bar
+from dpjax.sweep import devices
+from dpjax.sweep.progress import progress_bar
 from dpjax.text.family import release_by
 from dpjax.text.table import typical_distance
 

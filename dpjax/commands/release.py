@@ -28,7 +28,7 @@ from dpjax.privacy import Family, Mechanism, Method, fresh_key
 from dpjax.privacy.accounting import check_budget
 from dpjax.privacy.ledger import open_ledger
 from dpjax.privacy.spending import Cost, Origin, charged, check_room, origin_of, set_budget
-from dpjax.sweep.define.experiment import own_options
+from dpjax.sweep.experiment import own_options
 
 log = logging.getLogger("dpjax")
 

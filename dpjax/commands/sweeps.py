@@ -1,5 +1,6 @@
 """`dpjax run`, `tune` and `solve`. Each returns its exit status: 1 if a point failed."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,24 +9,22 @@ import yaml
 from omegaconf import OmegaConf
 
 from dpjax import settings
-from dpjax.commands import rerun
 from dpjax.errors import InputError
-from dpjax.sweep.compute import devices, hosts
-from dpjax.sweep.compute.publish import publish
-from dpjax.sweep.compute.sweep import (
+from dpjax.sweep import devices, hosts
+from dpjax.sweep.engine import composed
+from dpjax.sweep.grid import Request, config_keys, read_request
+from dpjax.sweep.running import (
     Outcome,
     check,
     check_agreement,
     list_failures,
     print_plan,
+    publish,
     run_sweep,
 )
-from dpjax.sweep.define.engine import composed
-from dpjax.sweep.define.request import Request, config_keys, read_request
-from dpjax.sweep.store.folder import Store
 
 
-def main(args: Any, words: Sequence[str], command: str) -> int:
+def main(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
     if args.resolve and not args.cfg:
         raise InputError("--resolve goes with --cfg")
     devices.configure()
@@ -35,8 +34,10 @@ def main(args: Any, words: Sequence[str], command: str) -> int:
     return {"run": run, "tune": tune, "solve": solve}[args.command](args, words, command)
 
 
-def run(args: Any, words: Sequence[str], command: str) -> int:
-    cluster: Any = hosts.Cluster(args.coordinator, args.hosts, args.host, args.distributed)
+def run(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
+    cluster: hosts.Cluster | None = hosts.Cluster(
+        args.coordinator, args.hosts, args.host, args.distributed
+    )
     cluster = None if cluster == hosts.Cluster() else cluster
     launchers = {word.partition("hydra/launcher=")[2] for word in words} - {"", "basic"}
     if cluster and launchers:  # before the hosts wait for each other
@@ -54,21 +55,16 @@ def run(args: Any, words: Sequence[str], command: str) -> int:
         outcome = run_sweep(checked, command)
         if hosts.number():
             return list_failures(outcome.failures)
-    status = finish(outcome)
-    stored = Store(request.out).manifest() or {}
-    is_users = args.config_dir or stored.get("inputs") or stored.get("sources")
-    if outcome.asked and not (status or cluster or is_users):
-        rerun.remember(request.out, command, outcome.asked)
-    return status
+    return finish(outcome)
 
 
-def tune(args: Any, words: Sequence[str], command: str) -> int:
+def tune(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
     request = read_request(words, args.config_dir)
     return _tune(request, command, args.metric, args.maximize, args.candidates, args.search_trials)
 
 
-def solve(args: Any, words: Sequence[str], command: str) -> int:
-    from dpjax.sweep.search import solve as solving
+def solve(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
+    from dpjax.sweep import solving
 
     question = solving.Question(args.key, args.metric, args.at_most, args.at_least, args.resolution)
     return finish(solving.solve(read_request(words, args.config_dir), question, command))
@@ -80,14 +76,14 @@ def finish(outcome: Outcome) -> int:
 
 
 def _tune(request: Request, command: str, *plan: Any) -> int:
-    from dpjax.sweep.search import tune as tuning  # Optuna is slow to import
+    from dpjax.sweep import tuning  # Optuna is slow to import
 
     named = (request.engine.search or {}).get("params", ())
     return finish(tuning.tune(request, tuning.Plan(*plan), command, named))
 
 
 def _as_yaml(request: Request, part: str) -> str:
-    """The settings as they would run. A list is swept, and null is derived."""
+    """Return the settings as they would run, in YAML. A list is swept, and null is derived."""
     kinds, usual = config_keys(request.experiment), settings.defaults(request.experiment.config)
 
     def typed(key: str, values: list[Any]) -> Any:

@@ -10,11 +10,10 @@ from dpjax.errors import InputError, unknown
 from dpjax.falsify.claim import OURS, Claim
 from dpjax.files.code import PACKAGE
 from dpjax.sweep import Experiment
-from dpjax.sweep.define import catalog
-from dpjax.sweep.define.engine import Engine
-from dpjax.sweep.define.options import is_option
-from dpjax.sweep.define.request import Request, build_request, config_keys
-from dpjax.sweep.define.spec import check_spec, read_spec
+from dpjax.sweep.engine import Engine
+from dpjax.sweep.experiment import load_module
+from dpjax.sweep.grid import Request, build_request, check_spec, config_keys, read_spec
+from dpjax.sweep.options import is_option
 
 RUN_KEYS = ("out", "trials", "quick", "control")
 CONTROL = ".control"  # a control's verdict is not the claim's, so it has a name of its own
@@ -37,7 +36,7 @@ class Case:
         )
 
     def as_run(self, given: Mapping[str, str]) -> Claim:
-        """A control, or a changed setting, may leave the paper's hypotheses: the test is ours."""
+        """Return the claim, marked as ours if these settings may leave the paper's hypotheses."""
         if is_on("control", given):
             return dataclasses.replace(self.claim, kind=OURS, caveat="")
         if any(self.takes(key) for key in given.keys() - {"seed"}):
@@ -51,7 +50,7 @@ def is_on(switch: str, given: Mapping[str, str]) -> bool:
 
 
 def find_cases(words: Sequence[str], config_dir: Path | None) -> list[Case]:
-    """The claims and families that are named, or else all. claims/a_b_c.py is the claim a.b_c."""
+    """Load the named claims and families, or else all. claims/a_b_c.py is the claim a.b_c."""
     folders = [PACKAGE / "experiments", *filter(None, [config_dir])]
     stems: dict[str, str] = {}
     for folder in folders:
@@ -72,7 +71,7 @@ def find_cases(words: Sequence[str], config_dir: Path | None) -> list[Case]:
 def request_for(
     case: Case, config_dir: Path | None, engine: Engine, given: Mapping[str, str], out: Path
 ) -> Request:
-    """Its grid, changed in turn by `quick`, by `control` and by the settings that it knows."""
+    """Return the claim's sweep, changed in turn by `quick`, `control` and the given settings."""
     claim, where = case.claim, str(case.source)
     content: dict[str, Any] = {
         "description": claim.statement,
@@ -91,11 +90,11 @@ def request_for(
     for key, values in request.grid.items():
         if len(values) > 1 and not isinstance(claim.grid.get(key), list):
             raise InputError(f"{case.name} is judged at one value of {key}; run it once for each")
-    return request
+    return dataclasses.replace(request, quick=is_on("quick", given))
 
 
 def _load(name: str, stem: str, config_dir: Path | None) -> Case:
-    module, source = catalog.load_module(f"claims/{stem}", config_dir)
+    module, source = load_module(f"claims/{stem}", config_dir)
     claim, experiment = (getattr(module, part, None) for part in ("claim", "experiment"))
     if not (isinstance(claim, Claim) and isinstance(experiment, Experiment)):
         raise InputError(

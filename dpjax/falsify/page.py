@@ -10,9 +10,10 @@ from dpjax.falsify import verdicts
 from dpjax.falsify.catalog import CONTROL
 from dpjax.falsify.claim import INCONCLUSIVE, OURS, PUBLISHED, REFUTED, SUPPORTED
 from dpjax.files.atomic import write_atomic
-from dpjax.sweep.report import tables
-from dpjax.sweep.report.html import embed, render
-from dpjax.sweep.report.upload import Tracked
+from dpjax.sweep import tables
+from dpjax.sweep.plots import embed
+from dpjax.sweep.tables import render
+from dpjax.sweep.wandb import Tracked
 
 Entry = dict[str, Any]
 
@@ -47,7 +48,7 @@ def report(out: Path, names: Sequence[str]) -> Tracked | None:
 
 
 def tally(entries: Sequence[Entry]) -> str:
-    """The verdicts of each kind, counted apart, and the controls apart from all of them."""
+    """Count the verdicts of each kind of claim, and the controls, in a few sentences."""
     claims, sentences = [each for each in entries if not each["claim"].endswith(CONTROL)], []
     for kind, title in _GROUPS.items():
         if found := [entry["verdict"] for entry in claims if entry["kind"] == kind]:
@@ -59,7 +60,7 @@ def tally(entries: Sequence[Entry]) -> str:
 
 
 def note(entry: Entry, entries: Sequence[Entry]) -> str:
-    """What must be read with a verdict: its caveat, and a control's failure to flip it."""
+    """Return what must be read with a verdict: its caveat, and whether its control flips it."""
     if "flipped" in entry:
         outcome = "Flips" if entry["flipped"] else "FAILS to flip"
         return f"{outcome} its claim, which is {entry['control_of']}."

@@ -3,21 +3,31 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.falsify.catalog import CONTROL, RUN_KEYS, find_cases, is_on, request_for
 from dpjax.falsify.claim import deciding
-from dpjax.sweep.compute import devices
-from dpjax.sweep.compute.sweep import Checked, check, complete, list_failures, save_tracebacks
-from dpjax.sweep.define.engine import read_engine
-from dpjax.sweep.define.points import Failure
-from dpjax.sweep.store.folder import Store
+from dpjax.sweep import devices
+from dpjax.sweep.engine import read_engine
+from dpjax.sweep.points import Failure
+from dpjax.sweep.running import (
+    Checked,
+    check,
+    complete,
+    list_failures,
+    reads_users_data,
+    save_tracebacks,
+)
+from dpjax.sweep.wandb import warn_if_kept_offline
+
+if TYPE_CHECKING:
+    from dpjax.sweep.results import Results
 
 
 def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> int:
-    """Returns the exit status: 1 if a claim could not be judged."""
+    """Run and judge the claims. Return 1 if one could not be judged, and else 0."""
     devices.configure()
     arguments = [word for word in words if "=" in word]
     cases = find_cases([word for word in words if "=" not in word], config_dir)
@@ -30,16 +40,16 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
     if engine.search:
         raise InputError("a claim is judged at its own settings; hydra/sweeper must be basic")
     known = [*RUN_KEYS, *(key for case in cases for key in case.keys)]
-    for key in given.keys() - known:
-        if not any(case.takes(key) for case in cases):
+    for key in given:
+        if key not in known and not any(case.takes(key) for case in cases):
             raise unknown("key", key, known)
     out = settings.coerce("out", given.get("out", "runs/claims"), Path)
 
     # pandas and matplotlib are slow to import.
     from dpjax.falsify import page, verdicts
-    from dpjax.sweep.report.upload import track
+    from dpjax.sweep.wandb import track
 
-    verdicts.check_folder(out)
+    verdicts.check_folder(out, [case.name for case in cases])
     # Only the claim's verdict at the same settings shows whether its control flips it.
     is_control = is_on("control", given)
     plain = {key: text for key, text in given.items() if key != "control"}
@@ -47,7 +57,7 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
     sweeps = [
         [check(request_for(case, config_dir, engine, each, out)) for each in runs] for case in cases
     ]
-    names = [case.name + CONTROL * is_control for case in cases]
+    names = [case.name + CONTROL if is_control else case.name for case in cases]
     status, is_new = 0, False
     for case, name, checked in zip(cases, names, sweeps, strict=True):
         own = [f"{key}={text}" for key, text in given.items() if case.takes(key) or key in RUN_KEYS]
@@ -73,11 +83,16 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
             status |= list_failures(failures, out / case.name)
             verdicts.forget(out, name)
     if tracked := page.report(out, names):
-        track(out, engine.wandb, is_new, lambda: tracked)
+        has_users_data = any(
+            reads_users_data(sweep.request, sweep.points) for own in sweeps for sweep in own
+        )
+        options = engine.wandb_options(has_users_data)
+        warn_if_kept_offline(engine.wandb, options)
+        track(out, options, is_new, lambda: tracked)
     return status
 
 
-def _results(sweep: Checked) -> Any:
-    from dpjax.sweep.store.results import Results  # pandas is slow to import
+def _results(sweep: Checked) -> "Results":
+    from dpjax.sweep.results import Results
 
-    return Results(Store(sweep.request.out), [point.id for point in sweep.points])
+    return Results(sweep.request.out, [point.id for point in sweep.points])

@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dpjax.sweep.define.experiment import Config, Experiment, Setup, Workspace, mechanism_for
+from dpjax.sweep.experiment import Config, Experiment, Setup, Workspace, mechanism_for
 
 if TYPE_CHECKING:
     from dpjax.sweep.api import compare, load, run, solve, tune
-    from dpjax.sweep.report.comparison import Comparison
-    from dpjax.sweep.report.results import Results
+    from dpjax.sweep.comparison import Comparison
+    from dpjax.sweep.results import Results
 
 __all__ = [
     "Comparison",
@@ -27,7 +27,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These need Hydra, pandas and matplotlib, which defining an experiment does not."""
+    """Import the functions on first use, since defining an experiment needs no Hydra or pandas."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("dpjax.sweep.api"), name)

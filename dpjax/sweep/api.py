@@ -12,19 +12,16 @@ from typing import Any
 from dpjax import settings
 from dpjax.errors import InputError, real
 from dpjax.files.code import PYTHON, Provided, looking_in, providing
-from dpjax.sweep.compute.publish import publish
-from dpjax.sweep.compute.sweep import Outcome, check, run_sweep
-from dpjax.sweep.define import passed
-from dpjax.sweep.define.experiment import Experiment
-from dpjax.sweep.define.function import as_experiment
-from dpjax.sweep.define.live import live_hash
-from dpjax.sweep.define.options import PREFIX
-from dpjax.sweep.define.request import Request, config_keys, read_request
-from dpjax.sweep.report.compare import compare_results, two_methods
-from dpjax.sweep.report.comparison import Comparison
-from dpjax.sweep.report.results import Results
-from dpjax.sweep.search import solve as solving
-from dpjax.sweep.store.folder import Store
+from dpjax.sweep import solving
+from dpjax.sweep.comparison import Comparison, compare_results, two_methods
+from dpjax.sweep.experiment import Experiment
+from dpjax.sweep.functions import as_experiment, flattened, name_of, with_names
+from dpjax.sweep.grid import Request, config_keys, read_request
+from dpjax.sweep.options import PREFIX
+from dpjax.sweep.points import definition_hash
+from dpjax.sweep.results import Results
+from dpjax.sweep.reuse import watching_modules
+from dpjax.sweep.running import Outcome, check, publish, run_sweep
 
 Folder = str | os.PathLike[str]
 Runnable = str | Experiment | Callable[..., Any]
@@ -70,7 +67,7 @@ def load(folder: Folder) -> Results:
     Returns:
         All its points.
     """
-    return Results(Store(Path(folder).expanduser()))
+    return Results(Path(folder).expanduser())
 
 
 def compare(a: Results | Folder, *others: Any, metric: str | None = None) -> Comparison:
@@ -126,7 +123,7 @@ def tune(
     """
     with warnings.catch_warnings():  # Optuna is slow to import, and asks a notebook for widgets
         warnings.filterwarnings("ignore", "IProgress not found")
-        from dpjax.sweep.search import tune as tuning
+        from dpjax.sweep import tuning
 
     plan = tuning.Plan(metric, maximize, candidates, search_trials)
     with _request(experiment, given, search) as request:
@@ -179,38 +176,31 @@ def _request(
         )
     if jit is not None and not callable(experiment):
         raise InputError("jit is for an experiment that is a plain function")
-    with looking_in(folder, tidy=True):
+    with looking_in(folder, tidy=True), watching_modules():
         known = experiment if isinstance(experiment, Experiment) else None
         if isinstance(experiment, str):
             known = read_request(
                 {"experiment": experiment, "wandb.mode": "disabled"}, folder
             ).experiment
-        given = passed.flattened(arguments)
+        given = flattened(arguments)
         if not isinstance(ranges, Mapping | None):
             raise InputError("search must be a dict from a name to (low, high) or to a list")
         for name, span in (ranges or {}).items():
             is_key = not known or not known.family or name in config_keys(known) or "." in name
             if (key := name if is_key else PREFIX + name) in given:
                 raise InputError(f"{name} is searched, and is also given a value")
-            given |= passed.flattened(
-                {key: _interval(name, span) if isinstance(span, tuple) else span}
-            )
+            given |= flattened({key: _interval(name, span) if isinstance(span, tuple) else span})
         methods = ("method", known.method_key if known else "method")
-        given, values = passed.with_names(
-            given, known.family if known else None, methods, known is None
-        )
+        given, values = with_names(given, known.family if known else None, methods, known is None)
         if isinstance(experiment, Experiment):
-            name = PYTHON + passed.name_of(experiment.trial)
-            values[name] = Provided(experiment, live_hash(experiment))
+            name = PYTHON + name_of(experiment.trial)
+            values[name] = Provided(experiment, definition_hash(experiment))
         elif isinstance(experiment, str):
             name = experiment
         else:
-            name = PYTHON + passed.name_of(experiment)
-            out = Path(given.get("out", f"runs/{passed.name_of(experiment)}")).expanduser()
-            stored = (Store(out).manifest() if out.is_dir() else None) or {}
-            metrics = {stored.get("passed", ""): stored.get("metrics", [])}
+            name = PYTHON + name_of(experiment)
             with providing(values):
-                values[name] = as_experiment(experiment, given, bool(jit), metrics)
+                values[name] = as_experiment(experiment, given, bool(jit))
         with providing(values):
             yield read_request(given | {"experiment": name}, folder)
 
@@ -223,13 +213,13 @@ def _interval(name: str, ends: tuple[Any, ...]) -> settings.Interval:
 
 
 def _name_among(method: Callable[..., Any], known: set[str]) -> str:
-    name = passed.name_of(method)
+    name = name_of(method)
     is_ours = inspect.unwrap(getattr(method, "func", method)).__module__.startswith("dpjax.")
     return f"my_{name}" if f"my_{name}" in known and not is_ours else name
 
 
 def _call(function: str, request: Request) -> str:
-    """For the report, in place of a command."""
+    """Describe a call from Python for the report, which otherwise shows the command."""
     lists = request.grid | request.vary
     shown = [f"{key}={','.join(map(str, lists[key]))}" for key in lists if key in request.given]
     return f"dpjax.sweep.{function}: {' '.join([request.name, *shown])} trials={request.trials}"
@@ -243,4 +233,4 @@ def _results(outcome: Outcome) -> Results:
             f"{len(failures)} points failed, and the others are in {outcome.request.out}. "
             f"The first is {first.point}: {first.message}\n{first.trace}"
         )
-    return Results(Store(outcome.request.out), outcome.points)
+    return Results(outcome.request.out, outcome.points)

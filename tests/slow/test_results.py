@@ -5,9 +5,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from dpjax.sweep.report.paper_values import comparison, matched_reference
-from dpjax.sweep.store.folder import Store
-from dpjax.sweep.store.results import Results
+from dpjax.sweep.charts import beside_paper, matched_reference
+from dpjax.sweep.results import Results
 
 pytestmark = pytest.mark.slow
 HEADS = "noisyhead,moments,dpsgd,ridge,zero"
@@ -23,8 +22,8 @@ HEADS = "noisyhead,moments,dpsgd,ridge,zero"
 )
 def test_published_is_within_a_tenth_of_the_authors_values(run, name, words, values):
     run(name, "method=published", *words)
-    results = Results(Store(Path("out")))
-    table = comparison(results, matched_reference(results))
+    results = Results(Path("out"))
+    table = beside_paper(results, matched_reference(results))
     assert len(table) == values
     assert (table.low > 0.9 * table.paper).all()
     assert (table.high < 1.1 * table.paper).all()

@@ -15,9 +15,9 @@ import pytest
 import submitit  # noqa: F401  (a first import during a test would close pytest's stderr)
 from support import assert_refused, rows_of
 
-from dpjax.sweep.compute.launch import pack
-from dpjax.sweep.define.engine import composed
-from dpjax.sweep.store.folder import Store
+from dpjax.sweep.engine import composed
+from dpjax.sweep.launch import pack
+from dpjax.sweep.storage import Store
 
 GRID = ("N=20,30", "epsilon=1,2,3", "trials=21")
 POINTS = 6
@@ -142,8 +142,10 @@ def test_slurm_requeues_an_array_task_that_is_pre_empted(start, alone):
 @pytest.mark.slow
 def test_an_interrupted_host_stops_the_other_which_saves(start):
     flags = ["--coordinator", f"127.0.0.1:{local_slurm.free_port()}", "--hosts", "2", "--host"]
-    first = start(*flags, "0", grid=["experiment=hosted", "trials=8"])
-    second = start(*flags, "1", grid=["experiment=hosted", "trials=8"], INTERRUPT_AT="3")
+    first = start(*flags, "0", grid=["experiment=hosted", "trials=8"], RECORD_PID="")
+    second = start(
+        *flags, "1", grid=["experiment=hosted", "trials=8"], INTERRUPT_AT="3", RECORD_PID=""
+    )
     assert (first.wait(60), second.wait(60)) == (1, 130)
     assert rows_of("out").pid.tolist() == [first.pid, second.pid] * 2
 
@@ -190,3 +192,18 @@ def test_the_gpu_config_is_submitits_slurm_launcher():
 )
 def test_bad_engines(toy, words, cause):
     assert_refused(toy(*words), cause)
+
+
+def test_slurm_gets_one_array_with_the_launchers_settings(toy, monkeypatch):
+    """A stand-in for sbatch keeps the script, and refuses it."""
+    for name in ("sbatch", "srun"):
+        Path(name).write_text('#!/bin/sh\ncp "$1" submitted.sh\nexit 1\n')
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    launcher = ("hydra/launcher=slurm_gpu", "hydra.launcher.partition=gpu", "hydra.job.name=mine")
+    assert toy("N=20,30", *launcher).status == 1
+    asked = {
+        line.removeprefix("#SBATCH --") for line in Path("submitted.sh").read_text().split("\n")
+    }
+    assert asked >= {"array=0-1%2", "partition=gpu", "job-name=mine", "requeue", "time=240"}
+    assert asked >= {"gpus-per-node=1", "cpus-per-task=8", "mem=32GB", "signal=USR2@120"}
