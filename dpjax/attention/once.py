@@ -11,18 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.attention import short
-from dpjax.attention.domains import Box, as_domain
 from dpjax.attention.family import FAMILY, default_method
 from dpjax.attention.labels import PRIVATE, numbers_of, public_set, released_set, spelt
-from dpjax.attention.methods import sketch
 from dpjax.attention.methods.sketch import Sketch
 from dpjax.attention.methods.trees import Trees
 from dpjax.attention.problem import Problem
 from dpjax.attention.short import Slots
 from dpjax.attention.spec import checked_budget, same_rows
 from dpjax.errors import InputError
-from dpjax.privacy import Guarantee, Mechanism, Method, compose
+from dpjax.privacy import Guarantee, Method, compose
 from dpjax.privacy.accounting import check_sampling
 from dpjax.privacy.checks import Sizes, as_array, check_key
 from dpjax.privacy.own import draw
@@ -35,7 +32,6 @@ from dpjax.tables.matrix import from_python, usable_rows
 log = logging.getLogger("dpjax")
 
 _NARROW = 16  # coordinates, of which a mean takes too large a share
-_STEPS = 1000  # that rounding must leave between the centre of a bound and its end
 _MANY = 2**25  # one-hot entries, from which each stays a byte
 
 
@@ -96,34 +92,6 @@ def release(
     if isinstance(made, Slots) and _is_one_hot(V):
         log.warning("V looks like one-hot labels; with labels=, the answers are more accurate")
     return dataclasses.replace(made, columns=columns)
-
-
-def check_precision(**bounds: Any) -> None:
-    """Refuse a bound so far from 0 that rounding would blur the rows within it."""
-    resolution = np.finfo(jnp.result_type(float)).eps
-    for name, bound in bounds.items():
-        box = as_domain(name, bound)
-        if isinstance(box, Box) and abs(box.centre) * resolution > box.half / _STEPS:
-            raise InputError(
-                f"{name} from {box.low:.15g} to {box.high:.15g} are too far from 0 for float32; "
-                f"subtract a public offset, such as {box.low:.15g}, from the {name} and their bound"
-            )
-
-
-def _draw_usable(built: Mechanism, key: jax.Array, data: Any, labelled: bool) -> Any:
-    """Draw the release, with the rows that cannot be used masked if the method takes a mask."""
-    K, V, *mask = data
-    takes_mask = getattr(built.kernel, "func", None) in (sketch._build, short._build)
-    if takes_mask and K.ndim == 2 and all(map(is_known, data)):
-        used = usable_rows(np.asarray(K), np.asarray(V))
-        used &= np.asarray(V).any(1) if labelled else True
-        if not used.all():
-            data = (K, V, jnp.asarray(used & np.asarray(mask[0], bool) if mask else used))
-    made = draw(built, key, data, Sketch, Trees, Slots)
-    if isinstance(made, Sketch) and len(data) > 2 and not mask:
-        # The caller gave no mask, so the public count must not show that there was one.
-        made = dataclasses.replace(made, rows=jnp.full_like(made.rows, len(K)))
-    return made
 
 
 def _is_one_hot(V: Any) -> bool:
@@ -196,7 +164,6 @@ def _release(
     sizes = {"D": shape[-1], "Dv": V.shape[-1], "presets": {"cells": facts["N"]}}
     facts["labels"] = labelled
     problem = Problem(epsilon=epsilon, delta=delta, masked=mask is not None, **sizes | facts)
-    check_precision(keys=problem.keys, values=problem.values)
     data = jax.device_put((K, V) if mask is None else (K, V, mask))  # asarray would copy twice
     if method is None:
         method, implied = default_method(problem)
@@ -204,7 +171,7 @@ def _release(
     built = FAMILY.build(method, problem, **options)
     if is_strong(key):
         check_delta(built.guarantee, math.prod(shape[:-2] or shape[:1]))
-    made = _draw_usable(built, key, data, labelled)
+    made = draw(built, key, data, Sketch, Trees, Slots)
     if isinstance(made, Slots) and shape[-1] <= _NARROW and is_known(K):
         rows = np.nan_to_num(np.asarray(K, float).reshape(-1, shape[-1])[:10_000].clip(-1e30, 1e30))
         if np.sum(rows.mean(0) ** 2) > rows.var(0).sum() and rows.var(0).all():

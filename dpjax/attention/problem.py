@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from dpjax.attention import polynomial
-from dpjax.attention.domains import Ball, Box, as_domain
+from dpjax.attention.domains import Ball, Box, Domain, as_domain
 from dpjax.attention.spec import Budget, Spec, checked_budget
 from dpjax.errors import InputError, count, positive
 from dpjax.privacy.family import presets_field
 
 Bound = Box | Ball | tuple[float, float] | float
+_STEPS = 1000  # that rounding must leave between the centre of a bound and its end
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,8 @@ class Problem:
         facts |= {k: count(k, facts[k]) for k in ("D", "Dv")}
         facts["queries"] = self.keys if self.queries is None else self.queries
         facts |= {k: as_domain(k, facts[k]) for k in ("keys", "values", "queries")}
+        check_precision("keys", self.keys)
+        check_precision("values", self.values)
         facts["scale"] = 1 / self.D if self.scale is None else positive("scale", self.scale)
 
     @property
@@ -90,6 +95,16 @@ class Context(tuple[Any, Any]):
     @classmethod
     def tree_unflatten(cls, _: None, parts: Any) -> "Context":
         return cls.of(*parts)
+
+
+def check_precision(name: str, bound: Domain) -> None:
+    """Refuse a bound so far from 0 that rounding would blur the rows within it."""
+    resolution = np.finfo(jnp.result_type(float)).eps
+    if isinstance(bound, Box) and abs(bound.centre) * resolution > bound.half / _STEPS:
+        raise InputError(
+            f"{name} from {bound.low:.15g} to {bound.high:.15g} are too far from 0 for float32; "
+            f"subtract a public offset, such as {bound.low:.15g}, from the {name} and their bound"
+        )
 
 
 def budget_of(problem: Problem) -> Budget:

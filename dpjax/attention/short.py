@@ -154,7 +154,8 @@ def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: Any) -
     K, V = jax.lax.stop_gradient((K, V))
 
     def one(key: jax.Array, K: jax.Array, V: jax.Array, mask: jax.Array) -> Any:
-        return _one_head(spec, fit, std, key, K, V, mask[:, None])
+        usable = jnp.isfinite(K).all(-1) & jnp.isfinite(V.reshape(len(V), -1)).all(-1)
+        return _one_head(spec, fit, std, key, K, V, (mask & usable)[:, None])
 
     if heads:
         key, one = (

@@ -143,7 +143,7 @@ class Store(store.Store):
         domain = as_domain("values", self.settings["values"])
         unit = sums[:, :-1] / (_VALUE * weight) * domain.unit_radius(Dv)
         clipped = _to_ball(domain, domain.centre + domain.half * unit) * domain.unit_radius(Dv)
-        return (domain.centre + domain.half * clipped).astype(np.float32)
+        return domain.centre + domain.half * clipped  # in float64, as the bound may be far from 0
 
     def _round(self, books: Books, Q: np.ndarray) -> np.ndarray:
         """Σ weight·value for each query, in whole steps."""

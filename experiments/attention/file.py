@@ -11,7 +11,7 @@ import numpy as np
 
 from dpjax import settings, sweep
 from dpjax.attention.domains import Ball, Domain, as_domain
-from dpjax.attention.once import check_precision
+from dpjax.attention.problem import check_precision
 from dpjax.errors import InputError, count
 from dpjax.experiments.attention import common
 from dpjax.files.cache import until_edited
@@ -55,7 +55,8 @@ class FileKeys(ReadingKeys):
     def bounds(self) -> dict[str, Domain]:
         texts = {"keys": self.keys, "values": self.values, "queries": self.queries or self.keys}
         bounds = {name: _domain(name, text) for name, text in texts.items()}
-        check_precision(keys=bounds["keys"], values=bounds["values"])
+        for name in ("keys", "values"):  # before the rows are rounded to float32
+            check_precision(name, bounds[name])
         return bounds
 
 

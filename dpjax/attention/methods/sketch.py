@@ -43,7 +43,7 @@ class Sketch:
     Attributes:
         sums: The noisy S, (features, Dv + 1). With heads it is (batch..., heads, features, Dv + 1),
             and if causal it has one S for each position.
-        rows: The least number of rows in each S, which is public.
+        rows: The public number of rows in each S, or 1 if a mask hides it.
     """
 
     sums: jax.Array
@@ -84,7 +84,8 @@ def sketch(problem: Problem, *, degree: int | None = None, tolerance: float = 0.
         noise = std * math.sqrt(polynomial.taylor(polynomial.largest_key_square(spec), spec.degree))
         signal = min(spec.reach, 1) / (spec.Dv if problem.labels else 1)
         settings |= swamped(float(noise) / signal, problem.N, "or the method slots")
-    return Mechanism(Partial(_build, spec, Static(heads), std), guarantee, settings, noise=EXACT)
+    kernel = Partial(_build, spec, Static((heads, problem.labels)), std)
+    return Mechanism(kernel, guarantee, settings, noise=EXACT)
 
 
 def contributions(spec: Spec, K: jax.Array, V: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -107,7 +108,8 @@ def attend_sketch(release: Sketch, queries: jax.Array) -> jax.Array:
     spec, sums, rows = release.spec, release.sums, release.rows
     features = polynomial.query_features(spec, queries)
     if release.layout == "single":
-        return answer(spec, matmul(features, sums), rows, queries)
+        # Up to half of a file's rows may have a gap, and add nothing.
+        return answer(spec, matmul(features, sums), rows / 2, queries)
     if release.layout == "causal":
         if queries.shape[:-1] != sums.shape[:-2]:
             raise InputError(
@@ -122,11 +124,12 @@ def attend_sketch(release: Sketch, queries: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _build(spec: Spec, heads: Static, std: ArrayLike, key: jax.Array, data: Any) -> Sketch:
+def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: Any) -> Sketch:
+    heads, labelled = how.value
     K, V, *rest = as_pair(data, "(K, V) or (K, V, mask)", or_more=True)
     mask = as_array("mask", rest[0]) if rest and rest[0] is not None else None
-    K, V = check_context(spec, K, V, heads.value)
-    rows = K.shape[:-1] if heads.value is None else K.shape[:-2]
+    K, V = check_context(spec, K, V, heads)
+    rows = K.shape[:-1] if heads is None else K.shape[:-2]
     if mask is not None and jnp.shape(mask) != rows:
         raise InputError(f"the padding mask must have shape {rows}, got {jnp.shape(mask)}")
     # The mask stays private: a masked row adds zero, and the floor then counts on one row only.
@@ -135,21 +138,26 @@ def _build(spec: Spec, heads: Static, std: ArrayLike, key: jax.Array, data: Any)
     K, V = jax.lax.stop_gradient((K, V))
 
     def total(K: jax.Array, V: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        return _total(spec, K, V, mask)
+        return _total(spec, K, V, mask, labelled)
 
-    if heads.value is not None:
+    if heads is not None:
         total = jax.vmap(total, (1, 1, None))
         for _ in rows[:-1]:
             total = jax.vmap(total)
     sums = with_gaussian_noise(key, total(K, V, mask), std)
-    return Sketch(sums, least_rows, spec, "single" if heads.value is None else "heads")
+    return Sketch(sums, least_rows, spec, "single" if heads is None else "heads")
 
 
-def _total(spec: Spec, K: jax.Array, V: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array]:
+def _total(
+    spec: Spec, K: jax.Array, V: jax.Array, mask: Any, labelled: bool
+) -> tuple[jax.Array, jax.Array]:
     F = polynomial.feature_count(spec)
 
     def step(total: Any, block: Any, is_new: jax.Array) -> Any:
         present = is_new if mask is None else is_new & block[2].astype(bool)
+        present &= jnp.isfinite(block[0]).all(-1) & jnp.isfinite(block[1]).all(-1)
+        if labelled:
+            present &= block[1].any(-1)
         keys, values, present = (
             in_blocks(x).swapaxes(1, 2) for x in (*block[:2], present[:, None])
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import scipy.special
 
 from dpjax.errors import InputError, fraction, unknown
@@ -98,15 +99,22 @@ def error_bars(
     Returns:
         The low ends and the high ends, each (M, T, D), for the states after the query.
     """
-    sums, counts, std = (getattr(retrieval, name, None) for name in ("sums", "counts", "std"))
-    if sums is None or counts is None or std is None:
+    if getattr(retrieval, "sums", None) is None:
         raise InputError("only a retrieval by the method ratio has error bars")
     level = fraction("level", level)
     if of not in _TARGETS:
         raise unknown("target", of, _TARGETS)
-    # Fieller's interval: at the true shift μ, sum − μ·count is normal whatever the count is.
-    # Lengths are in units of r.
-    r, k = retrieval.r[..., None, None, None], float(scipy.special.ndtri((1 + level) / 2))
+    k = float(scipy.special.ndtri((1 + level) / 2))
+    if retrieval.trajectory.dtype != np.float64:
+        return _intervals(retrieval, k, of)
+    with jax.enable_x64(True):  # outside, JAX would round these to float32
+        return jax.tree.map(np.asarray, _intervals(retrieval, k, of))
+
+
+def _intervals(retrieval: Retrieval, k: float, of: str) -> tuple[jax.Array, jax.Array]:
+    """Return Fieller's intervals at k deviations: at the true shift μ, sum − μ·count is normal."""
+    sums, counts, std = (getattr(retrieval, name) for name in ("sums", "counts", "std"))
+    r = retrieval.r[..., None, None, None]  # lengths are in units of r
     total, count, spread = sums / r, counts[..., None], k * std[..., None, None, None] / r
     lead = count**2 - spread**2 / 3
     half = spread * jnp.sqrt(total**2 / 3 + jnp.maximum(lead, 0))
