@@ -72,14 +72,14 @@ def set_aside_changed(
 
     checked = {point.id for point in (*asked, *others)}
     if reused := {point.id for point in asked} - stale:
-        log.info(
+        log.warning(  # so that a caller in Python sees it too
             "Reusing %d points that ran your code: its file is unchanged, and their first trials "
             "gave the same numbers again. A change elsewhere that touches only later trials would "
             "be missed; if you made one, choose another out.",
             len(reused),
         )
     if (unchecked := doubtful.keys() - checked - stale) and not request.search:
-        log.info(
+        log.warning(
             "%d other points in %s have code or settings that this command does not name. They "
             "were not checked, and the report shows them as they were stored.",
             len(unchecked),
