@@ -19,7 +19,7 @@ def test_a_head_is_saved_loaded_and_used(mine):
     assert "what head:scalar states" in outcome.out
     with pytest.raises(InputError, match="holds a Scalar, with the arrays c; give into="):
         noisyhead.load("made.safetensors")
-    head = noisyhead.load("made.safetensors", into=sys.modules["head"].Scalar)
+    head = noisyhead.load("made.safetensors", into=sys.modules["_dpjax_user_head"].Scalar)
     assert head.guarantee.unit == "task"
     assert np.isfinite(noisyhead.predict_table(head, "visits.csv")).all()
 
@@ -29,7 +29,7 @@ def test_attention_and_memory(mine):
     assert (
         mine("release", "attention", "data=kv.npz", "method=attend:noisy_mean", *BUDGET).status == 0
     )
-    release = attention.load("made.safetensors", into=sys.modules["attend"].Mean)
+    release = attention.load("made.safetensors", into=sys.modules["_dpjax_user_attend"].Mean)
     np.testing.assert_allclose(
         attention.attend(release, np.zeros((3, 2))), np.full((3, 1), 0.5), atol=0.05
     )
@@ -37,7 +37,7 @@ def test_attention_and_memory(mine):
     Path("made.safetensors").unlink()
     np.savez("bank.npz", bank=np.full((4000, 2), 0.5), queries=np.zeros((1, 2)))
     assert mine("release", "memory", "data=bank.npz", "method=recall:one_step", *BUDGET).status == 0
-    release = memory.load("made.safetensors", into=sys.modules["recall"].Moved)
+    release = memory.load("made.safetensors", into=sys.modules["_dpjax_user_recall"].Moved)
     np.testing.assert_allclose(release.answers, [[0.5, 0.5]], atol=0.05)
 
 
