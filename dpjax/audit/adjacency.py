@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
-from dpjax.audit.fidelity import plain
+from dpjax.audit.outputs import as_numpy
 from dpjax.errors import InputError, unknown
 from dpjax.privacy import sampling
 
@@ -17,14 +18,15 @@ _ROUNDING = 1e-6  # by which 0.1 + 1 may be more than 1 from 0.1
 
 
 def relation(name: str, *more: str) -> str:
+    """Return the standard name of an adjacency, which must be a known one or among `more`."""
     name = REPLACE if name == sampling.REPLACE else name
     if name not in (*RELATIONS, *more):
         raise unknown("adjacency", name, (*RELATIONS, *more))
     return name
 
 
-def stated_by(mechanism: Any) -> tuple[str | None, int]:
-    """The relation in its guarantee, if that is about rows, and how many may differ."""
+def stated_by(mechanism: object) -> tuple[str | None, int]:
+    """Return the guarantee's adjacency, if that is about rows, and how many rows may differ."""
     guarantee = getattr(mechanism, "guarantee", None)
     if guarantee is None or guarantee.adjacency not in (sampling.REPLACE, ADD_REMOVE):
         return None, 1
@@ -32,8 +34,8 @@ def stated_by(mechanism: Any) -> tuple[str | None, int]:
     return relation(guarantee.adjacency), int(np.prod(list(map(int, groups))))
 
 
-def check_stated(mechanism: Any, adjacency: str | None) -> None:
-    """A guarantee's ε is no promise about the other relation between rows."""
+def check_stated(mechanism: object, adjacency: str | None) -> None:
+    """Refuse to test a guarantee's ε under the other adjacency, for which it promises nothing."""
     stated = stated_by(mechanism)[0]
     if adjacency and {stated, relation(adjacency, ANY)} == {REPLACE, ADD_REMOVE}:
         raise InputError(
@@ -42,7 +44,7 @@ def check_stated(mechanism: Any, adjacency: str | None) -> None:
 
 
 def check_pair(mechanism: Any, a: Any, b: Any, adjacency: str | None, epsilon: float) -> list[str]:
-    """Refuse a pair that breaks the stated relation. If there is none, give any doubt as a note."""
+    """Refuse a pair that breaks the stated adjacency. If none is stated, return any warnings."""
     name, rows = stated_by(mechanism)
     if adjacency is not None:
         name = relation(adjacency, ANY)
@@ -63,18 +65,21 @@ def check_pair(mechanism: Any, a: Any, b: Any, adjacency: str | None, epsilon: f
 
 
 def why_not_adjacent(a: Any, b: Any, name: str, most: int = 1) -> str:
-    """Nothing, if they are. A row is a place on the first axis of every array that differs."""
+    """Return the reason that two inputs are not neighbours, or "" if they are.
+
+    A row is a place on the first axis of every array that differs. `most` rows may differ.
+    """
     (first, tree), (second, other) = leaves_of(a), leaves_of(b)
     if tree != other:
         return "they are not of the same form"
     pairs = [(_array(x), _array(y)) for x, y in zip(first, second, strict=True)]
-    pairs = [(x, y) for x, y in pairs if x.shape != y.shape or _changed(x, y).any()]
+    pairs = [(x, y) for x, y in pairs if x.shape != y.shape or _changed_rows(x, y).any()]
     if name == ADD_REMOVE:
         return _why_not_added(pairs, most)
     if any(x.shape != y.shape for x, y in pairs):
         return "their sizes differ"
     if name == REPLACE:
-        rows = len({row for x, y in pairs for row in np.flatnonzero(_changed(x, y))})
+        rows = len({row for x, y in pairs for row in np.flatnonzero(_changed_rows(x, y))})
         return f"they differ in {rows} rows" if rows > most else ""
     if any(x.dtype.kind not in "biuf" for pair in pairs for x in pair):
         return "they are not numbers"
@@ -84,8 +89,8 @@ def why_not_adjacent(a: Any, b: Any, name: str, most: int = 1) -> str:
     return "" if gap <= 1 + _ROUNDING else f"their distance is {float(gap):.7g}, and 1 is the most"
 
 
-def leaves_of(data: Any) -> tuple[list[Any], Any]:
-    """And its form. A list of numbers, or of rows, is one leaf."""
+def leaves_of(data: Any) -> tuple[list[Any], PyTreeDef]:
+    """Flatten an input to its leaves and structure. A list of numbers, or of rows, is one leaf."""
     return jax.tree.flatten(data, is_leaf=_is_listed)
 
 
@@ -99,18 +104,19 @@ def _is_listed(part: Any) -> bool:
 
 def _array(leaf: Any) -> np.ndarray:
     try:
-        return np.atleast_1d(plain(leaf))
+        return np.atleast_1d(as_numpy(leaf))
     except ValueError:  # rows of unequal length
         return np.array(list(map(repr, leaf)))
 
 
-def _changed(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """For each row. NaN equals NaN."""
+def _changed_rows(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Mark the rows that differ. NaN equals NaN."""
     differs = (x != y) & ((x == x) | (y == y))
     return differs.any(tuple(range(1, differs.ndim)))
 
 
 def _why_not_added(pairs: list[tuple[np.ndarray, np.ndarray]], most: int) -> str:
+    """Return the reason that one side is not the other plus up to `most` rows, or ""."""
     sizes = {(len(x), len(y)) for x, y in pairs}
     if not pairs:
         return ""
@@ -124,6 +130,8 @@ def _why_not_added(pairs: list[tuple[np.ndarray, np.ndarray]], most: int) -> str
         if (left := min(N, M) - matched) == 0:
             return ""
         start = matched + skipped
-        changed = np.any([_changed(x[matched:], y[start : start + left]) for x, y in ordered], 0)
+        changed = np.any(
+            [_changed_rows(x[matched:], y[start : start + left]) for x, y in ordered], 0
+        )
         matched += int(changed.argmax()) if changed.any() else left
     return "" if matched == min(N, M) else "the rows that they share differ too"

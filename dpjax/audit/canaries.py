@@ -10,9 +10,16 @@ import scipy.special
 
 from dpjax.audit.adjacency import ADD_REMOVE, REPLACE, stated_by
 from dpjax.audit.bounds import rate_interval
-from dpjax.audit.keys import host_keys, stream_words
-from dpjax.audit.promise import check_functions, checked_seed, promise
-from dpjax.audit.result import INCONCLUSIVE, SURVIVED, VIOLATED, Audit
+from dpjax.audit.result import (
+    INCONCLUSIVE,
+    SURVIVED,
+    VIOLATED,
+    Audit,
+    check_functions,
+    checked_promise,
+    checked_seed,
+)
+from dpjax.audit.runner import host_keys, stream_words
 from dpjax.errors import InputError
 
 _SHARES = (1, 1 / 3, 1 / 9, 1 / 27)  # of the canaries, on which a guess is made
@@ -67,16 +74,18 @@ def audit_canaries(
     check_functions(mechanism, score)
     if score is None:
         raise InputError("give a score: a function from the release to a number for each canary")
-    epsilon, rule = promise(mechanism, epsilon, delta, None, confidence, False)
+    epsilon, rule = checked_promise(mechanism, epsilon, delta, None, confidence, False)
     stated = stated_by(mechanism)[0]
     if stated == (REPLACE if decoys is None else ADD_REMOVE):
         wanted = "give decoys" if decoys is None else "leave out the decoys"
         raise InputError(f"the mechanism's guarantee is for the adjacency {stated}, so {wanted}")
     (key,) = host_keys(stream_words(checked_seed(seed), 0), range(1))
-    number = _rows(canaries, decoys, data)
+    number = _count_canaries(canaries, decoys, data)
     # NumPy reads [1, 0] as the seed 1, which the mechanism or its canaries may well use too.
     coins = np.random.default_rng([1, int(seed) or 2**64]).random(number) < 0.5
-    scores = np.asarray(score(mechanism(key, _planted(coins, canaries, decoys, data))), float)
+    scores = np.asarray(
+        score(mechanism(key, _plant_canaries(coins, canaries, decoys, data))), float
+    )
     if scores.shape != (number,) or np.isnan(scores).any():
         got = "NaN" if scores.shape == (number,) else f"shape {scores.shape}"
         raise InputError(f"the score must give a number for each of {number} canaries, got {got}")
@@ -121,14 +130,14 @@ def audit_canaries(
 
 
 def p_value(right: int, guesses: int, canaries: int, epsilon: float, delta: float) -> float:
-    """The most that an (ε, δ)-private run could make the chance of this many right guesses."""
+    """Bound the chance that an (ε, δ)-private run allows this many right guesses."""
     fewer = np.arange(right + 1)
     tails = scipy.special.bdtrc(right - fewer - 1, guesses, scipy.special.expit(epsilon))
     return tails[0] + 2 * canaries * delta * np.max((tails[1:] - tails[0]) / fewer[1:], initial=0)
 
 
 def bound(right: int, guesses: int, canaries: int, delta: float, risk: float) -> float:
-    """The largest ε that is refuted. Every smaller one is a stronger promise, and falls too."""
+    """Return the largest ε that is refuted. A smaller one is a stronger promise, and falls too."""
     low, high = 0.0, math.log(guesses + 1) + 1
     while high - low > 1e-6:
         middle = (low + high) / 2
@@ -137,8 +146,8 @@ def bound(right: int, guesses: int, canaries: int, delta: float, risk: float) ->
     return low
 
 
-def _rows(canaries: Any, decoys: Any, data: Any) -> int:
-    """Their number, once all three are known to have one form."""
+def _count_canaries(canaries: Any, decoys: Any, data: Any) -> int:
+    """Check that canaries, decoys and data have one form, and return the number of canaries."""
     leaves, tree = jax.tree.flatten(canaries)
     sizes = {np.shape(leaf)[:1] for leaf in leaves}
     if len(sizes) != 1 or min(sizes) < (2,):
@@ -147,13 +156,13 @@ def _rows(canaries: Any, decoys: Any, data: Any) -> int:
         parts, form = jax.tree.flatten(canaries if given is None else given)
         shapes = [[np.shape(x)[axis:] for x in each] for each in (parts, leaves)]
         if (form, shapes[0]) != (tree, shapes[1]):
-            raise InputError(
-                f"{name} must have the form of the canaries, and {'rows ' * axis}their shape"
-            )
+            whose = "rows of their" if name == "data" else "their"
+            raise InputError(f"{name} must have the form of the canaries, and {whose} shape")
     return len(leaves[0])
 
 
-def _planted(coins: np.ndarray, canaries: Any, decoys: Any, data: Any) -> Any:
+def _plant_canaries(coins: np.ndarray, canaries: Any, decoys: Any, data: Any) -> Any:
+    """Return the data, followed by the canaries that the coins chose and the others' decoys."""
     if decoys is None:
         rows = jax.tree.map(lambda x: np.asarray(x)[coins], canaries)
     else:

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from dpjax.audit.adjacency import ANY
 from dpjax.audit.bounds import Rule
-from dpjax.audit.promise import checked_confidence
-from dpjax.audit.result import Audit
-from dpjax.audit.run import audit
-from dpjax.audit.searching.bench import Plan
-from dpjax.audit.searching.from_pair import search_from
+from dpjax.audit.given_pair import audit
+from dpjax.audit.result import Audit, checked_confidence
+from dpjax.audit.searching.api import search_from
+from dpjax.audit.searching.pool import Plan
 from dpjax.errors import InputError, positive
 from dpjax.privacy import Family, Mechanism, Method, Neighbours
 from dpjax.privacy.sampling import ADD_REMOVE

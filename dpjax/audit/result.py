@@ -1,13 +1,26 @@
-"""What an audit found, in words and as a curve."""
+"""The promise that an audit tests, and what it found, in words and as a curve."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dpjax.audit.bounds import Rule
+from dpjax.audit.scores import LAST_BITS
+from dpjax.errors import InputError, positive, real
+from dpjax.privacy.guarantee import METRIC
+from dpjax.privacy.keys import seed_words
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 VIOLATED, SURVIVED, INCONCLUSIVE = "violated", "no violation found", "inconclusive"
+
+_ENOUGH = 1000  # fewer runs would miss even half the noise
+_SIGHTINGS = 10  # times e^ε, for a score to learn an output and for it to be chosen
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -82,9 +95,11 @@ class Audit:
                 f"an output that only one side gives, if its chance is above {self.rarest:.1g}. A "
                 "rarer leak, or one that no score looks for, is missed however large its epsilon."
             )
-        return "\n".join(lines + [f"To reproduce it: {self.script}"] * bool(self.script))
+        if self.script:
+            lines.append(f"To reproduce it: {self.script}")
+        return "\n".join(lines)
 
-    def draw(self, axes: Any, *, log: bool = False) -> None:
+    def draw(self, axes: "Axes", *, log: bool = False) -> None:
         """Plot the measured trade-off between false alarms and misses against the promised one.
 
         Args:
@@ -92,13 +107,17 @@ class Audit:
             log: Show how often each test's event happens, on logarithmic axes, where small rates
                 can be seen.
         """
-        least = 0.5 / max(getattr(self, "counted", 0) or self.runs, 1)
+        least = 0.5 / max(self.counted or self.runs, 1)
         gain, left = math.exp(min(self.epsilon, 700)), 1 - self.delta
-        rates = np.union1d(np.geomspace(least, 1, 200), np.linspace(0, 1, 200)[not log :])
+        rates = np.union1d(np.geomspace(least, 1, 200), np.linspace(0, 1, 200)[0 if log else 1 :])
         limit = np.maximum(np.maximum(left - gain * rates, (left - rates) / gain), 0)
-        promised = {"color": "black", "linewidth": 1, "label": f"promised, ε={self.epsilon:.3g}"}
-        measured = {"color": "#d55e00", "label": "measured"}
-        forbidden = {"color": "0.9", "label": "ruled out by the promise"}
+        promised: dict[str, Any] = {
+            "color": "black",
+            "linewidth": 1,
+            "label": f"promised, ε={self.epsilon:.3g}",
+        }
+        measured: dict[str, Any] = {"color": "#d55e00", "label": "measured"}
+        forbidden: dict[str, Any] = {"color": "0.9", "label": "ruled out by the promise"}
         if log:
             axes.fill_between(rates, 1 - limit, 1, **forbidden)
             axes.plot(rates, 1 - limit, **promised)
@@ -113,3 +132,97 @@ class Audit:
                 axes.plot(np.r_[1, self.false_alarms, 0], np.r_[0, self.misses, 1], **measured)
         axes.set(xlabel="false alarm rate", ylabel="detection rate" if log else "miss rate")
         axes.legend(fontsize=8, loc="lower right" if log else "upper right")
+
+
+def check_functions(mechanism: object, score: object) -> None:
+    if not callable(mechanism):
+        raise InputError(f"the mechanism must be a function, got {type(mechanism).__name__}")
+    if score is not None and not callable(score):
+        raise InputError(f"the score must be a function, got {type(score).__name__}")
+
+
+def checked_seed(seed: int) -> int:
+    seed_words(seed)
+    return int(seed)
+
+
+def checked_confidence(confidence: float) -> float:
+    if not 0.5 <= real("confidence", confidence) < 1:
+        raise InputError(f"confidence must be at least 0.5 and below 1, got {confidence}")
+    return float(confidence)
+
+
+def checked_promise(
+    mechanism: object,
+    epsilon: float | None,
+    delta: float | None,
+    distance: float | None,
+    confidence: float,
+    gaussian: bool,
+) -> tuple[float, Rule]:
+    """Check the promise to test, and return its ε and the rule that turns counts into bounds."""
+    guarantee = getattr(mechanism, "guarantee", None)
+    if epsilon is None and guarantee is None:
+        raise InputError("the mechanism has no guarantee of its own; give the epsilon to test")
+    if getattr(guarantee, "adjacency", None) == METRIC and distance is None:
+        raise InputError("the guarantee is a metric one; give the distance between the neighbours")
+    epsilon = real("epsilon", getattr(guarantee, "epsilon", 0) if epsilon is None else epsilon)
+    delta = real("delta", getattr(guarantee, "delta", 0) if delta is None else delta)
+    if not 0 <= epsilon < math.inf:
+        raise InputError(f"epsilon must be at least 0 and finite, got {epsilon}")
+    if not 0 <= delta < 1 or (gaussian and not delta):
+        raise InputError(
+            f"delta must be {'above' if gaussian else 'at least'} 0 and below 1, got {delta}"
+        )
+    scale = 1 if distance is None else positive("distance", distance)
+    return epsilon * scale, Rule(delta, checked_confidence(confidence), bool(gaussian))
+
+
+def decide_verdict(
+    low: float, epsilon: float, most: float, runs: int, nan_counts: np.ndarray, score: str
+) -> tuple[str, list[str]]:
+    """Return the verdict and its notes. `most` is the bound of a test that never errs."""
+    notes = [f"The mechanism returned {describe_nans(nan_counts)}."] if nan_counts.any() else []
+    if low > epsilon:
+        bits = (
+            "Noise that is drawn in floats leaks through their rounding; dpjax.privacy's does not. "
+            "To test the rest of the mechanism, set last_bits=False (--no-last-bits)."
+        )
+        return VIOLATED, [*notes, bits] if score == LAST_BITS else notes
+    if np.count_nonzero(nan_counts) == 1:
+        rare = "That is a leak, too rare for these runs to put it past delta."
+        return INCONCLUSIVE, [*notes, rare]
+    if runs < _ENOUGH or most <= epsilon:
+        return INCONCLUSIVE, ["These runs are too few: use more, or audit at a smaller epsilon."]
+    return SURVIVED, notes
+
+
+def describe_nans(counts: np.ndarray) -> str:
+    return f"NaN in {counts[0]:,} of the runs on A and {counts[1]:,} on B"
+
+
+def host_notes(why: str) -> list[str]:
+    return [f"It ran as plain Python, one call at a time, as it {why}."] if why else []
+
+
+def detection_limits(
+    bound: Callable[[float, float], float], epsilon: float, learnt: int
+) -> dict[str, Any]:
+    """Return an `Audit`'s `rarest` and `faintest`, given the bound that two rates would give.
+
+    `learnt` is the number of runs that had to show an event for it to be counted.
+    """
+
+    def least(passes: Callable[[float], bool], low: float, high: float) -> float:
+        if not passes(high):
+            return math.inf
+        for _ in range(12):
+            middle = math.sqrt(low * high)
+            low, high = (low, middle) if passes(middle) else (middle, high)
+        return high
+
+    rate = least(lambda rate: bound(rate, 0) > epsilon, 1e-10, 1)
+    excess = least(lambda more: bound(0.5, 0.5 * math.exp(-epsilon - more)) > epsilon, 1e-5, 20)
+    # At those values the bound passes the promise half the time, so both are doubled.
+    rarest = max(2 * rate, _SIGHTINGS * math.exp(min(epsilon, 700)) / max(learnt, 1))
+    return {"rarest": rarest if rarest < 1 else math.inf, "faintest": epsilon + 2 * excess}

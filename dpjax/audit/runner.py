@@ -1,20 +1,30 @@
-"""Running a mechanism many times: in vmapped batches where JAX can, and else one by one."""
+"""Running a mechanism many times: in vmapped batches where JAX can, and else one by one.
+
+Run i of a stream has a key made from the seed, the stream and i alone.
+
+On a CPU, Threefry would take three quarters of a simple mechanism's time. So the keys there hash
+with SplitMix64 (Steele, Lea and Flood, 2014), which passes BigCrush. No release uses it.
+"""
 
 import copy
 import dataclasses
 import functools
+import math
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.random import define_prng_impl
 from jax.tree_util import Partial
 
 from dpjax.audit import outputs
-from dpjax.audit.fidelity import Unfaithful, check_cast, check_pure
-from dpjax.audit.keys import SPLITMIX, THREEFRY, device_keys, host_keys, stream_words
+from dpjax.audit.outputs import as_numpy
 from dpjax.errors import InputError
 from dpjax.memory_limit import intermediate_bytes
 from dpjax.privacy import Mechanism, seeded_key
@@ -26,6 +36,9 @@ _LARGEST_BATCH = 2**16
 _CPU_BLOCK = 2**9  # XLA hands the steps of a larger one to several threads, at twice the cost
 _HOST_BATCH = 2**10
 _PROBE = 1009  # a prime number of runs, which marks the arrays that grow with them
+
+THREEFRY = "threefry2x32"
+_U = np.uint64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +57,14 @@ class Runner:
     def outputs(
         self, pair: Sequence[Any], seed: int, streams: tuple[int, int], runs: range
     ) -> Iterator[np.ndarray]:
-        """Batches of (2, some runs, numbers). The next is computed while this one is read."""
+        """Yield batches of (2, some runs, numbers), computing the next while one is read."""
         data, words = self.place(pair), [stream_words(seed, each) for each in streams]
 
         def begin(side: int, first: int) -> Any:
             try:
                 return self.start(data[side], words[side], range(first, runs.stop)[: self.size])
             except (Exception, SystemExit) as error:
-                raise _explained(error, f"on neighbour {'AB'[side]}") from error
+                raise _as_input_error(error, f"on neighbour {'AB'[side]}") from error
 
         firsts = runs[:: self.size]
         started = ([begin(side, first) for side in (0, 1)] for first in firsts)
@@ -68,7 +81,7 @@ class Stream:
         self, batches: Iterator[np.ndarray], progress: Callable[[int], None] | None
     ) -> None:
         self.batches, self.progress, self.rest = batches, progress, next(batches)
-        self.width, self.used, self.not_numbers = self.rest.shape[2], 0, np.zeros(2, int)
+        self.width, self.used, self.nan_counts = self.rest.shape[2], 0, np.zeros(2, int)
 
     def take(self, runs: int) -> Iterator[np.ndarray]:
         while runs:
@@ -76,7 +89,7 @@ class Stream:
             batch, self.rest = ready[:, :runs], ready[:, runs:]
             runs, self.used = runs - batch.shape[1], self.used + batch.shape[1]
             if (missing := np.isnan(batch)).any():
-                self.not_numbers += missing.any(2).sum(1)
+                self.nan_counts += missing.any(2).sum(1)
             if self.progress:
                 self.progress(batch.shape[1])
             yield batch
@@ -89,31 +102,31 @@ def make_runner(
     most: int,
     host: bool | None,
 ) -> Runner:
-    """A runner whose batches have `most` runs or fewer. `pair` decides whether JAX can do it."""
+    """Make a runner with batches of `most` runs or fewer. `pair` decides whether JAX can run it."""
 
     def scored(key: Any, data: Any) -> Any:
         output = mechanism(key, data)
         return output if score is None else 1.0 * score(output)
 
     kernel = mechanism.kernel if isinstance(mechanism, Mechanism) else mechanism
-    on_host = _on_host(scored, score is not None, min(most, _HOST_BATCH))
+    on_host = _host_runner(scored, score is not None, min(most, _HOST_BATCH))
     if host:
         return on_host
     try:
         # A Partial hides no state, so it needs no check, and its compiled code can be kept.
         if isinstance(kernel, Partial) and score is None:
-            return _in_jax(kernel, _placed(pair), most)
-        check_pure(scored, _placed(pair), seeded_key(0), 8, 0.16)
-        runner = _in_jax(Partial(scored), _placed(pair), most)
+            return _compiled_runner(kernel, _to_device(pair), most)
+        check_pure(scored, _to_device(pair), seeded_key(0), 8, 0.16)
+        runner = _compiled_runner(Partial(scored), _to_device(pair), most)
     except Exception as error:
         if host is not None or isinstance(error, InputError):
-            raise _explained(error, "under jit and vmap") from error
+            raise _as_input_error(error, "under jit and vmap") from error
         why = str(error) if isinstance(error, Unfaithful) else "cannot be traced by JAX"
         return dataclasses.replace(on_host, why_on_host=why)
 
     def is_faithful(pair: Sequence[Any], seconds: float) -> bool:
         try:
-            check_pure(scored, _placed(pair), seeded_key(0), 200, seconds)
+            check_pure(scored, _to_device(pair), seeded_key(0), 200, seconds)
         except Unfaithful:
             return False
         return True
@@ -121,16 +134,20 @@ def make_runner(
     return dataclasses.replace(runner, is_faithful=is_faithful)
 
 
-def _placed(pair: Sequence[Any]) -> Sequence[Any]:
+def _to_device(pair: Sequence[Any]) -> Sequence[Any]:
     data = jax.device_put(list(pair))
     check_cast(pair, data)
     return data
 
 
-def _in_jax(function: Any, data: Sequence[Any], most: int) -> Runner:
-    def traced(impl: Any) -> list[Any]:
+def _compiled_runner(function: Partial, data: Sequence[Any], most: int) -> Runner:
+    """Make a runner that compiles the function, and maps it over a batch of keys."""
+
+    def traced(impl: Any) -> list[jax.stages.Traced]:
         zeros = np.zeros(2, np.uint32)
-        return [_batch.trace(impl, _PROBE, _PROBE, function, side, zeros, zeros) for side in data]
+        return [
+            _run_batch.trace(impl, _PROBE, _PROBE, function, side, zeros, zeros) for side in data
+        ]
 
     impl: Any = SPLITMIX if jax.default_backend() == "cpu" else THREEFRY
     try:
@@ -147,14 +164,14 @@ def _in_jax(function: Any, data: Sequence[Any], most: int) -> Runner:
 
     def start(data: Any, words: np.ndarray, runs: range) -> Any:
         first = np.array(divmod(runs.start, 2**32), np.uint32)
-        return _batch(impl, size, block, function, data, words, first)
+        return _run_batch(impl, size, block, function, data, words, first)
 
     finish = functools.partial(outputs.from_batches, runs=size)
-    return Runner(start, finish, size, _placed, on_host=False)
+    return Runner(start, finish, size, _to_device, on_host=False)
 
 
 @functools.lru_cache(maxsize=8)
-def _runs_that_fit(jaxpr: Any) -> int:
+def _runs_that_fit(jaxpr: Jaxpr) -> int:
     grown = (size for size in intermediate_bytes(jaxpr) if size % _PROBE == 0)
     return max(_BATCH_BYTES * _PROBE // max(grown), 1)
 
@@ -162,8 +179,14 @@ def _runs_that_fit(jaxpr: Any) -> int:
 @functools.partial(
     jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_cpu_prefer_vector_width": 512}
 )
-def _batch(
-    impl: Any, size: int, block: int, function: Partial, data: Any, words: Any, first: Any
+def _run_batch(
+    impl: Any,
+    size: int,
+    block: int,
+    function: Partial,
+    data: Any,
+    words: jax.Array,
+    first: jax.Array,
 ) -> Any:
     def some(keys: jax.Array) -> Any:
         return jax.vmap(function, (0, None))(keys, data)
@@ -171,16 +194,20 @@ def _batch(
     return jax.lax.map(some, device_keys(impl, words, first, size).reshape(-1, block))
 
 
-def _on_host(function: Function, is_scored: bool, size: int) -> Runner:
+def _host_runner(function: Function, is_scored: bool, size: int) -> Runner:
+    """Make a runner that calls the function as plain Python, one run at a time."""
+
     def start(data: Any, words: np.ndarray, runs: range) -> np.ndarray:
         # Copies, so that a mechanism which works in place cannot change other runs.
         calls = (function(key, copy.deepcopy(data)) for key in host_keys(words, runs))
-        return outputs.padded(list(map(outputs.flatten, calls)))[:, outputs.PREFIX * is_scored :]
+        rows = outputs.padded([outputs.flatten(output) for output in calls])
+        return rows[:, outputs.PREFIX :] if is_scored else rows
 
-    return Runner(start, lambda sides: np.stack(outputs.widened(sides)), size)
+    return Runner(start, lambda sides: np.stack(outputs.pad_to_widest(sides)), size)
 
 
-def _explained(error: BaseException, where: str) -> InputError:
+def _as_input_error(error: BaseException, where: str) -> InputError:
+    """Turn a mechanism's error into an input error that names the line of the user's code."""
     if isinstance(error, InputError):
         return error
     frames = traceback.extract_tb(error.__traceback__)
@@ -194,3 +221,102 @@ def _explained(error: BaseException, where: str) -> InputError:
     return InputError(
         f"the mechanism or its score raised {type(error).__name__} {where}{place}: {message}"
     )
+
+
+class Unfaithful(TypeError):
+    """Compiled runs would not stand for real calls. The message completes the words "it ..."."""
+
+
+def check_cast(neighbours: Sequence[Any], on_device: Sequence[Any]) -> None:
+    """Refuse 64-bit data if JAX's rounding to 32 bits would hide or widen the neighbours' gap."""
+    leaves = [jax.tree.leaves(side) for side in (*neighbours, *on_device)]
+    for arrays in zip(*leaves, strict=False):
+        if np.shape(arrays[0]) == np.shape(arrays[1]) and np.asarray(arrays[0]).dtype.itemsize == 8:
+            a, b, cast_a, cast_b = (np.asarray(x).astype(np.clongdouble) for x in arrays)
+            with np.errstate(invalid="ignore"):
+                gap, error = np.abs(a - b), np.abs(a - b - cast_a + cast_b)
+                if np.nanmax(error, initial=0) > 1e-3 * np.nanmax(gap, initial=0):
+                    raise Unfaithful("has data that 32 bits would round")
+
+
+def check_pure(
+    function: Callable[..., Any],
+    neighbours: Sequence[Any],
+    key: jax.Array,
+    traces: int,
+    seconds: float,
+) -> None:
+    """Refuse a function with randomness that is not from its key, which jit would draw only once.
+
+    A coin may need many traces to show, so it is traced `traces` times, or for `seconds`.
+    """
+    deadline = time.monotonic() + seconds
+    for data in neighbours:
+        first, text = _trace(function, key, data)
+        if "callback" in text:
+            raise Unfaithful("calls back into Python")
+        if not any(first.jaxpr.invars[0] is v for step in first.jaxpr.eqns for v in step.invars):
+            raise Unfaithful("does not use its key")
+    texts: list[set[tuple[str | bytes, ...]]] = [set(), set()]
+    for number in range(traces):
+        traced, text = _trace(function, key, neighbours[number % 2])
+        texts[number % 2].add((text, *map(_constant_bytes, traced.consts)))
+        if len(texts[number % 2]) > 1:
+            raise Unfaithful("draws random numbers from something other than its key")
+        if number > 2 and time.monotonic() > deadline:
+            break
+
+
+def _trace(function: Callable[..., Any], key: jax.Array, data: Any) -> tuple[ClosedJaxpr, str]:
+    traced = jax.make_jaxpr(lambda key, data: function(key, data))(key, data)
+    return traced, str(traced)
+
+
+def _constant_bytes(constant: Any) -> bytes:
+    return as_numpy(constant).tobytes()
+
+
+def _splitmix(state: Any, number: Any) -> Any:
+    """Return SplitMix64's output `number` from `state`, in NumPy or in JAX."""
+    z = state + (number + _U(1)) * _U(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> _U(30))) * _U(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> _U(27))) * _U(0x94D049BB133111EB)
+    return z ^ (z >> _U(31))
+
+
+def stream_words(seed: int, stream: int) -> np.ndarray:
+    return np.random.SeedSequence([stream, seed]).generate_state(2)
+
+
+def host_keys(words: np.ndarray, runs: range) -> np.ndarray:
+    """Return two uint32 words for each run, which seed NumPy and are also a key to JAX."""
+    hashed = _splitmix(words.view(_U), np.arange(runs.start, runs.stop, dtype=_U))
+    return hashed.view(np.uint32).reshape(-1, 2)
+
+
+def device_keys(impl: Any, words: jax.Array, first: jax.Array, size: int) -> jax.Array:
+    """Return the JAX keys of `size` runs. `first` is the first run's number, in two words."""
+    root = jax.random.fold_in(jax.random.wrap_key_data(words, impl=impl), first[0])
+    return jax.vmap(jax.random.fold_in, (None, 0))(root, first[1] + _indices((size,)))
+
+
+def _splitmix_words(words: jax.Array, numbers: jax.Array, dtype: str | None = None) -> jax.Array:
+    with jax.enable_x64():
+        z = _splitmix(jax.lax.bitcast_convert_type(words, _U), numbers.astype(_U))
+        return z.astype(dtype) if dtype else jax.lax.bitcast_convert_type(z, np.uint32)
+
+
+def _indices(shape: tuple[int, ...]) -> jax.Array:
+    return jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+
+
+# As in Threefry, fold_in(key, i) is split(key)[i], so a mechanism that uses both is still caught.
+SPLITMIX = define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: jnp.stack([seed.astype(np.uint32), np.uint32(0)]),
+    split=lambda words, shape: _splitmix_words(words, _indices(shape)),
+    fold_in=_splitmix_words,
+    random_bits=lambda words, bits, shape: _splitmix_words(words, _indices(shape), f"uint{bits}"),
+    name="splitmix64",
+    tag="splitmix64",
+)

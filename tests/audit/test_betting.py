@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from dpjax.audit.betting import anytime_bound
+from dpjax.audit.bounds import anytime_bound
 
 
 def test_the_exact_chance_of_ever_passing_the_truth():

@@ -8,9 +8,8 @@ from jax.tree_util import Partial
 
 from dpjax import privacy
 from dpjax.audit import audit
-from dpjax.audit.attack import choose_attack, count_above
-from dpjax.audit.bounds import Rule, rate_interval
-from dpjax.audit.keys import SPLITMIX, host_keys
+from dpjax.audit.bounds import Rule, choose_attack, count_above, rate_interval
+from dpjax.audit.runner import SPLITMIX, host_keys
 
 DELTA = 1e-5
 STD = privacy.gaussian_multiplier(1, DELTA)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from dpjax.audit import audit, search
-from dpjax.audit.searching import bench, tasks
+from dpjax.audit.searching import pool, tasks
 
 pytestmark = pytest.mark.slow
 OPTIONS = {"bounds": (0, 1), "epsilon": 1, "out": None, "seconds": 600, "runs": 20_000}
@@ -101,9 +101,9 @@ def test_a_slow_mechanisms_own_state_is_seen_too():
             time.sleep(0.16)
             return np.random.default_rng(next(seeds)).laplace(x)
 
-        return tasks.probe(tasks.Subject(slow, None, 0, 16, (0.0, 1.0), True), (0.0, 1.0))
+        return tasks.probe(tasks.WorkerState(slow, None, 0, 16, (0.0, 1.0), True), (0.0, 1.0))
 
-    assert bench._share_noise([probed(), probed()])
+    assert pool._share_noise([probed(), probed()])
 
 
 def test_what_cannot_be_copied_runs_here():

@@ -1,4 +1,4 @@
-"""`search`, and the same as an assertion for a test."""
+"""The search for hard neighbours: from an example, as a test's assertion, or from a known pair."""
 
 import dataclasses
 import functools
@@ -10,14 +10,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dpjax.audit.adjacency import REPLACE, check_stated, relation, stated_by
-from dpjax.audit.promise import check_functions, checked_seed, promise
-from dpjax.audit.result import SURVIVED, Audit
-from dpjax.audit.searching.bench import Plan
-from dpjax.audit.searching.hunt import hunt
-from dpjax.audit.searching.patterns import patterns
+import jax
+import numpy as np
+
+from dpjax.audit.adjacency import REPLACE, check_stated, relation, stated_by, why_not_adjacent
+from dpjax.audit.result import SURVIVED, Audit, check_functions, checked_promise, checked_seed
+from dpjax.audit.searching.candidates import patterns
+from dpjax.audit.searching.pool import Plan
+from dpjax.audit.searching.race import find_and_test
 from dpjax.audit.searching.script import write_script
-from dpjax.audit.searching.session import run_session
+from dpjax.audit.searching.sequential import run_session
 from dpjax.audit.searching.space import Pair, Space, space_of
 from dpjax.errors import InputError, count, positive
 from dpjax.files.atomic import check_writable
@@ -99,7 +101,7 @@ def search(
     plan = Plan(
         mechanism,
         score,
-        *promise(mechanism, epsilon, delta, None, confidence, False),
+        *checked_promise(mechanism, epsilon, delta, None, confidence, False),
         seconds=positive("seconds", seconds),
         runs=math.inf if runs is None else count("runs", runs),
         seed=checked_seed(seed),
@@ -120,13 +122,14 @@ def search(
 
 
 def search_space(plan: Plan, space: Space, known: Sequence[Pair] = ()) -> Audit:
-    """`known` pairs run beside the patterns."""
+    """Search a space, starting from its patterns and the `known` pairs."""
     pairs, example = [*known, *patterns(space)], space.data(space.example)
-    work = functools.partial(hunt, space, pairs)
+    work = functools.partial(find_and_test, space, pairs)
     return run_session(plan, space.inputs(pairs[0]), (example, example), work)
 
 
 def folder_name(name: str) -> str:
+    """Turn a mechanism's name into one that is safe for a folder."""
     return re.sub(r"[^\w.]+", "_", name).strip("._") or "mechanism"
 
 
@@ -153,3 +156,42 @@ def assert_no_violation(
     if (found := search(mechanism, example, **usual | options)).verdict != SURVIVED:
         raise AssertionError(str(found))
     return found
+
+
+def search_from(plan: Plan, pair: Sequence[Any], all_pairs: Sequence[Sequence[Any]]) -> Audit:
+    """Search from a family's hand-picked neighbours, which have public parts too.
+
+    Only arrays that differ in some pair are known to be private, so only those are changed.
+
+    The number of rows stays, as the method was calibrated for it. Patterns take ±1 for the bounds.
+    """
+    if why := why_not_adjacent(*pair, REPLACE):  # type: ignore[call-arg]
+        raise InputError(f"a search needs neighbours with a record in each row, but {why}")
+    leaves, tree = jax.tree.flatten(pair[0])
+    private = sorted(
+        {
+            place
+            for a, b in all_pairs
+            if {jax.tree.structure(a), jax.tree.structure(b)} == {tree}
+            for place, parts in enumerate(zip(*map(jax.tree.leaves, (a, b)), strict=True))
+            if not np.array_equal(*parts)
+        }
+    )
+    mechanism = plan.mechanism
+
+    def whole(parts: dict[int, Any]) -> Any:
+        return jax.tree.unflatten(tree, [parts.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    first, second = (
+        space_of({i: np.asarray(side[i]) for i in private}, REPLACE, (-1, 1), outside=True)
+        for side in map(jax.tree.leaves, pair)
+    )
+    a, b = first.example, second.example
+    row = int((a != b).any(1).argmax())
+    known = Pair("the hand-picked pair", np.delete(a, row, 0), a[row], b[row], -1 if row else 0)
+    # The patterns change the example's last row.
+    space = dataclasses.replace(first, example=np.vstack([known.rest, a[row]]), resize=False)
+    plan = dataclasses.replace(plan, mechanism=lambda key, parts: mechanism(key, whole(parts)))
+    found = search_space(plan, space, [known])
+    inputs = found.neighbours and tuple(map(whole, found.neighbours))
+    return dataclasses.replace(found, neighbours=inputs)

@@ -9,7 +9,7 @@ import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
 from dpjax.audit.result import Audit
-from dpjax.audit.searching.bench import Plan
+from dpjax.audit.searching.pool import Plan
 from dpjax.audit.searching.workers import packings
 from dpjax.files.arrays import npz_bytes
 from dpjax.files.atomic import write_atomic
@@ -42,32 +42,39 @@ sys.exit(int(found.violated))
 
 
 def write_script(folder: Path, plan: Plan, adjacency: str, found: Audit) -> Path:
+    """Write `reproduce.py` and the files that it reads, and return its path."""
     assert found.neighbours is not None
     functions = {"mechanism": plan.mechanism} | ({"score": plan.score} if plan.score else {})
-    lines = [_function(folder, name, value) for name, value in functions.items()]
-    lines.append(_neighbours(folder, found.neighbours))
-    options: dict[str, Any] = {"adjacency": adjacency, "epsilon": plan.epsilon}
-    options |= {"delta": plan.rule.delta, "confidence": plan.rule.confidence}
-    options |= {
+    lines = [_code_for_function(folder, name, value) for name, value in functions.items()]
+    lines.append(_code_for_neighbours(folder, found.neighbours))
+    options: dict[str, str | float] = {
+        "adjacency": adjacency,
+        "epsilon": plan.epsilon,
+        "delta": plan.rule.delta,
+        "confidence": plan.rule.confidence,
         "seconds": max(2 * plan.seconds, 60.0),
         "runs": min(max(4 * found.runs, 10**6), 10**9),
+        "seed": (plan.seed + 1) % 2**63,
     }
-    options |= {"seed": (plan.seed + 1) % 2**63}
-    options |= {"host": plan.host} if plan.host is not None else {}
-    options |= {} if plan.last_bits else {"last_bits": False}
+    if plan.host is not None:
+        options["host"] = plan.host
+    if not plan.last_bits:
+        options["last_bits"] = False
     given = [f"    {name}={value!r}," for name, value in options.items()]
+    if plan.score:
+        given.append("    score=score,")
     body = "\n".join(lines)
     text = _SCRIPT.format(
         imports="pickle\nimport sys" if "pickle.loads(" in body else "sys",
         lines=body,
-        options="\n".join(given + ["    score=score,"] * bool(plan.score)),
+        options="\n".join(given),
     )
     write_atomic(folder / "reproduce.py", text.encode())
     return folder / "reproduce.py"
 
 
-def _function(folder: Path, name: str, function: Any) -> str:
-    """By its name where it has one, so that the script sees a mended mechanism."""
+def _code_for_function(folder: Path, name: str, function: Any) -> str:
+    """Return the code that loads a function, by name if it can, so that a later fix is seen."""
     module, own = (getattr(function, key, "") for key in ("__module__", "__name__"))
     file = getattr(sys.modules.get(module), "__file__", None)
     if file and module != "__main__" and getattr(sys.modules[module], own, None) is function:
@@ -90,14 +97,14 @@ def _packages(file: str) -> list[str]:
 
 
 def _search_path(module: str, file: str, where: str) -> str:
-    """The line that lets a module of the user's own package be imported from anywhere."""
+    """Return the line that lets a module of the user's own package be imported from anywhere."""
     if where != module or is_library(Path(file)) or module.startswith("dpjax."):
         return ""
     depth = module.count(".") + (Path(file).stem == "__init__")
     return f"sys.path.append({str(Path(file).absolute().parents[depth])!r})\n"
 
 
-def _absolute(entry: Any) -> str:
+def _absolute(entry: str) -> str:
     return str(Path(entry).absolute())
 
 
@@ -105,8 +112,8 @@ def _is_own(entry: str) -> bool:
     return Path(entry).is_dir() and not is_library(Path(entry))
 
 
-def _neighbours(folder: Path, pair: tuple[Any, Any]) -> str:
-    """As files that `dpjax audit --neighbours` reads, where they have such a form."""
+def _code_for_neighbours(folder: Path, pair: tuple[Any, Any]) -> str:
+    """Save the pair, as files for `--neighbours` where it can, and return the code to load it."""
     if all(isinstance(side, np.ndarray) for side in pair):
         for name, side in zip("AB", pair, strict=True):
             np.save(content := io.BytesIO(), side)

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dpjax.audit.attack import Attack, best_attacks, count_above
-from dpjax.audit.bounds import Rule
-from dpjax.audit.outputs import widened
+from dpjax.audit.bounds import Attack, Rule, best_attacks, count_above
+from dpjax.audit.outputs import pad_to_widest
 from dpjax.audit.runner import Runner, make_runner
-from dpjax.audit.scores import YOURS, Score, learn_scores, score_all
-from dpjax.audit.searching import columns, gradients
+from dpjax.audit.scores import USER_SCORE, Score, learn_scores, score_all
+from dpjax.audit.searching.candidates import climb_columns, climb_gradient, slope_of
 from dpjax.audit.searching.space import Pair, Space
 from dpjax.errors import InputError
 
@@ -25,7 +24,7 @@ _FEWEST = 16  # runs that can tell anything
 
 
 @dataclasses.dataclass
-class Subject:
+class WorkerState:
     """A worker's copy of the mechanism, and what it has compiled."""
 
     mechanism: Callable[[Any, Any], Any]
@@ -35,7 +34,7 @@ class Subject:
     first: Sequence[Any]  # the pair that decides whether JAX can run it
     host: bool | None
     runner: Runner | None = None
-    slope: Any = None
+    slope: Callable[..., Any] | None = None
     is_dismissed: bool = False
 
     def ready(self) -> Runner:
@@ -46,7 +45,7 @@ class Subject:
     def sample(
         self, pair: Sequence[Any], stream: int, runs: range, seconds: float = math.inf
     ) -> np.ndarray:
-        """(2, runs, numbers). On the host, where some inputs are far slower, time may cut it."""
+        """Return outputs of (2, runs, numbers). On the host, `seconds` may cut the runs short."""
         runner, start, batches = self.ready(), time.monotonic(), list[np.ndarray]()
         done, size = 0, 2 if runner.on_host else len(runs)
         while done < len(runs) and (done < _FEWEST or time.monotonic() < start + seconds):
@@ -55,7 +54,7 @@ class Subject:
             batches += runner.outputs(pair, self.seed, (stream, stream), runs[done : done + size])
             done += size
             size = int(min(done, 0.05 * done / (time.monotonic() - start + 1e-9) + 1))
-        return np.concatenate(widened(batches), axis=1)
+        return np.concatenate(pad_to_widest(batches), axis=1)
 
 
 class Probe(NamedTuple):
@@ -68,15 +67,16 @@ class Probe(NamedTuple):
     repeats: list[bytes]  # the outputs of one key, again and again
 
 
-def probe(subject: Subject, pair: Sequence[Any]) -> Probe:
-    start, runner = time.monotonic(), subject.ready()
+def probe(state: WorkerState, pair: Sequence[Any]) -> Probe:
+    """Compile the mechanism, time it, and record what it returns for one key again and again."""
+    start, runner = time.monotonic(), state.ready()
     size = 1 if runner.on_host else runner.size
-    first = subject.sample(pair, 0, range(size))
+    first = state.sample(pair, 0, range(size))
     if size > 1 and np.isnan(first).any(2).all():
         raise InputError("the mechanism or its score returned NaN in every run; fix that first")
     middle, repeats = time.monotonic(), list[bytes]()
     while not repeats or (runner.on_host and len(repeats) < 32 and time.monotonic() < middle + 0.3):
-        repeats.append(subject.sample(pair, 0, range(size))[:, 0].tobytes())
+        repeats.append(state.sample(pair, 0, range(size))[:, 0].tobytes())
     pace = (time.monotonic() - middle) / (len(repeats) * size)
     # The first counts too, as a slow mechanism has time for only one more.
     found = first.shape[2], middle - start, pace, [first[:, 0].tobytes(), *repeats]
@@ -92,7 +92,7 @@ class Appraisal(NamedTuple):
 
 
 def appraise(
-    subject: Subject,
+    state: WorkerState,
     pair: Sequence[Any],
     stream: int,
     runs: int,
@@ -103,12 +103,12 @@ def appraise(
     keep: bool,
 ) -> Appraisal:
     """Learn scores on half of the runs, and choose events on the other half."""
-    sample, scores = subject.sample(pair, stream, range(runs), seconds), YOURS
+    sample, scores = state.sample(pair, stream, range(runs), seconds), USER_SCORE
     runs = sample.shape[1]
-    learning = runs // 2 if subject.score is None else 0
+    learning = runs // 2 if state.score is None else 0
     if learning:
         scores = learn_scores(sample[0, :learning], sample[1, :learning], last_bits)
-    blocks = np.array_split(sample[:, learning:], -(-runs // _SCORED_AT_ONCE), axis=1)
+    blocks = np.array_split(sample[:, learning:], math.ceil(runs / _SCORED_AT_ONCE), axis=1)
     held = np.concatenate([[score_all(scores, side) for side in block] for block in blocks], 2)
     named = dict(zip(scores, held.swapaxes(0, 1), strict=True))
     usual, bits = best_attacks(named, rule, test_runs, paired=True)
@@ -117,14 +117,14 @@ def appraise(
 
 
 def count(
-    subject: Subject, pair: Sequence[Any], stream: int, runs: range, score: Score, attack: Attack
+    state: WorkerState, pair: Sequence[Any], stream: int, runs: range, score: Score, attack: Attack
 ) -> list[np.ndarray]:
-    """The runs above each threshold on each side, those above on both, and those with a NaN."""
+    """Count the runs above each threshold on each side, above it on both, and with a NaN."""
     totals = [
         np.zeros(shape, int) for shape in ((2, len(attack.thresholds)), len(attack.chosen), 2)
     ]
     for first in runs[::_SCORED_AT_ONCE]:
-        batch = subject.sample(pair, stream, range(first, runs.stop)[:_SCORED_AT_ONCE])
+        batch = state.sample(pair, stream, range(first, runs.stop)[:_SCORED_AT_ONCE])
         a, b = score(batch[0]), score(batch[1])
         totals[0] += [count_above(side, attack.thresholds) for side in (a, b)]
         totals[1] += count_above(np.fmin(a, b), attack.thresholds[attack.chosen])
@@ -133,19 +133,19 @@ def count(
     return totals
 
 
-def is_faithful(subject: Subject, pair: Sequence[Any], seconds: float) -> bool:
-    return subject.ready().is_faithful(pair, seconds)
+def is_faithful(state: WorkerState, pair: Sequence[Any], seconds: float) -> bool:
+    return state.ready().is_faithful(pair, seconds)
 
 
-def by_gradient(subject: Subject, space: Space, pair: Pair, stream: int) -> Pair | None:
-    if subject.slope is None:
-        mechanism, score = subject.mechanism, subject.score or (lambda output: output)
-        subject.slope = gradients.slope_of(lambda key, data: score(mechanism(key, data)), space)
-    return gradients.climb(subject.slope, space, pair, subject.seed + stream)
+def by_gradient(state: WorkerState, space: Space, pair: Pair, stream: int) -> Pair | None:
+    if state.slope is None:
+        mechanism, score = state.mechanism, state.score or (lambda output: output)
+        state.slope = slope_of(lambda key, data: score(mechanism(key, data)), space)
+    return climb_gradient(state.slope, space, pair, state.seed + stream)
 
 
-def by_columns(subject: Subject, space: Space, pair: Pair, stream: int, runs: int) -> Pair:
+def by_columns(state: WorkerState, space: Space, pair: Pair, stream: int, runs: int) -> Pair:
     def sample(pair: Pair) -> np.ndarray:
-        return subject.sample(space.inputs(pair), stream, range(runs))
+        return state.sample(space.inputs(pair), stream, range(runs))
 
-    return columns.climb(sample, space, pair, subject.seed + stream)
+    return climb_columns(sample, space, pair, state.seed + stream)

@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 
 from dpjax.audit.adjacency import check_pair, check_stated
-from dpjax.audit.attack import choose_attack, count_above
-from dpjax.audit.bounds import Rule
-from dpjax.audit.outputs import PREFIX, widened
-from dpjax.audit.promise import (
+from dpjax.audit.bounds import Rule, choose_attack, count_above
+from dpjax.audit.outputs import PREFIX, pad_to_widest
+from dpjax.audit.result import (
+    VIOLATED,
+    Audit,
     check_functions,
+    checked_promise,
     checked_seed,
+    decide_verdict,
+    describe_nans,
+    detection_limits,
     host_notes,
-    nans,
-    promise,
-    reach,
-    verdict,
 )
-from dpjax.audit.result import VIOLATED, Audit
 from dpjax.audit.runner import Runner, Stream, make_runner
-from dpjax.audit.scores import MOST_HELD, YOURS, learn_scores, score_all
-from dpjax.audit.searching.bench import Plan
-from dpjax.audit.searching.session import audit_in_time
+from dpjax.audit.scores import MOST_HELD, USER_SCORE, learn_scores, score_all
+from dpjax.audit.searching.pool import Plan
+from dpjax.audit.searching.sequential import audit_in_time
 from dpjax.errors import InputError, count, positive
 
 _MOST_SET_ASIDE = 2**18  # runs, to learn from or to choose by
@@ -92,7 +92,7 @@ def audit(
     """
     check_functions(mechanism, score)
     check_stated(mechanism, adjacency if epsilon is None else None)
-    epsilon, rule = promise(mechanism, epsilon, delta, distance, confidence, gaussian)
+    epsilon, rule = checked_promise(mechanism, epsilon, delta, distance, confidence, gaussian)
     if not (runs := count("runs", runs)) < 2**31:
         raise InputError(f"runs must be below 2^31, got {runs}")
     runs, seed = max(runs, 3), checked_seed(seed)  # one run for each part
@@ -117,7 +117,9 @@ def audit(
         found = work(runner)
         if found.violated and host is None and not runner.is_faithful((a, b), 4):
             found = work(make_runner(mechanism, score, (a, b), runs, True))
-    return dataclasses.replace(found, notes=(*found.notes, *doubts * found.violated))
+    if found.violated:
+        return dataclasses.replace(found, notes=(*found.notes, *doubts))
+    return found
 
 
 def _audit(
@@ -126,19 +128,20 @@ def _audit(
     rule: Rule,
     runs: int,
     seed: int,
-    score: Any,
+    score: Callable[[Any], Any] | None,
     last_bits: bool,
     progress: Callable[[int], None] | None,
     runner: Runner,
 ) -> Audit:
+    """Audit a pair with a fixed number of runs."""
     stream = Stream(runner.outputs(pair, seed, (0, 1), range(runs)), progress)
-    scores, choosing = YOURS, min(max(runs // 6, 1), _MOST_SET_ASIDE)
+    scores, choosing = USER_SCORE, min(max(runs // 6, 1), _MOST_SET_ASIDE)
     if score is None:
-        numbers = stream.width - PREFIX * runner.on_host
+        numbers = stream.width - (PREFIX if runner.on_host else 0)
         if not (numbers or stream.rest.any()):
             raise InputError("the mechanism returned no numbers")
         learning = min(runs // (20 if numbers == 1 else 5), MOST_HELD // stream.width)
-        sample = widened(list(stream.take(min(max(learning, 1), _MOST_SET_ASIDE))))
+        sample = pad_to_widest(list(stream.take(min(max(learning, 1), _MOST_SET_ASIDE))))
         a, b = np.concatenate(sample, axis=1)
         scores = learn_scores(a, b, last_bits)
     learnt = min(stream.used or choosing, choosing)
@@ -156,11 +159,12 @@ def _audit(
         above += [count_above(scores[attack.score](side), attack.thresholds) for side in batch]
 
     estimate, low, high = attack.best(above, counted, rule)
-    said, notes = verdict(low, epsilon, rule.most(counted), runs, stream.not_numbers, attack.score)
-    if said != VIOLATED and stream.not_numbers.all():
-        raise InputError(
-            f"the mechanism or its score returned {nans(stream.not_numbers)}; fix that first"
-        )
+    said, notes = decide_verdict(
+        low, epsilon, rule.most(counted), runs, stream.nan_counts, attack.score
+    )
+    if said != VIOLATED and stream.nan_counts.all():
+        nans = describe_nans(stream.nan_counts)
+        raise InputError(f"the mechanism or its score returned {nans}; fix that first")
 
     def bound(often: float, seldom: float) -> float:
         return rule.epsilon(*rule.pessimistic(often * counted, seldom * counted, counted))
@@ -180,5 +184,5 @@ def _audit(
         score=attack.score,
         notes=(*notes, *host_notes(runner.why_on_host)),
         **attack.curve(above, counted),
-        **reach(bound, epsilon, learnt),
+        **detection_limits(bound, epsilon, learnt),
     )
