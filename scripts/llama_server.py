@@ -19,7 +19,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from dpjax.files.cache import cache_folder
+from dpjax.io.cache import cache_folder
 from dpjax.lm import DEFAULT_MODEL
 from dpjax.lm.hub import Files
 

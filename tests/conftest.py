@@ -14,7 +14,7 @@ import pytest
 from tiny import chat_server, write_model
 
 from dpjax import cli, compiler, lm, text
-from dpjax.files.cache import cache_folder
+from dpjax.io.cache import cache_folder
 from dpjax.privacy import strong
 from dpjax.sweep import devices
 

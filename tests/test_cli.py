@@ -8,7 +8,7 @@ import pytest
 from support import assert_refused
 
 from dpjax import cli
-from dpjax.commands.flags import make_parser
+from dpjax.cli.flags import make_parser
 
 LOW = ("run", "experiment=noisyhead_low_dim")
 
@@ -98,13 +98,13 @@ def test_any_negative_number_is_a_value():
 def test_a_command_reserves_no_gpu_memory_unless_asked(dpjax, monkeypatch, users):
     name, seen = "XLA_PYTHON_CLIENT_PREALLOCATE", []
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != name} | users)
-    monkeypatch.setattr("dpjax.commands.release.release", lambda *_: seen.append(os.environ[name]))
+    monkeypatch.setattr("dpjax.cli.release.release", lambda *_: seen.append(os.environ[name]))
     dpjax("release", "memory")
     assert seen == [users.get(name, "false")]
 
 
 def test_a_missing_package_is_named(dpjax, monkeypatch):
-    monkeypatch.setattr("dpjax.commands.budget.budget", lambda _: __import__("left_out"))
+    monkeypatch.setattr("dpjax.cli.budget.budget", lambda _: __import__("left_out"))
     outcome = dpjax("budget")
     assert outcome.status == 1
     assert "'left_out'; install it" in outcome.err

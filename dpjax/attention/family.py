@@ -20,11 +20,11 @@ from dpjax.attention.problem import Bound, Problem
 from dpjax.attention.short import Slots
 from dpjax.attention.storage import load, save
 from dpjax.errors import InputError
+from dpjax.io.tables.matrix import from_python
 from dpjax.privacy import Family, Mechanism, Method, OwnRelease
 from dpjax.privacy.checks import as_array
 from dpjax.privacy.options import changed
 from dpjax.privacy.own import part
-from dpjax.tables.matrix import from_python
 
 log = logging.getLogger("dpjax")
 

@@ -13,10 +13,10 @@ import numpy as np
 import scipy.special
 
 from dpjax.errors import InputError
+from dpjax.io.tables.table import label, listed
 from dpjax.privacy import Guarantee, add_gaussian_noise, calibrate, gaussian_multiplier
 from dpjax.privacy.accounting import gaussian_epsilon
 from dpjax.privacy.sampling import ADD_REMOVE
-from dpjax.tables.table import label, listed
 
 log = logging.getLogger("dpjax")
 

@@ -19,6 +19,7 @@ from dpjax.attention.problem import Problem
 from dpjax.attention.short import Slots
 from dpjax.attention.spec import checked_budget, same_rows
 from dpjax.errors import InputError
+from dpjax.io.tables.matrix import from_python, usable_rows
 from dpjax.privacy import Guarantee, Method, compose
 from dpjax.privacy.accounting import check_sampling
 from dpjax.privacy.checks import Sizes, as_array, check_key
@@ -27,7 +28,6 @@ from dpjax.privacy.sampling import REPLACE
 from dpjax.privacy.spending import check_delta
 from dpjax.privacy.strong import is_strong
 from dpjax.pytrees import is_known
-from dpjax.tables.matrix import from_python, usable_rows
 
 log = logging.getLogger("dpjax")
 

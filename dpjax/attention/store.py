@@ -12,12 +12,12 @@ from dpjax.attention.domains import Box, Domain, as_domain
 from dpjax.attention.labels import numbers_of, public_set, spelt
 from dpjax.attention.problem import Bound
 from dpjax.errors import InputError, count, real
+from dpjax.io.tables.matrix import from_python
 from dpjax.privacy import budgets, store
 from dpjax.privacy.advice import swamped
 from dpjax.privacy.budgets import BLOCK, HEAVIEST, ROUND, UNIT
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.records import Books
-from dpjax.tables.matrix import from_python
 
 _KEY = 2**12  # a key's length in whole steps: a product of two is exact in float32
 _COUNT = 400  # of UNIT, for the normaliser of values that are not labels

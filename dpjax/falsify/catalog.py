@@ -8,7 +8,7 @@ from typing import Any
 from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.falsify.claim import OURS, Claim
-from dpjax.files.code import PACKAGE
+from dpjax.io.code import PACKAGE
 from dpjax.sweep import Experiment
 from dpjax.sweep.engine import Engine
 from dpjax.sweep.experiment import load_module

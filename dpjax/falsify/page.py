@@ -9,7 +9,7 @@ import pandas as pd
 from dpjax.falsify import verdicts
 from dpjax.falsify.catalog import CONTROL
 from dpjax.falsify.claim import INCONCLUSIVE, OURS, PUBLISHED, REFUTED, SUPPORTED
-from dpjax.files.atomic import write_atomic
+from dpjax.io.atomic import write_atomic
 from dpjax.sweep import tables
 from dpjax.sweep.plots import embed
 from dpjax.sweep.tables import render

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from dpjax.errors import InputError
 from dpjax.falsify.claim import Check, Claim, deciding, flips
 from dpjax.falsify.drawing import draw_checks
-from dpjax.files.atomic import check_writable, write_atomic
+from dpjax.io.atomic import check_writable, write_atomic
 from dpjax.sweep.plots import save_figure_as
 from dpjax.sweep.results import Results
 from dpjax.sweep.storage import Store

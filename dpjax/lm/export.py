@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from dpjax.files.atomic import new_folder
+from dpjax.io.atomic import new_folder
 from dpjax.lm.decoder import Weights
 from dpjax.lm.hub import Files
 

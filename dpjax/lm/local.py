@@ -12,7 +12,7 @@ import jinja2.sandbox
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.files.cache import file_states, top_files
+from dpjax.io.cache import file_states, top_files
 from dpjax.lm.chat import (
     DEFAULT_MODEL,
     TEMPERATURE,

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from dpjax.files.atomic import DRAFTS
+from dpjax.io.atomic import DRAFTS
 
 log = logging.getLogger("dpjax")
 _ABANDONED = 3600  # seconds, after which a draft's writer must have been killed

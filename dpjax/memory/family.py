@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, positive, real
+from dpjax.io.tables.matrix import from_python
 from dpjax.memory.accountant import LEAST_GAMMA
 from dpjax.memory.kernel import bank_of
 from dpjax.memory.methods.baselines import clean, endpoint, lse
@@ -26,7 +27,6 @@ from dpjax.privacy.precision import as_float
 from dpjax.privacy.spending import check_delta
 from dpjax.privacy.strong import is_strong
 from dpjax.pytrees import is_compiling, is_known
-from dpjax.tables.matrix import from_python
 
 
 def _check_option(name: str, value: Any) -> float:

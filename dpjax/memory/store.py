@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, count
+from dpjax.io.tables.matrix import from_python
 from dpjax.limits import check_limit
 from dpjax.memory.plan import UNIT as MEMORY
 from dpjax.memory.plan import radius
@@ -17,7 +18,6 @@ from dpjax.privacy.advice import swamped
 from dpjax.privacy.budgets import BLOCK, HEAVIEST, ROUND, UNIT
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.records import Books
-from dpjax.tables.matrix import from_python
 
 _FARTHEST = 2**14  # gate radii from the origin, within which float64 keeps every sum exact
 _COUNT = UNIT // 4  # a memory's count, where r is UNIT long

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpjax.errors import InputError, unknown
-from dpjax.files.code import function_named
+from dpjax.io.code import function_named
 from dpjax.noisyhead.prompts import Prompts, checked
 from dpjax.noisyhead.sampling import sample_prompts
 from dpjax.privacy.precision import einsum

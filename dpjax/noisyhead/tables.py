@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpjax.errors import InputError
+from dpjax.io.tables.options import Options, ReadingKeys
+from dpjax.io.tables.read import Source, read_table
 from dpjax.noisyhead.detail import UNSCALED, reads_of, with_enough
 from dpjax.noisyhead.family import FAMILY, check_public_size
 from dpjax.noisyhead.head import OURS, Head, answers, warn_if_empty
@@ -24,8 +26,6 @@ from dpjax.privacy.family import name_of
 from dpjax.privacy.own import draw
 from dpjax.privacy.spending import Cost, check_delta, origin_of, record, set_budget
 from dpjax.privacy.strong import for_one_run, is_strong
-from dpjax.tables.options import Options, ReadingKeys
-from dpjax.tables.read import Source, read_table
 
 log = logging.getLogger("dpjax")
 

@@ -10,15 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from dpjax.errors import InputError, count, unknown
+from dpjax.io.tables.columns import choose, count_owners, reasons
+from dpjax.io.tables.notes import repeated_headers
+from dpjax.io.tables.numbers import census, read_numbers
+from dpjax.io.tables.options import Options
+from dpjax.io.tables.read import Source, read_table
+from dpjax.io.tables.summaries import closing_rows, find_summaries
+from dpjax.io.tables.table import FILLER, MISSING, Table, label, labels, listed
 from dpjax.limits import check_limit
 from dpjax.noisyhead.scaling import Columns
-from dpjax.tables.columns import choose, count_owners, reasons
-from dpjax.tables.notes import repeated_headers
-from dpjax.tables.numbers import census, read_numbers
-from dpjax.tables.options import Options
-from dpjax.tables.read import Source, read_table
-from dpjax.tables.summaries import closing_rows, find_summaries
-from dpjax.tables.table import FILLER, MISSING, Table, label, labels, listed
 
 log = logging.getLogger("dpjax")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from dpjax.errors import InputError, unknown
-from dpjax.files.code import function_named, is_users
+from dpjax.io.code import function_named, is_users
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.mechanism import Mechanism
 from dpjax.privacy.options import ANY_OTHER, REQUIRED, options_of

@@ -15,7 +15,7 @@ import filelock
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.files.atomic import sync_folder, write_atomic
+from dpjax.io.atomic import sync_folder, write_atomic
 from dpjax.privacy.guarantee import METRIC, Guarantee
 
 _FORMAT = 3

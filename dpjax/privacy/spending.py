@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dpjax.errors import InputError, positive
-from dpjax.files.atomic import refuse_existing
+from dpjax.io.atomic import refuse_existing
 from dpjax.privacy.guarantee import METRIC, Guarantee, compose
 from dpjax.privacy.ledger import (
     Charge,

@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from dpjax.errors import InputError
-from dpjax.files.atomic import write_new
+from dpjax.io.atomic import write_new
 from dpjax.privacy.guarantee import Guarantee, as_json
 from dpjax.privacy.mechanism import SEEDED, UNSTATED
 

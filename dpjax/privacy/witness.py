@@ -14,7 +14,7 @@ from pathlib import Path
 import filelock
 
 from dpjax.errors import InputError
-from dpjax.files.atomic import sync_folder, write_atomic
+from dpjax.io.atomic import sync_folder, write_atomic
 from dpjax.privacy.ledger import state_folder
 from dpjax.privacy.store_file import ANYWHERE, Head
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from dpjax import settings
 from dpjax.errors import InputError, real
-from dpjax.files.code import PYTHON, Provided, looking_in, providing
+from dpjax.io.code import PYTHON, Provided, looking_in, providing
 from dpjax.sweep import solving
 from dpjax.sweep.comparison import Comparison, compare_results, two_methods
 from dpjax.sweep.experiment import Experiment

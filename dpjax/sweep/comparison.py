@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from dpjax.errors import InputError, unknown
-from dpjax.files.atomic import write_atomic
+from dpjax.io.atomic import write_atomic
 from dpjax.sweep import paper, tables
 from dpjax.sweep.charts import Chart, Line, choose_plots, describe, is_numeric, possible_scale
 from dpjax.sweep.grid import Plot

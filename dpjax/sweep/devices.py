@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from dpjax.files.cache import cache_folder
+from dpjax.io.cache import cache_folder
 
 
 def configure(cpu_devices: int | None = None) -> None:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dpjax.errors import InputError, unknown
-from dpjax.files.code import PACKAGE, import_file, provided
+from dpjax.io.code import PACKAGE, import_file, provided
 
 if TYPE_CHECKING:
     from dpjax.privacy import Family, Guarantee, Mechanism

@@ -15,7 +15,7 @@ import numpy as np
 
 from dpjax import settings
 from dpjax.errors import InputError, unknown
-from dpjax.files.code import PYTHON, Provided, provided
+from dpjax.io.code import PYTHON, Provided, provided
 from dpjax.privacy import Family
 from dpjax.privacy.options import ANY_OTHER, REQUIRED, Option, options_of
 from dpjax.sweep.engine import ENGINE_KEYS

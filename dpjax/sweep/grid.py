@@ -10,7 +10,7 @@ from typing import Any
 
 from dpjax import settings
 from dpjax.errors import InputError, count, unknown
-from dpjax.files.code import PACKAGE, PYTHON, is_users, provided
+from dpjax.io.code import PACKAGE, PYTHON, is_users, provided
 from dpjax.privacy.options import options_of
 from dpjax.sweep import options
 from dpjax.sweep.engine import ENGINE_KEYS, Engine, read_engine

@@ -20,7 +20,7 @@ import numpy as np
 from jax._src import distributed
 
 from dpjax.errors import InputError, count
-from dpjax.files.arrays import npz_bytes
+from dpjax.io.arrays import npz_bytes
 
 T = TypeVar("T")
 Arrays = Mapping[str, np.ndarray]

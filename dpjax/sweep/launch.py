@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from dpjax import settings
 from dpjax.errors import InputError
-from dpjax.files.code import Provided, all_provided, looking_in, providing
+from dpjax.io.code import Provided, all_provided, looking_in, providing
 from dpjax.sweep import devices
 from dpjax.sweep.engine import composed
 from dpjax.sweep.experiment import Experiment, load_experiment

@@ -14,7 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from dpjax.errors import InputError
-from dpjax.files.atomic import write_atomic
+from dpjax.io.atomic import write_atomic
 from dpjax.sweep import tables
 from dpjax.sweep.charts import Chart, Line, compares_privacy, describe, grouped, place_of
 from dpjax.sweep.grid import Plot

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter, NullLocator
 
-from dpjax.files.atomic import write_atomic
+from dpjax.io.atomic import write_atomic
 from dpjax.sweep.charts import MOST_PANELS, Chart, Line, describe
 from dpjax.sweep.style import INCHES, SCREEN, Style, StyledFigure, method_looks, value_looks
 

@@ -25,8 +25,8 @@ import jax
 
 from dpjax import settings
 from dpjax.errors import InputError, count, unknown
-from dpjax.files.cache import file_states, top_files
-from dpjax.files.code import IMPORTED_AT, PACKAGE, file_of, provided
+from dpjax.io.cache import file_states, top_files
+from dpjax.io.code import IMPORTED_AT, PACKAGE, file_of, provided
 from dpjax.limits import check_limit
 from dpjax.privacy.accounting import check_budget
 from dpjax.sweep.experiment import Config, Experiment, Setup

@@ -18,8 +18,8 @@ import numpy as np
 
 from dpjax import settings
 from dpjax.errors import InputError
-from dpjax.files.cache import file_states
-from dpjax.files.code import PACKAGE, is_library
+from dpjax.io.cache import file_states
+from dpjax.io.code import PACKAGE, is_library
 from dpjax.privacy.guarantee import as_json
 from dpjax.sweep.experiment import Experiment
 from dpjax.sweep.grid import Request

@@ -13,7 +13,7 @@ import numpy as np
 
 from dpjax import settings
 from dpjax.errors import InputError
-from dpjax.files.atomic import write_atomic
+from dpjax.io.atomic import write_atomic
 from dpjax.sweep import hosts
 from dpjax.sweep.batches import forget_traces, trial_bytes
 from dpjax.sweep.grid import Request, config_keys

@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dpjax.errors import InputError
-from dpjax.files.arrays import npz_bytes
-from dpjax.files.atomic import DRAFTS, write_atomic
+from dpjax.io.arrays import npz_bytes
+from dpjax.io.atomic import DRAFTS, write_atomic
 
 log = logging.getLogger("dpjax")
 

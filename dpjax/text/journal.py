@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dpjax.errors import InputError
-from dpjax.files.sealed import SUFFIX, read_sealed, write_sealed
+from dpjax.io.sealed import SUFFIX, read_sealed, write_sealed
 
 _DIGITS = 24  # of a reading's digest
 

@@ -14,9 +14,9 @@ from dpjax.attention.domains import Ball, Domain, as_domain
 from dpjax.attention.problem import check_precision
 from dpjax.errors import InputError, count
 from dpjax.experiments.attention import common
-from dpjax.files.cache import until_edited
-from dpjax.tables.matrix import Matrix, Wanted, read_matrices, usable_rows
-from dpjax.tables.options import READING_KEYS, Options, ReadingKeys
+from dpjax.io.cache import until_edited
+from dpjax.io.tables.matrix import Matrix, Wanted, read_matrices, usable_rows
+from dpjax.io.tables.options import READING_KEYS, Options, ReadingKeys
 
 log = logging.getLogger("dpjax")
 

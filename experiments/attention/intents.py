@@ -15,13 +15,13 @@ from dpjax.errors import InputError, count
 from dpjax.experiments.attention import common
 from dpjax.experiments.attention.examples import Layout
 from dpjax.experiments.methods import seeded, setup_of, with_baselines
-from dpjax.files.cache import until_edited
+from dpjax.io.cache import until_edited
+from dpjax.io.tables.matrix import aligned
+from dpjax.io.tables.options import READING_KEYS, ReadingKeys
+from dpjax.io.tables.table import label
 from dpjax.privacy import Mechanism
 from dpjax.privacy.keys import numpy_generator
 from dpjax.privacy.sampling import REPLACE
-from dpjax.tables.matrix import aligned
-from dpjax.tables.options import READING_KEYS, ReadingKeys
-from dpjax.tables.table import label
 
 _FILE_KEYS = ("data", "queries", "text", "label", "model", *READING_KEYS)
 

@@ -12,11 +12,11 @@ import numpy as np
 from dpjax import memory, settings, sweep
 from dpjax.errors import InputError, count
 from dpjax.experiments.memory import common
-from dpjax.files.cache import until_edited
+from dpjax.io.cache import until_edited
+from dpjax.io.tables.matrix import Wanted, aligned, read_matrix, usable_rows
+from dpjax.io.tables.options import Options, ReadingKeys
 from dpjax.memory.queries import is_too_coarse
 from dpjax.privacy import seeded_key
-from dpjax.tables.matrix import Wanted, aligned, read_matrix, usable_rows
-from dpjax.tables.options import Options, ReadingKeys
 
 log = logging.getLogger("dpjax")
 

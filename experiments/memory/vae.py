@@ -16,8 +16,8 @@ import safetensors
 import safetensors.numpy
 from flax import nnx
 
-from dpjax.files.atomic import write_atomic
-from dpjax.files.cache import cache_folder
+from dpjax.io.atomic import write_atomic
+from dpjax.io.cache import cache_folder
 from dpjax.privacy import seeded_key
 
 log = logging.getLogger("dpjax")

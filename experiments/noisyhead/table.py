@@ -8,9 +8,9 @@ from typing import Any
 from dpjax import settings, sweep
 from dpjax.errors import InputError
 from dpjax.experiments.noisyhead import held_out
-from dpjax.files.cache import file_states
+from dpjax.io.cache import file_states
+from dpjax.io.tables.options import READING_KEYS, ReadingKeys
 from dpjax.noisyhead.tasks import Tasks, read_tasks
-from dpjax.tables.options import READING_KEYS, ReadingKeys
 
 _TABLE_KEYS = ("data", "task", "target", "features", "bounds", "categories", "ids", *READING_KEYS)
 

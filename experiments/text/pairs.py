@@ -13,7 +13,7 @@ import numpy as np
 
 from dpjax import text
 from dpjax.experiments.text.common import Example
-from dpjax.files.cache import cache_folder
+from dpjax.io.cache import cache_folder
 from dpjax.lm.export import write_model
 from dpjax.text.style import Style
 

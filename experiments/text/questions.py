@@ -12,10 +12,10 @@ import numpy as np
 from dpjax import text
 from dpjax.errors import InputError
 from dpjax.experiments.text.common import Example
-from dpjax.files.cache import until_edited
-from dpjax.files.content import read_bytes, reading
-from dpjax.files.records import json_values
-from dpjax.files.text import decode
+from dpjax.io.cache import until_edited
+from dpjax.io.content import read_bytes, reading
+from dpjax.io.records import json_values
+from dpjax.io.text import decode
 
 _HUB = ("hotpotqa/hotpot_qa", "distractor/validation-00000-of-00001.parquet")
 

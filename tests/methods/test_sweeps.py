@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from support import assert_refused
 
-from dpjax.files.code import looking_in
+from dpjax.io.code import looking_in
 from dpjax.sweep.charts import build_chart, choose_plots
 from dpjax.sweep.grid import read_request
 from dpjax.sweep.plots import panels

@@ -286,7 +286,7 @@ from dpjax import cli, memory, privacy
 
 made = memory.retrieve(privacy.fresh_key(), [[0.0]], [[0.0]], r=1, epsilon=1, delta=1e-5)
 memory.retrieve = lambda *_, **__: made
-from dpjax.commands import release
+from dpjax.cli import release
 release.fresh_key = release.memory_file.note_radius = lambda *_: None
 for number in range(100):
     bank = max(number, 19)  # the first twenty reach their budget

@@ -14,7 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 from support import rows_of
 
 from dpjax import InputError, noisyhead, privacy, sweep
-from dpjax.files.code import looking_in
+from dpjax.io.code import looking_in
 
 OFF = {"wandb": {"mode": "disabled"}}
 CELL = """

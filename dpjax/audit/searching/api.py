@@ -22,7 +22,7 @@ from dpjax.audit.searching.script import write_script
 from dpjax.audit.searching.sequential import run_session
 from dpjax.audit.searching.space import Pair, Space, space_of
 from dpjax.errors import InputError, count, positive
-from dpjax.files.atomic import check_writable
+from dpjax.io.atomic import check_writable
 from dpjax.privacy.guarantee import METRIC
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from dpjax.audit.result import Audit
 from dpjax.audit.searching.pool import Plan
 from dpjax.audit.searching.workers import packings
-from dpjax.files.arrays import npz_bytes
-from dpjax.files.atomic import write_atomic
-from dpjax.files.code import is_library
+from dpjax.io.arrays import npz_bytes
+from dpjax.io.atomic import write_atomic
+from dpjax.io.code import is_library
 
 # Every value goes in through repr, so no name or path can become code.
 _SCRIPT = '''\
@@ -25,7 +25,7 @@ from pathlib import Path
 import numpy as np
 
 from dpjax.audit import audit
-from dpjax.files.code import function_named
+from dpjax.io.code import function_named
 
 HERE = Path(__file__).parent
 {lines}

@@ -29,7 +29,7 @@ import psutil
 
 from dpjax.audit.searching.tasks import WorkerState
 from dpjax.errors import InputError
-from dpjax.files.code import PACKAGE, is_library
+from dpjax.io.code import PACKAGE, is_library
 
 Job = tuple[tuple[int, ...], Callable[[WorkerState], Any], float]
 """A label that no job on other runs has, the task, and the seconds that it may take."""

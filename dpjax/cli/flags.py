@@ -1,0 +1,227 @@
+"""Every command's flags and help."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dpjax.cli.sweep_flags import add_sweep_commands
+from dpjax.errors import InputError
+from dpjax.version import version
+
+_RELEASE_HELP = """\
+examples:
+  dpjax release noisyhead data=visits.csv task=patient target=pressure \\
+      'bounds={age: [0, 100], pressure: [60, 220]}' epsilon=1 delta=1e-6 out=head.safetensors
+  dpjax release attention data=context.npz 'keys=[0, 1]' values=1 epsilon=1 delta=1e-6 out=kv.st
+  dpjax release attention data=train.csv text=text label=category 'labels=[billing, fraud]' \\
+      epsilon=4 delta=1e-6 out=intents.safetensors
+  dpjax release memory data=bank.npy queries=queries.npy r=2 epsilon=1 delta=1e-6 out=answers.st
+
+noisyhead also takes method, features, categories, ids, L, lam, T and the method's options.
+attention also takes method, queries, scale, degree, group, heads, cells, noise, adaptive, columns,
+adjacency and model. labels is a list, a file with one on each line, or private.
+memory also takes method, beta (in place of r), T, kappa, gamma, columns, header and public_queries.
+All take decimal, footer, multiline and check_totals, for a table that leaves a doubt.
+method=module:attr is your own, and options.NAME=VALUE sets a method's option.
+Each release is charged to its file, which is known by its path and content, and to dataset=NAME.
+With budget=E, this and later releases are refused if they would pass epsilon=E in all. delta may
+be at most 1/N, or 1e-5 where N is not public. See dpjax budget."""
+
+_PREDICT_HELP = """\
+examples:
+  dpjax predict intents.safetensors new.csv --out answers.csv
+  dpjax predict head.safetensors visits.csv
+
+It writes CSV, with a line for each row. It spends no budget, and does not protect FILE."""
+
+_AUDIT_HELP = """\
+examples:
+  dpjax audit mine:release --epsilon 1 --like data.npy --adjacency replace --bounds 0 100
+  dpjax audit memory.ratio --seconds 30
+  dpjax audit noisyhead method=mine:fit options.clip=2 --config-dir .
+  dpjax audit mine:release --epsilon 1 --delta 1e-5 --neighbours A.npy B.npy
+
+Without a name it lists our mechanisms. A method is audited on its family's hardest neighbours.
+Any other function(key, data), named as module:function or FILE.py:function, needs two of yours,
+or one ordinary input for --like to search from. --seconds adds a search to a method's audit.
+The exit status is 1 if the promise is violated."""
+
+_FALSIFY_HELP = """\
+examples:
+  dpjax falsify noisyhead.feature_norm out=runs/claims
+  dpjax falsify memory attention.adaptive seed=1
+  dpjax falsify memory.naive_private control=true out=runs/controls
+
+Without a claim or family it runs them all. It takes out, seed, trials, quick, control, wandb.mode,
+hydra/launcher and the claims' own keys. A refuted claim is a result, so the exit status is 0."""
+
+
+_SANITIZE_HELP = """\
+examples:
+  dpjax sanitize report.txt --epsilon 7 > noisy.txt
+  dpjax sanitize report.txt --protect auto --protect terms.txt --epsilon inf --dry-run
+  dpjax sanitize report.txt --keep 0.8 --release report.safetensors
+
+Each run draws new noise and spends epsilon again, unless --release names a saved one."""
+
+_ASK_HELP = """\
+examples:
+  dpjax ask report.txt "Who signed it?" --epsilon 7
+  dpjax ask report.txt "Who signed it?" --protect auto --epsilon inf --reader span
+  dpjax ask report.txt "Who signed it?" --epsilon 7 --server http://localhost:8080/v1 --model NAME
+
+The noisy text is saved and used again for the same file and settings, so more questions cost no
+more privacy, and an interrupted reading resumes. The question gets stand-ins, and no noise.
+A server's API key is read from OPENAI_API_KEY."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # argparse's own knows -1 and -1.5, and takes -1e3 or -inf for a flag.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see {self.prog} --help")
+
+
+class _ForServer(argparse.Action):
+    """Also notes that the flag was given, which its value cannot show."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        setattr(args, self.dest, value)
+        args.for_server += (f"--{self.dest}",)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="dpjax", description="Differential privacy inside attention, in JAX.")
+    parser.add_argument("--version", action="version", version=version())
+    parser.add_argument(
+        "-sc",
+        "--shell-completion",
+        metavar="install=SHELL",
+        help="print the script for tab completion",
+    )
+    parser.set_defaults(config_dir=None)
+    commands = parser.add_subparsers(dest="command", title="commands")
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        raw = argparse.RawDescriptionHelpFormatter
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, formatter_class=raw
+        )
+
+    listing = command(
+        "list", "list the experiments, one's keys and methods, or module:attr's options"
+    )
+    listing.add_argument("name", nargs="?", metavar="NAME")
+    add_sweep_commands(command)
+    falsify = command("falsify", "test the papers' claims by Monte Carlo", _FALSIFY_HELP)
+    falsify.add_argument("settings", nargs="*", metavar="CLAIM | FAMILY | KEY=VALUE")
+    falsify.add_argument("--list", action="store_true", help="print the claims and their keys")
+    _audit_flags(command("audit", "find a lower bound on a mechanism's epsilon", _AUDIT_HELP))
+    _sanitize_flags(command("sanitize", "print a text with noise or stand-ins", _SANITIZE_HELP))
+    _ask_flags(command("ask", "ask about a text, showing the reader only a noisy copy", _ASK_HELP))
+    release = command("release", "make one private release from your data", _RELEASE_HELP)
+    release.add_argument("family", metavar="FAMILY", help="noisyhead, attention or memory")
+    release.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    _predict_flags(command("predict", "answer a file's rows from a release", _PREDICT_HELP))
+    budget = command("budget", "show what each data set has spent on its releases")
+    budget.add_argument("name", nargs="?", metavar="DATASET", help="list this one's releases")
+    for name, sub in commands.choices.items():
+        if name not in ("compare", "reproduce"):
+            about = "your methods, experiments or claims"
+            sub.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help=about)
+    return parser
+
+
+def commands_of(parser: argparse.ArgumentParser) -> dict[str, dict[str, argparse.Action]]:
+    """Each command's flags. argparse has no public way to list them."""
+    commands = next(a.choices for a in parser._actions if isinstance(a.choices, dict))
+    return {name: sub._option_string_actions for name, sub in commands.items()}
+
+
+def _audit_flags(audit: argparse.ArgumentParser) -> None:
+    add = audit.add_argument
+    add("name", nargs="?", metavar="NAME | FAMILY | module:function")
+    add("settings", nargs="*", metavar="method=NAME | options.NAME=VALUE")
+    add("--epsilon", type=float, metavar="E", help="the promise; for ours, 1 by default")
+    add("--delta", type=float, metavar="D", help="by default 0 for yours, and 1e-5 for ours")
+    add("--neighbours", "--neighbors", nargs=2, type=Path, metavar=("A", "B"), help="npy or npz")
+    add("--like", type=Path, metavar="DATA", help="search for neighbours like this npy or npz")
+    add("--adjacency", metavar="NAME", help="replace, add_remove, l1 or linf; any checks no pair")
+    add("--seconds", type=float, metavar="T", help="stop then, or at a violation (60 for --like)")
+    pairs: dict[str, Any] = {"nargs": 2, "type": float, "action": "append"}
+    add("--bounds", **pairs, metavar=("LOW", "HIGH"), help="once, or for each column or array")
+    add("--inside", action="store_true", help="search only within the bounds, without NaN")
+    add("--keep-going", action="store_true", help="search on past a violation, for a higher bound")
+    add("--workers", type=int, metavar="N", help="a search's processes (one for each core)")
+    add("--no-last-bits", action="store_true", help="overlook a leak through floats' rounding")
+    add("--distance", type=float, metavar="d", help="between them, if the promise is epsilon*d")
+    add("--runs", type=float, default=10**6, metavar="N", help="on each side (1e6, or by time)")
+    add("--seed", type=int, default=0, metavar="S")
+    add("--confidence", type=float, default=0.95, metavar="C", help="of the bound (0.95)")
+    add("--score", metavar="module:function", help="from one output to one number")
+    add("--gaussian", action="store_true", help="a tighter bound, for Gaussian mechanisms only")
+    add("--host", action="store_const", const=True, help="run as plain Python, without jit")
+    add("--out", type=Path, metavar="DIR", help="for the curve and audit.json (runs/audit/NAME)")
+
+
+def _predict_flags(predict: argparse.ArgumentParser) -> None:
+    add = predict.add_argument
+    add("release", type=Path, metavar="RELEASE", help="of attention or noisyhead")
+    add("file", type=Path, metavar="FILE", help="a table with the columns that it was made from")
+    add("--out", type=Path, metavar="CSV", help="a new file, in place of printing")
+    add("--text", metavar="COLUMN", help="if the texts' column has another name here")
+    add("--model", metavar="NAME", help="the release's encoder, if that was a folder")
+    add("--decimal", choices=("point", "comma"), help="if the file does not show which it uses")
+    add("--footer", type=int, metavar="N", help="the file's last N lines are notes")
+    add("--multiline", choices=("true", "false"), help="whether a quoted cell may span lines")
+    add("--check-totals", choices=("true", "false"), help="false if no row sums up others")
+    add("--ids", choices=("text", "number"), help="whether the tasks 007 and 7 differ")
+
+
+def _noise_flags(command: argparse.ArgumentParser) -> None:
+    add, budget = command.add_argument, command.add_mutually_exclusive_group()
+    add("file", type=Path, metavar="FILE", help="plain text, PDF, docx or HTML")
+    budget.add_argument("--epsilon", type=float, metavar="E", help="per unit of embedding distance")
+    budget.add_argument("--keep", type=float, metavar="SHARE", help="of the tokens, to set epsilon")
+    add(
+        "--mechanism",
+        metavar="NAME",
+        help="exponential (the default), laplace, truncated, module:attr",
+    )
+    add("--cap", type=float, metavar="d", help="truncated: the largest distance that counts")
+    add("--embeddings", metavar="NAME", help="a Hugging Face name or a folder (SmolLM2-135M)")
+    add("--release", type=Path, metavar="PATH", help="save the noisy text here, or use it again")
+    add("--dataset", metavar="NAME", help="what a new draw is charged to (the file's path)")
+    add("--budget", type=float, metavar="E", help="refuse draws that take it past this epsilon")
+    about = "replace names and numbers by stand-ins: auto, or a file of your terms; or give both"
+    add("--protect", action="append", default=[], metavar="auto|FILE", help=about)
+    add("--tagger", metavar="NAME", help="the model that finds names (dslim/bert-base-NER)")
+
+
+def _sanitize_flags(sanitize: argparse.ArgumentParser) -> None:
+    _noise_flags(sanitize)
+    add = sanitize.add_argument
+    add("--dry-run", action="store_true", help="list what --protect finds, and draw no noise")
+    add("--attack", action="store_true", help="also say what a language model recovers of it")
+
+
+def _ask_flags(ask: argparse.ArgumentParser) -> None:
+    _noise_flags(ask)
+    add = ask.add_argument
+    add("question", metavar="QUESTION")
+    add("--reader", choices=("model", "extractive", "span"), default="model")
+    add("--model", metavar="NAME", help="on the server; or a Hugging Face name or a folder")
+    add("--server", metavar="URL", help="OpenAI-compatible; without it the model runs here")
+    add("--top", type=int, metavar="K", help="read only the K chunks that match the question best")
+    add("--chunk", type=int, metavar="TOKENS", help="(5000, or a trained policy's own)")
+    add("--memory-tokens", type=int, metavar="TOKENS", help="(1024, or a trained policy's own)")
+    add("--answer-tokens", type=int, metavar="TOKENS", help="(256, or a trained policy's own)")
+    ask.set_defaults(for_server=())
+    noted: dict[str, Any] = {"action": _ForServer, "help": "of a request to --server (%(default)s)"}
+    add("--timeout", **noted, type=float, default=600, metavar="SECONDS")
+    add("--retries", **noted, type=int, default=5, metavar="N")
+    add("--dry-run", action="store_true", help="print what would be sent, and send nothing")

@@ -1,0 +1,179 @@
+"""A command's release of a text: the saved one if there is one, or a new draw in the ledger."""
+
+import argparse
+import dataclasses
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpjax import text
+from dpjax.cli.kept_draws import KeptDraws, locate, new_path
+from dpjax.cli.stand_ins import check_protection
+from dpjax.errors import InputError, positive, unknown
+from dpjax.io.atomic import check_writable
+from dpjax.privacy import fresh_key
+from dpjax.privacy.ledger import Draw, Ledger, open_ledger
+from dpjax.privacy.spending import Cost, Origin, charged, check_room, origin_of, record, set_budget
+from dpjax.sweep import devices
+from dpjax.sweep.progress import progress_bar
+from dpjax.text.family import release_by
+from dpjax.text.table import typical_distance
+
+log = logging.getLogger("dpjax")
+
+
+def check_noise(args: argparse.Namespace) -> None:
+    """Record the budget, which holds whatever follows, and then refuse flags that do not fit."""
+    set_budget(origin_of(args.file, args.dataset), args.budget)
+    if (
+        args.mechanism is not None
+        and ":" not in args.mechanism
+        and args.mechanism not in text.METHODS
+    ):
+        raise unknown("mechanism", args.mechanism, text.METHODS)
+    check_protection(args)
+    if args.epsilon == math.inf:
+        if not args.protect:
+            raise InputError("--epsilon inf adds no noise, so it needs --protect")
+        for flag in ("mechanism", "cap", "release"):
+            if getattr(args, flag) is not None:
+                raise InputError(f"--epsilon inf adds no noise, so it takes no --{flag}")
+    elif args.epsilon is not None:
+        positive("epsilon", args.epsilon)
+    elif args.command == "sanitize" and args.dry_run:
+        pass
+    elif args.keep is None and not (args.release and args.release.exists()):
+        raise InputError("give --epsilon E, or --keep SHARE to have it worked out")
+    if args.release and not args.release.exists():
+        check_writable(args.release)
+    devices.configure(cpu_devices=1)
+
+
+def charge_plain_text(args: argparse.Namespace, document: str) -> text.Vocabulary:
+    """Record that a text goes out without noise. A data set with a budget refuses that."""
+    vocabulary = text.load_vocabulary(*filter(None, [args.embeddings]))
+    tokens = vocabulary.encode(document)
+    origin, cost = _origin(args, tokens), Cost("text", "stand-ins", None)
+    with open_ledger() as ledger:
+        KeptDraws(ledger, tokens, vocabulary).seal_old()
+        check_room(ledger, origin, cost)
+    if not args.dry_run:
+        record(origin, cost)
+    log.info("There is no noise: all but the replaced spans is sent as it is.")
+    return vocabulary
+
+
+def _origin(args: argparse.Namespace, tokens: np.ndarray) -> Origin:
+    """Identify a text by its tokens too, which the same text in another format shares."""
+    origin = origin_of(args.file, args.dataset)
+    contents = (*origin.contents, np.asarray(tokens, "<i4").tobytes())
+    origin = dataclasses.replace(origin, contents=contents)
+    set_budget(origin, args.budget)
+    return origin
+
+
+def noisy_text(
+    args: argparse.Namespace, document: str, remember: bool
+) -> tuple[np.ndarray, text.Release]:
+    """The clean tokens, and the release: a saved one if there is one, or else a new one."""
+    path = args.release
+    vocabulary = text.load_vocabulary(args.embeddings) if args.embeddings else None
+    saved = text.load(path, vocabulary) if path and path.exists() else None
+    vocabulary = saved.vocabulary if saved else vocabulary or text.load_vocabulary()
+    if not len(tokens := vocabulary.encode(document)):
+        raise InputError(f"{vocabulary.name} has no token for anything in {args.file}")
+    method = args.mechanism or (saved.method if saved else text.METHODS[0])
+    noise = {"method": method, "epsilon": args.epsilon, "cap": args.cap}
+    if args.keep is not None:
+        noise["epsilon"] = text.epsilon_for(args.keep, vocabulary, method=method, cap=args.cap)
+    if saved is None:
+        built = text.mechanism(embeddings=vocabulary, **noise)
+        asked = text.Problem(table=vocabulary, epsilon=noise["epsilon"]).guarantee
+        if built.guarantee != asked:
+            raise InputError(f"{method} must state problem.guarantee, and states {built.guarantee}")
+        noise["cap"] = built.settings.get("cap")
+
+    origin = _origin(args, tokens)
+    with open_ledger() as ledger:
+        mine = (ledger.digest(tokens), vocabulary.fingerprint)
+        earlier = [draw for draw in ledger.draws if (draw.document, draw.embeddings) == mine]
+        kept = KeptDraws(ledger, tokens, vocabulary)
+        kept.seal_old()
+        if path is None and remember:
+            latest = {draw.path: draw for draw in ledger.draws}  # a name may have been used again
+            same = (
+                p
+                for p, d in latest.items()
+                if p and d in earlier and noise.items() <= vars(d).items()
+            )
+            path = next(filter(Path.exists, map(locate, same)), new_path())
+            saved = kept.load(path) if path.exists() else None
+        if saved:
+            _check_saved(path, saved, tokens, noise, ledger)
+            log.info("Using the noisy text saved in %s, which costs no more privacy.", path)
+            return tokens, _explained(saved, tokens, args)
+        assert built.guarantee is not None
+        cost = Cost("text", method, built.guarantee)
+        check_room(ledger, origin, cost)
+        with progress_bar("perturbing", len(tokens), "tokens") as advance:
+            release = release_by(built, method, fresh_key(), tokens, vocabulary, advance)
+        where = path and str(path.absolute())
+        draw = Draw(mine[0], ledger.digest(release.tokens), mine[1], path=where, **noise)
+        with charged(ledger, origin, cost, path, draw):
+            if path:
+                kept.save(path, release)
+                log.info("This is a new draw, which spends epsilon. It is saved in %s.", path)
+    if earlier:
+        total = noise["epsilon"] + sum(draw.epsilon for draw in earlier)
+        log.warning(
+            "This is draw %d of this text. If all are sent, epsilon is %g.", len(earlier) + 1, total
+        )
+    return tokens, _explained(release, tokens, args)
+
+
+def _check_saved(
+    path: Path, saved: text.Release, tokens: np.ndarray, noise: dict[str, Any], ledger: Ledger
+) -> None:
+    """A release holds nothing of the clean text, so only the ledger knows what it was made from."""
+    if saved.guarantee is None:
+        raise InputError(f"{path} was made with a seeded key; choose another --release")
+    digest = ledger.digest(saved.tokens)
+    sources = {draw.document for draw in ledger.draws if draw.release == digest}
+    if len(saved.tokens) != len(tokens) or (sources and ledger.digest(tokens) not in sources):
+        raise InputError(f"{path} was made from another text; choose another --release")
+    noise = noise | {"method": Path(noise["method"]).name}  # a release holds no folder
+    method = Path(saved.method).name
+    found = {"method": method, "epsilon": saved.guarantee.epsilon, "cap": saved.cap}
+    for name, value in found.items():
+        if noise[name] not in (None, value):
+            raise InputError(f"{path} was made with {name}={value}; choose another --release")
+    if not sources:
+        log.warning("There is no record here that %s was made from this very text.", path)
+
+
+def _explained(release: text.Release, tokens: np.ndarray, args: argparse.Namespace) -> text.Release:
+    assert release.guarantee is not None
+    epsilon, kept = release.guarantee.epsilon, np.mean(release.tokens == tokens)
+    usual = min(typical_distance(release.vocabulary.table), release.cap or math.inf)
+    log.info(
+        "Guarantee: %s (%s, %s). Changing a token to one at distance d changes the chance of any "
+        "output by at most a factor e^(%g*d); for two unrelated tokens that is about e^%.0f. The "
+        "length and the question are not hidden.",
+        *(release.guarantee, release.method, release.vocabulary.name, epsilon, epsilon * usual),
+    )
+    if release.guarantee.delta:
+        log.info(
+            "This older draw has a delta, which can make that bound empty; a new one has none."
+        )
+    if args.protect:
+        log.info(
+            "That is for the text outside the spans, given the spans: finding them read the text."
+        )
+    warning = " A reader can still make out most of the text." if kept > 0.5 else ""
+    log.info(
+        "%.1f%% of the %s tokens are sent unchanged.%s", 100 * kept, f"{len(tokens):,}", warning
+    )
+    return release

@@ -1,0 +1,149 @@
+"""`dpjax reproduce`: the four papers' figures on one page, with their values beside ours."""
+
+import logging
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import yaml
+
+from dpjax import settings
+from dpjax.errors import InputError, unknown
+from dpjax.io.atomic import check_writable, write_atomic
+from dpjax.sweep import devices, tables
+from dpjax.sweep.charts import beside_paper, matched_reference
+from dpjax.sweep.engine import read_engine
+from dpjax.sweep.experiment import CONF
+from dpjax.sweep.grid import read_request
+from dpjax.sweep.plots import save_figure
+from dpjax.sweep.results import Results
+from dpjax.sweep.running import check, list_failures, publish, run_sweep
+from dpjax.sweep.storage import Store
+from dpjax.sweep.tables import render
+
+log = logging.getLogger("dpjax")
+
+_SHARED = ("out", "quick", "trials", "seed")
+
+
+def reproduce(words: Sequence[str]) -> int:
+    """Run and draw the papers' figures. Return 1 if one could not be drawn, and else 0."""
+    devices.configure()
+    papers = yaml.safe_load((CONF / "papers.yaml").read_bytes())
+    for word in words:
+        if "=" not in word and word not in papers:
+            raise unknown("paper", word, papers)
+    chosen = {name: paper for name, paper in papers.items() if name in words} or papers
+    typed = settings.split_arguments([word for word in words if "=" in word])
+    engine, _, given = read_engine(typed, None)
+    figures = [figure for paper in chosen.values() for figure in paper["figures"]]
+    known = [*_SHARED, *(key for figure in figures for key in figure.get("takes", []))]
+    if engine.search:
+        raise unknown("key", "hydra/sweeper", known)
+    for key in given:
+        if key not in known:
+            raise unknown("key", key, known)
+    out = settings.coerce("out", given.pop("out", "runs/papers"), Path)
+    quick = settings.coerce("quick", given.get("quick", False), bool)
+    check_writable(out / "papers.html")
+    engines = {
+        k: v
+        for k, v in typed.items()
+        if k.lstrip("+").startswith(("wandb", "launch", "hydra/l", "hydra.l"))
+    }
+    asked = [_settings(figure, engines, given, out, quick) for figure in figures]
+    Store(out).check_links(["figures", *(Path(each["out"]).name for each in asked)])
+    for each in asked:  # bad input stops it before any work
+        read_request(each, None)
+    sections, status, remaining = [], 0, iter(asked)
+    for paper in chosen.values():
+        sections.append({"title": paper["title"], "text": paper.get("notes"), "major": True})
+        for figure in paper["figures"]:
+            try:
+                sections += _sections(figure, next(remaining), out)
+            except (InputError, OSError) as error:
+                log.error("%s is not drawn: %s", figure["title"], error)
+                section = {"title": figure["title"], "text": f"Not drawn: {error}"}
+                sections.append(section | _table(_beside(None, figure)))
+                status = 1
+    lead = "Quick sweeps: fewer points and trials than the papers'. " if quick else ""
+    top = {
+        "text": f"{lead}Means with 95% intervals. A cross is a paper's value at the same setting."
+    }
+    page = render("sections.html.jinja", title="The papers, redrawn", sections=[top, *sections])
+    write_atomic(out / "papers.html", page.encode(errors="replace"))
+    print(f"Report: {out / 'papers.html'}")
+    return status
+
+
+def _settings(
+    figure: Mapping[str, Any], engine: dict[str, str], given: dict[str, str], out: Path, quick: bool
+) -> dict[str, str]:
+    words = figure["run"].split() + (figure.get("quick", "").split() if quick else [])
+    own = settings.split_arguments(words)
+    passed = {k: v for k, v in given.items() if k in (*_SHARED, *figure.get("takes", []))}
+    return own | passed | engine | {"out": str(out / own["experiment"]).replace("${", r"\${")}
+
+
+def _sections(figure: Mapping[str, Any], asked: dict[str, str], out: Path) -> list[dict[str, Any]]:
+    command = shlex.join(["dpjax", "run", *(f"{key}={text}" for key, text in asked.items())])
+    request = read_request(asked, None)
+    outcome = run_sweep(check(request), command)
+    publish(outcome, is_command=False)
+    if list_failures(outcome.failures, request.out):
+        raise OSError(f"{outcome.failures[0].point}: {outcome.failures[0].message}")
+    results, drawn = Results(request.out, outcome.points), []
+    if "summary" in figure and request.experiment.summary:
+        items = request.experiment.summary(results).items()
+        drawn.append(next(item for title, item in items if title.startswith(figure["summary"])))
+    if "plot" in figure:
+        drawn.append(_without_zero(results).plot(**figure["plot"]))
+    names = [request.name, f"{request.name}_2"]
+    sections = [save_figure(each, out, name, []) for each, name in zip(drawn, names, strict=False)]
+    text = " ".join(
+        filter(None, [request.spec.notes, figure.get("notes"), *_on_zero(results, figure)])
+    )
+    frame = (
+        _beside(results, figure)
+        if "values" in figure
+        else beside_paper(results, matched_reference(results))
+    )
+    sections[0]["title"] = figure["title"]
+    sections[-1] |= {"text": text, "command": command} | _table(frame)
+    return sections
+
+
+def _without_zero(results: Results) -> Results:
+    """Return the results without the method `zero`, whose scale would flatten the curves."""
+    points = results.points
+    return Results(results.store.out, points.index[points.get("method", points.index) != "zero"])
+
+
+def _on_zero(results: Results, figure: Mapping[str, Any]) -> Iterator[str]:
+    if "zero" in set(results.points.get("method", [])):
+        most = results.points.query("method == 'zero'")[y := figure["plot"]["y"]].max()
+        yield f"Predicting zero is not drawn: its {y} is at most {most:.2g}."
+
+
+def _beside(results: Results | None, figure: Mapping[str, Any]) -> pd.DataFrame:
+    """Tabulate each of a paper's values beside the best of our points at its settings."""
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for value in figure.get("values", []):
+            keys = {key: each for key, each in value.items() if key != y}
+            row = keys | {"metric": y, "paper": value[y], "ours": None, "low": None, "high": None}
+            if results and len(
+                own := results.points[(results.points[list(keys)] == pd.Series(keys)).all(axis=1)]
+            ):
+                best = own.loc[own[y].idxmin()]
+                row |= {"ours": best[y], "low": best[f"{y}_low"], "high": best[f"{y}_high"]}
+            yield row
+
+    y = figure.get("plot", {}).get("y")
+    return pd.DataFrame(rows())
+
+
+def _table(frame: pd.DataFrame) -> dict[str, Any]:
+    return {"table": tables.to_cells(frame)} if len(frame) else {}

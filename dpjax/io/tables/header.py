@@ -1,0 +1,189 @@
+"""Which of a sheet's or a text's first rows is the header."""
+
+import collections
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dpjax.errors import InputError
+from dpjax.io.tables.numbers import is_number
+from dpjax.io.tables.options import Options
+from dpjax.io.tables.table import FILLER, MISSING, fold
+
+WITHIN = 200  # rows
+_LABEL = re.compile(r"|(.*[ _.])?(id|index|name|label|code)|country|region|state|city|item|user")
+
+Rows = Mapping[int, list[str]]  # by number, from 0
+
+
+class Start(NamedTuple):
+    names: list[str] | None
+    row: int  # the first one after the header
+    width: int
+
+
+def filled(rows: Sequence[Sequence[str]]) -> Rows:
+    """Without empty rows, rules of dashes, and each row's empty end."""
+    kept = {}
+    for number, row in enumerate(rows):
+        cells = [cell.strip() for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if "".join(cells).strip(FILLER):
+            kept[number] = cells
+    return kept
+
+
+def fit(rows: Rows, options: Options) -> tuple[int, int, int]:
+    """Find the first row with the most expected names: their count, minus its row, its width."""
+    wanted = set(map(fold, options.expected))
+
+    def score(number: int) -> tuple[int, int, int]:
+        names = set(map(fold, _names(rows[number])))
+        return len(wanted & names), -number, len(names)
+
+    return max(map(score, rows), default=(0, 0, 0))
+
+
+def split_numbers(rows: Rows) -> tuple[int, int]:
+    """Count the rows that have several cells and a number or a list, and all rows with digits."""
+    data = [row for row in rows.values() if not _is_comment(row) and re.search(r"\d", "".join(row))]
+    return sum(len(row) > 1 and any(map(_is_value, row)) for row in data), len(data)
+
+
+def find_start(source: str, rows: Rows, options: Options, delimiter: str | None) -> Start:
+    """Find the header, if there is one. Every row under it is a record."""
+    if not rows:
+        raise InputError(f"{source} has no rows of data")
+    if options.expected:
+        return _under(rows, -fit(rows, options)[1])
+    data = {i: row for i, row in rows.items() if not _is_comment(row) and any(map(_is_value, row))}
+    if not data:
+        raise InputError(f"{source} has no rows of numbers")
+    width = _usual_width(list(data.values()))
+    # Narrower rows above the table are titles, unless they hold nothing but numbers.
+    first = next(i for i, row in data.items() if len(row) >= width or all(map(_is_value, row)))
+    titles = [i for i, row in rows.items() if i < first and not _is_comment(row)]
+    above = [i for i in titles if len(rows[i]) >= width]
+    body = [row for i, row in data.items() if i >= first]
+    if not above and titles:
+        narrow = [i for i in titles if len(rows[i]) == width - 1]
+        above = [i for i in narrow[:1] if _has_row_names(body, rows[i])]
+    if (
+        not above
+        and delimiter == ","
+        and not options.decimal
+        and _may_be_decimals(body, bool(titles))
+    ):
+        raise InputError(
+            f"{source}, line {first + 1}: {','.join(body[0])[:40]} could be one number or two; "
+            "say decimal=comma or decimal=point"
+        )
+    if options.header is False:
+        return Start(None, 0, width)
+    if len(above) > 1 and not options.header:
+        raise InputError(
+            f"{source}, line {above[1] + 1} is neither the header nor a row of numbers; "
+            f"delete it, or say header=true if the header is line {above[0] + 1}"
+        )
+    if above:
+        return _under(rows, above[0])
+    if titles and not options.guess:
+        raise InputError(
+            f"{source}, line {titles[0] + 1} could be a title or a record; "
+            "delete it, or say header=false if every line is a record"
+        )
+    header = options.header or _numbers_are_names(body, options.guess)
+    if header is None:
+        raise InputError(
+            f"{source}, line {first + 1} could be a row or a header; "
+            "say header=true or header=false"
+        )
+    if header:
+        return _under(rows, first)
+    # Empty rows at the top are records, as they are anywhere else. NumPy's comments are not.
+    return Start(None, max((i + 1 for i in rows if i < first), default=0), width)
+
+
+def _is_comment(row: Sequence[str]) -> bool:
+    return row[0] == "#" or row[0].startswith("# ")
+
+
+def _names(row: Sequence[str]) -> list[str]:
+    """NumPy writes "# " before a header."""
+    return [row[0].removeprefix("# "), *row[1:]] if row[0] != "#" else list(row)
+
+
+def _under(rows: Rows, number: int) -> Start:
+    names, body = _names(rows[number]), [row for i, row in rows.items() if i > number]
+    wider = [row for row in body if len(row) == len(names) + 1]
+    if 2 * len(wider) > len(body) and len(wider) > 1 and _has_row_names(wider, names):
+        names.insert(0, "")
+    return Start(names, number + 1, len(names))
+
+
+def _has_row_names(body: Sequence[Sequence[str]], names: Sequence[str]) -> bool:
+    """R writes a name before each row, and none for that column."""
+    first = [row[0] for row in body]
+    if all(cell.isdecimal() for cell in first):
+        numbers = np.array(first, float)  # one cell above them may be a title, so need an order
+        return len(first) > 1 and bool(
+            (np.diff(np.sort(numbers) if names[1:] else numbers) > 0).all()
+        )
+    return len(set(first)) == len(first) and not any(map(_is_value, first))
+
+
+def _may_be_decimals(body: Sequence[Sequence[str]], titled: bool) -> bool:
+    """Whether pairs of whole numbers look like one column with a decimal comma."""
+    if not all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in body):
+        return False
+    pairs = [row for row in body if row[1:]]
+    odd = any(left == "-0" or re.match(r"0\d", right) for left, right in pairs)
+    return bool(pairs) and (
+        titled or odd or 2 * sum(len(b) > len(a) + 1 for a, b in pairs) > len(pairs)
+    )
+
+
+def _numbers_are_names(body: Sequence[Sequence[str]], guess: bool) -> bool | None:
+    """Whether a first row such as pandas' 0, 1, 2, or years, is a header. None if unsure."""
+    row, cells = body[0], [cell for cell in body[0] if _is_value(cell)]
+    labelled = bool(row[0] and _LABEL.fullmatch(fold(row[0]))) or (not row[0] and _has_labels(body))
+    if not labelled and _has_words_over_numbers(body):
+        return None
+    if not all(cell.isdecimal() for cell in cells):
+        return None if labelled else False
+    numbers = [int(cell) for cell in cells]
+    steps = set(np.diff(numbers).tolist())
+    counts = numbers == list(range(len(numbers))) and len(cells) >= len(row) - (not row[0])
+    years = len(set(numbers)) == len(numbers) > 1 and 1800 <= min(numbers) <= max(numbers) <= 2100
+    even = len(steps) == 1 and min(steps) > 0 and len(numbers) > 2
+    if (counts or years or even) and not _is_value(row[0]) and _LABEL.fullmatch(fold(row[0])):
+        return True
+    decimals = any(re.search(r"\d[.,]\d", cell) for each in body for cell in each)
+    if counts or years:
+        return True if decimals and guess else None
+    return None if labelled or (even and decimals) else False
+
+
+def _has_words_over_numbers(body: Sequence[Sequence[str]]) -> bool:
+    """Tell whether the first row, as in "x, y, 2024", has a word where most rows have a number."""
+    words = [i for i, cell in enumerate(body[0]) if cell and not _is_value(cell)]
+    return any(2 * sum(any(map(is_number, x[i : i + 1])) for x in body) > len(body) for i in words)
+
+
+def _has_labels(body: Sequence[Sequence[str]]) -> bool:
+    return all(row[0] for row in body[1:]) and len(body) > 1
+
+
+def _usual_width(rows: Sequence[Sequence[str]]) -> int:
+    counts = collections.Counter(map(len, rows))
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _is_value(cell: str) -> bool:
+    """A row of NaNs is a bad row, and no header."""
+    if re.fullmatch(r"(?s)(array\(|tensor\()?\[.*\d.*\]\)?", cell):
+        return True
+    return is_number(cell) or (fold(cell).lstrip("-") or "x") in (MISSING | {"inf"})

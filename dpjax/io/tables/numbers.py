@@ -1,0 +1,178 @@
+"""Cells to numbers. What a cell means never depends on other cells: they can only get it refused.
+
+Otherwise one person's "1,02" could turn everyone's "1.021" into 1021.
+"""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dpjax.errors import unknown
+from dpjax.io.tables.table import MISSING, Table, fold, is_text, matches
+
+LARGEST = 1e30
+_WORDS = ("true", "yes", "false", "no")
+_UNIT = r"%|(?:us|[acr])?\$|[€£¥₹₩]|usd|eur|gbp|chf|kr\.?|zł"
+_AROUND = rf"^(\(?[+-]?) ?(?:{_UNIT}) ?(\S.*)$|^(.*\d) ?(?:{_UNIT})(\)?)$"
+_MARKS = {"point": ".", "comma": ","}
+_GROUPS = {"point": ", '’", "comma": ". '’"}
+_STYLES = {
+    style: rf"[+-]?((\d+|[1-9]\d{{0,2}}([{_GROUPS[style]}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
+    r"(e[+-]?\d+)?"
+    for style, mark in _MARKS.items()
+}
+_ANY = "|".join(_STYLES.values())
+
+
+def read_numbers(table: Table, names: Sequence[str], decimal: str | None = None) -> np.ndarray:
+    """Return the named columns as a float64 matrix, with NaN for a cell that holds no number.
+
+    A cell such as "1.5 m" holds one that we would have to guess, so it is refused, unless a gap
+    makes its row unusable anyway.
+    """
+    if decimal is not None and decimal not in _STYLES:
+        raise unknown("decimal mark", decimal, _STYLES)
+    positions = [table.find(name) for name in names]
+    values = np.empty((len(table), len(names)), order="F")
+    unread = np.zeros(values.shape, bool, order="F")
+    for i, position in enumerate(positions):
+        values[:, i], unread[:, i] = _column(table, position, decimal, positions)
+        values[np.abs(values[:, i]) > LARGEST, i] = np.nan
+    if unread.any():
+        unread[(np.isnan(values) & ~unread).any(1)] = False
+    if unread.any():
+        row, i = np.argwhere(unread)[0].tolist()
+        raise table.bad_cell(row, positions[i], "is not a number; write one, or leave it empty")
+    return values
+
+
+def census(table: Table, position: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which cells are numbers, and which are other text. The rest are gaps."""
+    if (values := plain(table, position)[0]) is not None:
+        return ~np.isnan(values), np.zeros(len(values), bool)
+    text = _cleaned(table.columns[position])
+    numbers = matches(_bare(text), _ANY) | _among(text, _WORDS)
+    return numbers, ~numbers & ~_among(text, MISSING)
+
+
+def plain(table: Table, position: int) -> tuple[np.ndarray | None, str | None]:
+    """The fast way: the values of a column as programs write it, and its decimal mark if any."""
+    if position not in table.parsed:
+        column, values, mark = table.columns[position], None, None
+        if is_text(column):
+            marks = (k for k, x in _MARKS.items() if pc.any(pc.match_substring(column, x)).as_py())
+            column = pc.if_else(_among(column, ("", "NA")), None, column)
+            if (mark := next(marks, None)) == "comma":
+                column = pc.replace_substring(column, ",", ".")
+        with contextlib.suppress(pa.ArrowInvalid):
+            column[:64].cast(pa.float64(), safe=False)  # Arrow would try every cell before failing
+            values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        table.parsed[position] = values, mark
+    return table.parsed[position]
+
+
+def is_number(cell: str) -> bool:
+    text = re.sub(_AROUND, r"\1\2\3\4", fold(cell).replace("−", "-"))
+    return text in _WORDS or bool(re.fullmatch(_ANY, text, re.ASCII))
+
+
+def _column(
+    table: Table, position: int, decimal: str | None, others: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray | bool]:
+    """Return a column's numbers, and which of its other cells have digits."""
+    column, name = table.columns[position], table.names[position]
+    if (stored := table.stored.get(name)) is not None:
+        # A stored number has no decimal mark, whatever the text around it uses.
+        columns = list(table.columns)
+        columns[position] = pc.if_else(np.isnan(stored), column, pa.scalar("", column.type))
+        typed = dataclasses.replace(table, columns=columns, stored={})
+        numbers, unread = _column(typed, position, decimal, [position])
+        return np.where(np.isnan(stored), numbers, stored), unread
+    values, mark = plain(table, position)
+    if values is not None:
+        usual = "point" if table.delimiter == "," else None
+        if mark is None or mark == (decimal or usual or _style_of(column[:1000])):
+            return values, False
+    cleaned = _cleaned(column)
+    text, words = _bare(cleaned), _among(cleaned, _WORDS)
+    fits = {style: matches(text, pattern) for style, pattern in _STYLES.items()}
+    gaps = ~(fits["point"] | fits["comma"] | words)
+    # A repeated header, a comment and a spreadsheet's #DIV/0! have digits, but no number.
+    unread = gaps & matches(cleaned, r"(?s)([^#].*)?\pN.*") & ~_among(cleaned, [fold(name)])
+    beside = map(_style_of, filter(is_text, (table.columns[i] for i in others)))
+    style = decimal or _style(fits) or next(filter(None, beside), None)
+    if (other := ~(fits[style or "point"] | gaps | words)).any():
+        if not decimal:
+            problem = f"does not fit a decimal {style}; say decimal=point or decimal=comma"
+            raise table.bad_cell(int(other.argmax()), position, problem)
+        if 2 * other.sum() > np.sum(~gaps):
+            raise table.bad_cell(int(other.argmax()), position, f"does not fit a decimal {style}")
+        gaps |= other
+    # Semicolons are what spreadsheets write where a point groups thousands.
+    doubtful = {"point": ",", "comma": ".", None: ",." if table.delimiter == ";" else ","}[style]
+    if not decimal and (both := fits["point"] & fits["comma"]).any():
+        priced = matches(cleaned, r"\(?-?[$£].*")  # the cell itself shows a decimal point
+        both &= np.where(
+            priced,
+            matches(text, ".*[,.].*") & (style == "comma"),
+            matches(text, f".*[{doubtful}].*"),
+        )
+        if both.any():
+            raise table.bad_cell(
+                int(both.argmax()), position, "is ambiguous; say decimal=point or decimal=comma"
+            )
+    if text is not cleaned:
+        _check_units(table, position, cleaned, ~gaps)
+    for group in _GROUPS[style or "point"]:
+        text = pc.replace_substring(text, group, "")
+    text = pc.if_else(gaps | words, None, pc.replace_substring(text, ",", "."))
+    values = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return np.where(words, _among(cleaned, _WORDS[:2]), values), unread
+
+
+def _cleaned(column: pa.Array) -> pa.Array:
+    if pc.all(pc.string_is_ascii(column)).as_py():
+        return pc.ascii_lower(pc.ascii_trim_whitespace(column))
+    encoded = column.dictionary_encode()
+    cells = [fold(cell).replace("−", "-") for cell in encoded.dictionary.to_pylist()]
+    return pa.array(cells, column.type).take(encoded.indices)
+
+
+def _bare(text: pa.Array) -> pa.Array:
+    """Without a percent or currency sign, and with an accountant's (5) as -5."""
+    if not pc.any(pc.match_substring_regex(text, r"[^\d.,+-]")).as_py():
+        return text
+    bare = pc.replace_substring_regex(text, _AROUND, r"\1\2\3\4")
+    return pc.replace_substring_regex(bare, r"^\((\d.*)\)$", r"-\1")
+
+
+def _check_units(table: Table, position: int, text: pa.Array, filled: np.ndarray) -> None:
+    """Is 0.5 beside 50% a half, or a hundredth of it? A plain number among prices is a price."""
+    units = pc.extract_regex(text, f"(?P<unit>{_UNIT})").flatten()[0]
+    if signs := units.drop_null().unique().to_pylist():
+        same = pc.equal(units, signs[0]).fill_null(signs[0] != "%").to_numpy(zero_copy_only=False)
+        if (other := filled & ~same).any():
+            raise table.bad_cell(
+                int(other.argmax()), position, f"is not in {signs[0]}, as others are"
+            )
+
+
+def _among(text: pa.Array, words: Iterable[str]) -> np.ndarray:
+    return pc.is_in(text, pa.array(list(words), text.type)).to_numpy(zero_copy_only=False)
+
+
+def _style(fits: dict[str, np.ndarray]) -> str | None:
+    """The decimal mark of the first cell that admits only one."""
+    if not (decisive := fits["point"] != fits["comma"]).any():
+        return None
+    return "point" if fits["point"][decisive.argmax()] else "comma"
+
+
+def _style_of(column: pa.Array) -> str | None:
+    text = _bare(_cleaned(column))
+    return _style({name: matches(text, pattern) for name, pattern in _STYLES.items()})
