@@ -11,8 +11,8 @@ from dpjax import text
 from dpjax.errors import InputError
 from dpjax.privacy.ledger import private_words
 from dpjax.sweep.progress import progress_bar
-from dpjax.text.protection.names import TAGGER
-from dpjax.text.protection.rules import read_rules
+from dpjax.text.redaction.names import TAGGER
+from dpjax.text.redaction.rules import read_rules
 from dpjax.text.spelling import printable
 
 log = logging.getLogger("dpjax")

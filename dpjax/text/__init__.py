@@ -11,9 +11,9 @@ from dpjax.text.family import FAMILY, METHODS, mechanism, sanitize
 from dpjax.text.meter import Leaks, leaks
 from dpjax.text.model_reader import ModelReader
 from dpjax.text.problem import Problem
-from dpjax.text.protection.protected import Protected, protect
-from dpjax.text.protection.spans import Span
 from dpjax.text.reading import Reader, read
+from dpjax.text.redaction.protected import Protected, protect
+from dpjax.text.redaction.spans import Span
 from dpjax.text.release import Release, load, save
 from dpjax.text.restoration import restore
 from dpjax.text.scores import score

@@ -14,8 +14,8 @@ from dpjax.text.attack import likeliest, with_context
 from dpjax.text.family import mechanism
 from dpjax.text.methods import discrete
 from dpjax.text.prose import public_prose
-from dpjax.text.protection.protected import token_ranges
-from dpjax.text.protection.spans import Span
+from dpjax.text.redaction.protected import token_ranges
+from dpjax.text.redaction.spans import Span
 from dpjax.text.release import Release
 
 # It owes nothing to the tagger, so that it can judge the tagger too.

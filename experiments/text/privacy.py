@@ -20,7 +20,7 @@ from dpjax.text.attack import likeliest, with_context
 from dpjax.text.meter import marked, scored
 from dpjax.text.methods import discrete
 from dpjax.text.prose import public_prose
-from dpjax.text.protection.protected import token_ranges
+from dpjax.text.redaction.protected import token_ranges
 from dpjax.text.spelling import spell
 
 _CONTEXT = ("recovered_context", "recovered_spans", "recovered_once", "recovered_repeated")

@@ -18,10 +18,10 @@ from dpjax.privacy.keys import numpy_generator
 from dpjax.text import attack
 from dpjax.text.meter import marked, scored
 from dpjax.text.prose import public_prose
-from dpjax.text.protection.finding import detect
-from dpjax.text.protection.names import TAGGER
-from dpjax.text.protection.protected import origins, protect_found, token_ranges
-from dpjax.text.protection.rules import Rules
+from dpjax.text.redaction.finding import detect
+from dpjax.text.redaction.names import TAGGER
+from dpjax.text.redaction.protected import origins, protect_found, token_ranges
+from dpjax.text.redaction.rules import Rules
 from dpjax.text.scores import score_all
 from dpjax.text.span_reader import DEFAULT_SPAN_MODEL, best_spans
 

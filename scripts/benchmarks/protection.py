@@ -11,7 +11,7 @@ def document(L: int) -> str:
 
 def tagged(L: int) -> Work:
     from dpjax.lm.heads import load_headed
-    from dpjax.text.protection.names import TAGGER
+    from dpjax.text.redaction.names import TAGGER
 
     clean, tagger = document(L), load_headed(TAGGER, "classifier")
     shape, pieces = tagger.encoder.shape, sum(len(tagger.pieces(word)) for word in clean.split())

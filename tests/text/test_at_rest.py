@@ -47,7 +47,7 @@ def test_a_draw_and_a_memory_are_unreadable_and_yet_used_again(ask, server):
 def test_nothing_in_the_ledger_is_the_key_or_part_of_it(ask, monkeypatch):
     keys = []
     monkeypatch.setattr(
-        "dpjax.cli.kept_draws.write_sealed",
+        "dpjax.cli.text_noise.write_sealed",
         lambda path, key, content: (keys.append(key), write_sealed(path, key, content)),
     )
     Path("other.txt").write_text(DOCUMENT + ".")

@@ -18,13 +18,13 @@ from tiny import write_encoder
 from dpjax import text
 from dpjax.lm.chat import ModelError
 from dpjax.lm.heads import load_headed
-from dpjax.text.protection.finding import detect
-from dpjax.text.protection.names import TAGGER
-from dpjax.text.protection.patterns import find_patterns
-from dpjax.text.protection.protected import protect_found
-from dpjax.text.protection.rules import Rules, read_rules
-from dpjax.text.protection.spans import merged
-from dpjax.text.protection.stand_ins import spliced
+from dpjax.text.redaction.finding import detect
+from dpjax.text.redaction.names import TAGGER
+from dpjax.text.redaction.patterns import find_patterns
+from dpjax.text.redaction.protected import protect_found
+from dpjax.text.redaction.rules import Rules, read_rules
+from dpjax.text.redaction.spans import merged
+from dpjax.text.redaction.stand_ins import spliced
 
 KEY = jax.random.key(0)
 MEMO = (

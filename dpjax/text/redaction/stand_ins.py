@@ -5,8 +5,8 @@ import random
 import re
 from collections.abc import Mapping, Sequence
 
-from dpjax.text.protection.invented import BODIES, invent
-from dpjax.text.protection.spans import NAMES, WORD, Span, recurrences, words_of
+from dpjax.text.redaction.invented import BODIES, invent
+from dpjax.text.redaction.spans import NAMES, WORD, Span, recurrences, words_of
 
 
 def draw_stand_ins(

@@ -4,10 +4,10 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from dpjax.text.protection.names import find_names, is_common
-from dpjax.text.protection.patterns import find_patterns
-from dpjax.text.protection.rules import Rules
-from dpjax.text.protection.spans import NAMES, WORD, Span, merged, recurrences, words_of
+from dpjax.text.redaction.names import find_names, is_common
+from dpjax.text.redaction.patterns import find_patterns
+from dpjax.text.redaction.rules import Rules
+from dpjax.text.redaction.spans import NAMES, WORD, Span, merged, recurrences, words_of
 
 _LONGEST = 120  # characters of an address
 _BETWEEN = re.compile(r"[ ,.\n]{1,3}(?:\d{1,5}[ ,\n]{1,3})?")  # the parts of an address

@@ -13,11 +13,11 @@ import jax
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.text.protection.finding import detect, everywhere
-from dpjax.text.protection.names import TAGGER
-from dpjax.text.protection.rules import Rules, read_rules
-from dpjax.text.protection.spans import Span
-from dpjax.text.protection.stand_ins import draw_stand_ins, spliced, turned_back
+from dpjax.text.redaction.finding import detect, everywhere
+from dpjax.text.redaction.names import TAGGER
+from dpjax.text.redaction.rules import Rules, read_rules
+from dpjax.text.redaction.spans import Span
+from dpjax.text.redaction.stand_ins import draw_stand_ins, spliced, turned_back
 from dpjax.text.release import Release
 from dpjax.text.restoration import restore
 from dpjax.text.spelling import printable, spell

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dpjax.errors import InputError, unknown
 from dpjax.io.text import read_text
-from dpjax.text.protection.spans import KINDS, Span
+from dpjax.text.redaction.spans import KINDS, Span
 
 _KIND = re.compile(r"(?i)([a-z]+):(\s*)(.+)")
 _OTHER_NAMES = {"organization": "organisation"}

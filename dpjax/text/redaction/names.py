@@ -10,7 +10,7 @@ import scipy.special
 
 from dpjax.errors import InputError
 from dpjax.lm.heads import Headed, Window, load_headed
-from dpjax.text.protection.spans import Span
+from dpjax.text.redaction.spans import Span
 
 TAGGER = "dslim/bert-base-NER"
 _KINDS = {"PER": "person", "ORG": "organisation", "LOC": "place"}

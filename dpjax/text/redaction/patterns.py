@@ -4,7 +4,7 @@ import ipaddress
 import re
 from collections.abc import Iterator
 
-from dpjax.text.protection.spans import Span
+from dpjax.text.redaction.spans import Span
 
 # Every repeat has a bound, so that the time stays linear in the text.
 _MONTH = (
