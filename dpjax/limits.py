@@ -1,4 +1,11 @@
-"""The largest sizes that our own experiments and methods take. docs/files.md lists them."""
+"""The largest sizes that our experiments and methods take, and how much memory there is."""
+
+import contextlib
+import functools
+import sys
+from pathlib import Path
+
+import psutil
 
 from dpjax.errors import InputError
 
@@ -12,7 +19,27 @@ _LOWER = {
 
 
 def check_limit(family: str, name: str, value: int) -> int:
+    """Return the size `value`, unless it is past the family's limit for `name`."""
     most = (_MOST | _LOWER.get(family, {})).get(name, _MOST_OTHER)
     if value > most:
         raise InputError(f"{name} may be up to {most:,}, got {value:,}")
     return value
+
+
+@functools.cache
+def memory_limit() -> int:
+    """Return the bytes that a device has: an accelerator's own, or else the host's."""
+    import jax  # not at the top, so that a command which only reads a file starts quickly
+
+    return int((jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory())
+
+
+def host_memory() -> int:
+    """Return the least of the machine's memory, its container's limit and `ulimit -v`, in bytes."""
+    limits = [psutil.virtual_memory().total]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    if sys.platform == "linux":
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+    return min(limit for limit in limits if limit > 0)  # no limit is written as -1

@@ -1,9 +1,12 @@
-"""Values that pass through jit as they are."""
+"""Working with jit: static values, tracers, and the size of what a traced function computes."""
 
 import dataclasses
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from dpjax import compiler
 
@@ -13,21 +16,35 @@ compiler.cure()  # again, now that jax is imported: XLA_FLAGS may have been repl
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """Any hashable value."""
+    """A hashable value that passes through jit as it is."""
 
     value: Any
 
 
 def static_field(default: Any = dataclasses.MISSING) -> Any:
-    """A field of a registered dataclass."""
+    """Return a field of a registered dataclass that jit does not trace."""
     return dataclasses.field(default=default, metadata={"static": True})
 
 
 def is_known(value: Any) -> bool:
-    """False for a value that jit or vmap is tracing."""
+    """Return False for a value that jit or vmap is tracing."""
     return not isinstance(value, jax.core.Tracer)
 
 
 def is_compiling() -> bool:
-    """True under jit, where Python runs once for any number of calls."""
+    """Return True under jit, where Python runs once for any number of calls."""
     return not is_known(jax.numpy.zeros(()) + 0)
+
+
+def intermediate_bytes(jaxpr: Jaxpr) -> Iterator[int]:
+    """Yield the size of every array that a traced function computes."""
+    for equation in jaxpr.eqns:
+        yield from map(variable_bytes, equation.outvars)
+        for inner in jaxprs_in_params(equation.params):
+            yield from intermediate_bytes(inner)
+
+
+def variable_bytes(variable: Any) -> int:
+    """Return the size of a jaxpr's variable, or 0 if it is no array."""
+    aval = variable.aval
+    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0

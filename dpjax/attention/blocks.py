@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from dpjax.errors import InputError
-from dpjax.memory_limit import memory_limit
+from dpjax.limits import memory_limit
 
 Carry = TypeVar("Carry")
 

@@ -26,8 +26,8 @@ from jax.tree_util import Partial
 from dpjax.audit import outputs
 from dpjax.audit.outputs import as_numpy
 from dpjax.errors import InputError
-from dpjax.memory_limit import intermediate_bytes
 from dpjax.privacy import Mechanism, seeded_key
+from dpjax.pytrees import intermediate_bytes
 
 Function = Callable[[Any, Any], Any]
 

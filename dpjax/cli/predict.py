@@ -13,7 +13,7 @@ from dpjax.errors import InputError
 from dpjax.experiments.attention.examples import Layout, cells
 from dpjax.io.atomic import check_writable, refuse_existing, write_new
 from dpjax.io.tables.matrix import Wanted, aligned, read_matrix
-from dpjax.io.tables.options import Options
+from dpjax.io.tables.table import Options
 from dpjax.privacy.storage import read_header
 from dpjax.sweep.tables import to_csv
 

@@ -17,8 +17,8 @@ from dpjax.errors import InputError
 from dpjax.experiments.attention import common
 from dpjax.experiments.attention.examples import Layout
 from dpjax.experiments.attention.file import FileKeys, note_clipping
+from dpjax.io.documents import read_text
 from dpjax.io.tables.table import listed
-from dpjax.io.text import read_text
 from dpjax.privacy import Method, fresh_key
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.sweep.experiment import own_options

@@ -15,7 +15,7 @@ import jax
 from dpjax import lm, text
 from dpjax.cli.text_noise import charge_plain_text, check_noise, noisy_text
 from dpjax.errors import InputError, count
-from dpjax.io.text import read_text
+from dpjax.io.documents import read_text
 from dpjax.lm.client import as_text
 from dpjax.privacy.ledger import private_words, state_folder
 from dpjax.sweep.progress import progress_bar

@@ -35,3 +35,17 @@ def _state(stat: os.stat_result) -> tuple[int, ...]:
 def top_files(folder: Path) -> tuple[Path, ...]:
     """Return the files at the top of a folder that are not hidden, or none if it is absent."""
     return tuple(sorted(filter(Path.is_file, folder.glob("[!.]*")))) if folder.is_dir() else ()
+
+
+def embedding_folder() -> Path:
+    return cache_folder() / "embeddings"
+
+
+def clear_embeddings() -> None:
+    """Delete every cached embedding.
+
+    A record may have been centred, projected or pooled since it was embedded, so nothing can tell
+    which cached vectors it came from.
+    """
+    for file in embedding_folder().glob("*"):
+        file.unlink(missing_ok=True)

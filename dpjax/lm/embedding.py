@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.io.cache import until_edited
-from dpjax.io.embedding_cache import embedding_folder
+from dpjax.io.cache import embedding_folder, until_edited
 from dpjax.lm.hub import Files
 from dpjax.lm.private_cache import PrivateCache
 from dpjax.lm.recipe import Recipe, read_recipe

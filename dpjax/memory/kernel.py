@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from dpjax.errors import InputError
+from dpjax.limits import memory_limit
 from dpjax.memory.blocks import in_blocks, working_size
 from dpjax.memory.plan import Plan, Retrieval
 from dpjax.memory.walk import clean_walk, walk
-from dpjax.memory_limit import memory_limit
 from dpjax.privacy import Guarantee, Mechanism
 from dpjax.privacy.checks import Sizes, as_pair, using
 from dpjax.privacy.mechanism import EXACT, key_for

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.memory_limit import memory_limit
+from dpjax.limits import memory_limit
 from dpjax.noisyhead.detail import EXAMPLES
 from dpjax.noisyhead.prompts import Features, Prompts
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.io.tables.options import Options, ReadingKeys
 from dpjax.io.tables.read import Source, read_table
+from dpjax.io.tables.table import Options, ReadingKeys
 from dpjax.noisyhead.detail import UNSCALED, reads_of, with_enough
 from dpjax.noisyhead.family import FAMILY, check_public_size
 from dpjax.noisyhead.head import OURS, Head, answers, warn_if_empty

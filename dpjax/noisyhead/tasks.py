@@ -13,10 +13,9 @@ from dpjax.errors import InputError, count, unknown
 from dpjax.io.tables.columns import choose, count_owners, reasons
 from dpjax.io.tables.notes import repeated_headers
 from dpjax.io.tables.numbers import census, read_numbers
-from dpjax.io.tables.options import Options
 from dpjax.io.tables.read import Source, read_table
 from dpjax.io.tables.summaries import closing_rows, find_summaries
-from dpjax.io.tables.table import FILLER, MISSING, Table, label, labels, listed
+from dpjax.io.tables.table import FILLER, MISSING, Options, Table, label, labels, listed
 from dpjax.limits import check_limit
 from dpjax.noisyhead.scaling import Columns
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from dpjax.errors import InputError
 from dpjax.io.atomic import sync_folder
-from dpjax.io.embedding_cache import clear_embeddings
+from dpjax.io.cache import clear_embeddings
 from dpjax.privacy import store_file, witness
 from dpjax.privacy.store_file import DamagedError, Head, LiveRecords
 

@@ -12,9 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dpjax.compiler import hasty_options
 from dpjax.errors import InputError
-from dpjax.memory_limit import intermediate_bytes, memory_limit, variable_bytes
+from dpjax.limits import memory_limit
 from dpjax.privacy.keys import seed_words
-from dpjax.pytrees import Static
+from dpjax.pytrees import Static, intermediate_bytes, variable_bytes
 from dpjax.sweep.devices import usable
 from dpjax.sweep.experiment import Config, Experiment, Workspace
 from dpjax.sweep.points import Point

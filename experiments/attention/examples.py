@@ -12,9 +12,8 @@ from dpjax import lm
 from dpjax.attention.labels import spelt
 from dpjax.errors import InputError
 from dpjax.io.tables.matrix import Matrix, Wanted, matrices_in, usable_rows
-from dpjax.io.tables.options import Options, ReadingKeys
 from dpjax.io.tables.read import read_table
-from dpjax.io.tables.table import Table, listed
+from dpjax.io.tables.table import Options, ReadingKeys, Table, listed
 
 log = logging.getLogger("dpjax")
 

@@ -16,7 +16,7 @@ from dpjax.errors import InputError, count
 from dpjax.experiments.attention import common
 from dpjax.io.cache import until_edited
 from dpjax.io.tables.matrix import Matrix, Wanted, read_matrices, usable_rows
-from dpjax.io.tables.options import READING_KEYS, Options, ReadingKeys
+from dpjax.io.tables.table import READING_KEYS, Options, ReadingKeys
 
 log = logging.getLogger("dpjax")
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dpjax.errors import InputError, count
 from dpjax.io.cache import until_edited
-from dpjax.io.text import read_text
+from dpjax.io.documents import read_text
 from dpjax.lm.hub import Files
 from dpjax.lm.shape import read_shape
 from dpjax.lm.tokenizer import Tokenizer

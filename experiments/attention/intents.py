@@ -17,8 +17,7 @@ from dpjax.experiments.attention.examples import Layout
 from dpjax.experiments.methods import seeded, setup_of, with_baselines
 from dpjax.io.cache import until_edited
 from dpjax.io.tables.matrix import aligned
-from dpjax.io.tables.options import READING_KEYS, ReadingKeys
-from dpjax.io.tables.table import label
+from dpjax.io.tables.table import READING_KEYS, ReadingKeys, label
 from dpjax.privacy import Mechanism
 from dpjax.privacy.keys import numpy_generator
 from dpjax.privacy.sampling import REPLACE

@@ -14,7 +14,7 @@ from dpjax.errors import InputError, count
 from dpjax.experiments.memory import common
 from dpjax.io.cache import until_edited
 from dpjax.io.tables.matrix import Wanted, aligned, read_matrix, usable_rows
-from dpjax.io.tables.options import Options, ReadingKeys
+from dpjax.io.tables.table import Options, ReadingKeys
 from dpjax.memory.queries import is_too_coarse
 from dpjax.privacy import seeded_key
 

@@ -9,7 +9,7 @@ from dpjax import settings, sweep
 from dpjax.errors import InputError
 from dpjax.experiments.noisyhead import held_out
 from dpjax.io.cache import file_states
-from dpjax.io.tables.options import READING_KEYS, ReadingKeys
+from dpjax.io.tables.table import READING_KEYS, ReadingKeys
 from dpjax.noisyhead.tasks import Tasks, read_tasks
 
 _TABLE_KEYS = ("data", "task", "target", "features", "bounds", "categories", "ids", *READING_KEYS)

@@ -12,7 +12,7 @@ from dpjax import text
 from dpjax.errors import InputError, unknown
 from dpjax.experiments.text.common import Example
 from dpjax.io.cache import until_edited
-from dpjax.io.text import read_text
+from dpjax.io.documents import read_text
 from dpjax.text.prose import public_prose
 
 TASKS = {"single": (1, 1), "multi_key": (4, 1), "multi_query": (4, 4)}  # needles, and those asked

@@ -14,7 +14,7 @@ import numpy as np
 from dpjax import sweep, text
 from dpjax.errors import InputError
 from dpjax.experiments.text import common
-from dpjax.io.text import read_text
+from dpjax.io.documents import read_text
 from dpjax.privacy.keys import numpy_generator
 from dpjax.text.attack import likeliest, with_context
 from dpjax.text.meter import marked, scored

@@ -13,9 +13,7 @@ from dpjax import text
 from dpjax.errors import InputError
 from dpjax.experiments.text.common import Example
 from dpjax.io.cache import until_edited
-from dpjax.io.content import read_bytes, reading
-from dpjax.io.records import json_values
-from dpjax.io.text import decode
+from dpjax.io.content import decode, json_values, read_bytes, reading
 
 _HUB = ("hotpotqa/hotpot_qa", "distractor/validation-00000-of-00001.parquet")
 

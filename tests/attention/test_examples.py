@@ -13,8 +13,8 @@ from tiny import write_encoder
 from dpjax import InputError, attention, noisyhead, privacy
 from dpjax.attention.labels import released_set
 from dpjax.experiments.attention.examples import Layout, cells
-from dpjax.io.tables.options import Options
 from dpjax.io.tables.read import read_table
+from dpjax.io.tables.table import Options
 
 RELEASE = ["release", "attention", "epsilon=8", "delta=1e-5", "out=r.st"]
 BANKING = Path(__file__).parents[3] / "shared/data"

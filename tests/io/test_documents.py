@@ -12,7 +12,7 @@ from support import assert_refused
 
 from dpjax import InputError
 from dpjax.experiments.text.questions import read_questions
-from dpjax.io.text import read_text
+from dpjax.io.documents import read_text
 
 CASES = Path(__file__).parent / "cases"
 

@@ -7,9 +7,9 @@ import pytest
 
 from dpjax import InputError
 from dpjax.io.tables.numbers import read_numbers
-from dpjax.io.tables.options import Options
 from dpjax.io.tables.read import read_table
 from dpjax.io.tables.summaries import find_summaries
+from dpjax.io.tables.table import Options
 from dpjax.noisyhead.tasks import groups_of
 
 CLEAN = "id,größe,y\nann,1.5,-2\nbob,1234.25,3e2\nann,0.125,4\n"

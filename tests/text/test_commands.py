@@ -9,7 +9,7 @@ from support import assert_refused, rows_of
 from tiny import chat_server
 
 from dpjax import lm, text
-from dpjax.io.text import read_text
+from dpjax.io.documents import read_text
 from dpjax.privacy import seeded_key
 
 DOCUMENT = "Nothing happens here. " * 9 + "The code for the vault is 471100. " + "Rain falls. " * 9

@@ -9,8 +9,7 @@ import numpy as np
 
 from dpjax.errors import InputError
 from dpjax.io.tables.numbers import is_number
-from dpjax.io.tables.options import Options
-from dpjax.io.tables.table import FILLER, MISSING, fold
+from dpjax.io.tables.table import FILLER, MISSING, Options, fold
 
 WITHIN = 200  # rows
 _LABEL = re.compile(r"|(.*[ _.])?(id|index|name|label|code)|country|region|state|city|item|user")

@@ -16,10 +16,9 @@ from dpjax.errors import InputError
 from dpjax.io.tables.cells import LIST
 from dpjax.io.tables.columns import choose, reasons
 from dpjax.io.tables.numbers import LARGEST, read_numbers
-from dpjax.io.tables.options import Options
 from dpjax.io.tables.read import Source, is_table, of_arrays, open_source, read_table, readable
 from dpjax.io.tables.summaries import find_summaries
-from dpjax.io.tables.table import Table, fold, is_text, listed, matches
+from dpjax.io.tables.table import Options, Table, fold, is_text, listed, matches
 
 log = logging.getLogger("dpjax")
 

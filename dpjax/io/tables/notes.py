@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 from dpjax.errors import InputError
 from dpjax.io.tables.cells import LIST
 from dpjax.io.tables.numbers import is_number
-from dpjax.io.tables.options import Options
-from dpjax.io.tables.table import FILLER, Table, is_text, matches
+from dpjax.io.tables.table import FILLER, Options, Table, is_text, matches
 
 log = logging.getLogger("dpjax")
 

@@ -15,16 +15,13 @@ import pyarrow as pa
 
 from dpjax.errors import InputError
 from dpjax.io.arrays import arrays_in
-from dpjax.io.content import OFFICE_97, ZIP, read_bytes, reading
-from dpjax.io.delimited import read_cells, split_line
-from dpjax.io.records import json_values
+from dpjax.io.content import OFFICE_97, ZIP, decode_rows, json_values, read_bytes, reading
 from dpjax.io.tables import header
 from dpjax.io.tables.cells import as_column, from_columns
+from dpjax.io.tables.delimited import read_cells, split_line
 from dpjax.io.tables.notes import records_among
 from dpjax.io.tables.numbers import is_number
-from dpjax.io.tables.options import Options
-from dpjax.io.tables.table import Table, fold
-from dpjax.io.text import decode_rows
+from dpjax.io.tables.table import Options, Table, fold
 
 Source = Any  # a path, a DataFrame, an Arrow table, a mapping of columns or a list of records
 

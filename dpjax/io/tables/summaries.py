@@ -9,8 +9,7 @@ import logging
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.io.tables.options import Options
-from dpjax.io.tables.table import Table, is_text, labels, listed
+from dpjax.io.tables.table import Options, Table, is_text, labels, listed
 
 log = logging.getLogger("dpjax")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dpjax.errors import InputError, unknown
-from dpjax.io.text import read_text
+from dpjax.io.documents import read_text
 from dpjax.text.redaction.spans import KINDS, Span
 
 _KIND = re.compile(r"(?i)([a-z]+):(\s*)(.+)")

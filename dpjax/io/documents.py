@@ -9,22 +9,13 @@ import zipfile
 from typing import Any
 from xml.dom import expatbuilder
 
-import charset_normalizer
-
 from dpjax.errors import InputError
-from dpjax.io.content import OFFICE_97, ZIP, members, read_bytes, reading
+from dpjax.io.content import OFFICE_97, ZIP, decode, members, read_bytes, reading
 
 log = logging.getLogger("dpjax")
 
-_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _HTML = re.compile(
     r"\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*)*<(!doctype html|html|head|body)\b", re.I | re.S
-)
-_CONTROL = re.compile("[\x00-\x06]")
-# Its characters, but for those that are also a letter and a closing mark in Windows-1252.
-_UTF_8 = re.compile(
-    rb"[\xc2-\xc5][\x80-\xbf]|(?!.[\x85\x91-\x97\x99\xa0\xab\xae\xbb]+(?![\x80-\xbf]))"
-    rb"([\xc6-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2})"
 )
 _MARKUP = {  # how it starts, and its suffixes
     "RTF": ("{\\rtf", (".rtf",)),
@@ -65,46 +56,6 @@ def read_text(path: str | os.PathLike[str]) -> str:
     if not text.strip():
         raise InputError(f"{source} is empty")
     return text
-
-
-def decode(source: str, content: bytes) -> str:
-    """Return the text, with \\n for every kind of line end."""
-    return _characters(source, content).replace("\r\n", "\n").replace("\r", "\n")
-
-
-def decode_rows(source: str, content: bytes) -> str:
-    """Return a table's text, in which no line has changed another's characters or its own end."""
-    text = _characters(source, content)
-    if not text.isascii() and text.encode("cp1252", "replace") == content:
-        for number, line in enumerate(content.splitlines(), 1):
-            # In a file with no other accents, this line would be read as UTF-8.
-            if not line.isascii() and line.decode(errors="ignore").encode() == line:
-                raise InputError(f"{source}, line {number} alone is UTF-8; save it all as UTF-8")
-    if "\r" not in text:
-        return text
-    text = re.sub(r"\r+\n", "\n", text)
-    # A carriage return alone ends lines only if it ends the first, and most others.
-    ends_lines = re.match(r"[^\r\n]*\r", text) and text.count("\r") > text.count("\n")
-    return text.replace("\r", "\n" if ends_lines else " ")
-
-
-def _characters(source: str, content: bytes) -> str:
-    """Decode UTF-8, -16, -32 or Windows' Western encoding."""
-    is_wide = 16 * (top := content[:4096]).count(0) > len(top)
-    kinds = _WIDE if is_wide or content[:2] in (b"\xff\xfe", b"\xfe\xff") else _NARROW
-    # Left to itself it takes "µg;€" in UTF-8 for Windows-1252, and refuses many accents as noise.
-    fitting = charset_normalizer.from_bytes(content, cp_isolation=kinds, threshold=99)
-    match = min(fitting, key=lambda each: each.encoding != "utf_8", default=None)
-    if match is None or _CONTROL.search(str(match), 0, 100_000):
-        raise InputError(f"{source} is binary, or text in another encoding; save it as UTF-8")
-    text = str(match)
-    if match.encoding == "cp1252" and not text.isascii():
-        if _UTF_8.search(content):
-            raise InputError(f"{source} mixes UTF-8 with another encoding; save it as UTF-8")
-        if len(re.findall(r"[À-ÿ]{4}", sample := text[:100_000])) > len(sample) / 100:
-            raise InputError(f"{source} is neither UTF-8 nor Western text; save it as UTF-8")
-        log.warning("%s is not UTF-8, so it is read as Windows-1252", source)
-    return text.removeprefix("\ufeff")
 
 
 def _without_markup(source: str, text: str) -> str:
