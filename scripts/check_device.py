@@ -92,7 +92,7 @@ def lm_call(method: str, _: float) -> Call:
     """Tiny random models, with float32 products: the decoder's default would round by more."""
     from dpjax.lm.decoder import load_decoder  # only this family needs the tokenizers package
     from dpjax.lm.encoder import load_encoder
-    from dpjax.lm.sampling import Generation
+    from dpjax.lm.generate import Generation
 
     tokens = np.random.default_rng(0).integers(64, size=(4, 100), dtype=np.int32)
     with tempfile.TemporaryDirectory() as folder:

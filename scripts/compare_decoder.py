@@ -16,7 +16,7 @@ import numpy as np
 
 from dpjax.lm import DEFAULT_MODEL, Local
 from dpjax.lm.decoder import load_decoder
-from dpjax.lm.sampling import Generation
+from dpjax.lm.generate import Generation
 
 PROMPT = "Ann 410 ask Ann"
 PEER = Path(__file__).with_name("transformers_peer.py")

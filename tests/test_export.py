@@ -12,10 +12,9 @@ from dpjax import noisyhead
 from dpjax.audit.methods import hardest
 from dpjax.experiments import audits
 from dpjax.experiments.memory import vae
-from dpjax.lm.decoder import load_decoder
+from dpjax.lm.decoder import load_decoder, reply_log_probs
 from dpjax.lm.encoder import load_encoder
-from dpjax.lm.sampling import Generation
-from dpjax.lm.scoring import reply_log_probs
+from dpjax.lm.generate import Generation
 from dpjax.privacy import seeded_key
 from dpjax.sweep.batches import freeze, stages
 from dpjax.sweep.grid import read_request

@@ -12,7 +12,7 @@ from flax import nnx
 from dpjax import InputError, attention, audit, memory, noisyhead, privacy, text
 from dpjax.attention.layer import PrivateCrossAttention
 from dpjax.privacy.checks import Sizes, check_key
-from dpjax.text.table import make_table
+from dpjax.text.vocabulary import make_table
 
 MARKER = 7319
 BUDGET = {"epsilon": 1, "delta": 1e-5}

@@ -9,7 +9,7 @@ import pytest
 from dpjax import attention, noisyhead
 from dpjax.falsify import page
 from dpjax.privacy.ledger import open_ledger, state_folder
-from dpjax.text.style import read_style
+from dpjax.text.readers import read_style
 
 STORED = Path(__file__).parent / "stored"
 

@@ -17,7 +17,7 @@ from dpjax.errors import InputError
 from dpjax.io.sealed import SUFFIX, read_sealed, write_sealed
 from dpjax.privacy.guarantee import Guarantee, as_json
 from dpjax.privacy.ledger import Ledger, state_folder
-from dpjax.text.journal import seal_old_journals
+from dpjax.text.reading import seal_old_journals
 
 log = logging.getLogger("dpjax")
 

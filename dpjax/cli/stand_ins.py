@@ -13,7 +13,7 @@ from dpjax.privacy.ledger import private_words
 from dpjax.sweep.progress import progress_bar
 from dpjax.text.redaction.names import TAGGER
 from dpjax.text.redaction.rules import read_rules
-from dpjax.text.spelling import printable
+from dpjax.text.vocabulary import printable
 
 log = logging.getLogger("dpjax")
 

@@ -22,7 +22,7 @@ from dpjax.sweep.progress import progress_bar
 from dpjax.text.reading import chunk_of
 from dpjax.text.redaction.names import TAGGER
 from dpjax.text.redaction.rules import read_rules
-from dpjax.text.spelling import printable
+from dpjax.text.vocabulary import printable
 
 log = logging.getLogger("dpjax")
 

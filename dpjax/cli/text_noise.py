@@ -28,8 +28,8 @@ from dpjax.privacy.spending import Cost, Origin, charged, check_room, origin_of,
 from dpjax.sweep import devices
 from dpjax.sweep.progress import progress_bar
 from dpjax.text.family import release_by
-from dpjax.text.journal import seal_old_journals
-from dpjax.text.table import typical_distance
+from dpjax.text.reading import seal_old_journals
+from dpjax.text.vocabulary import typical_distance
 
 log = logging.getLogger("dpjax")
 

@@ -6,7 +6,8 @@ import urllib.parse
 from typing import Any
 
 from dpjax.errors import InputError, count, positive
-from dpjax.lm.chat import TEMPERATURE, TOP_P, CutOff, ModelError, seed_of, without_thought
+from dpjax.lm.chat import TEMPERATURE, TOP_P, CutOff, seed_of, without_thought
+from dpjax.lm.hub import ModelError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _BREAK = "\u200b"

@@ -3,10 +3,11 @@
 Its products are at JAX's default precision, at which an accelerator rounds their inputs.
 """
 
+import functools
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,77 @@ import numpy as np
 from flax import nnx
 
 from dpjax.errors import InputError
-from dpjax.lm.cache import Cache, attend_cached
 from dpjax.lm.hub import Files
-from dpjax.lm.shape import Shape, read_shape
+from dpjax.lm.shapes import Shape, read_shape
 
+BLOCK = 256  # positions; a long cache's length is a multiple
+_SHORT = 64
+_MASKED = -1e30
 log = logging.getLogger("dpjax")
 
 Weights = Mapping[str, Any]  # by their names in a Hugging Face checkpoint
 _FEW = 64  # rows, up to which preparing a narrow weight costs more than its product
+
+
+class Cache(NamedTuple):
+    """One layer's, each (batch, kv_heads, positions, depth)."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+def empty_caches(shape: Shape, batch: int, length: int, sharding: Any = None) -> list[Cache]:
+    """A long one is rounded up to a power of two, so that few sizes are compiled."""
+    length = length if length <= _SHORT else max(BLOCK, 1 << (length - 1).bit_length())
+    zeros = _zeros((batch, shape.kv_heads, length, shape.depth), sharding)
+    return [zeros() for _ in range(shape.layers)]
+
+
+@functools.cache
+def _zeros(size: tuple[int, ...], sharding: Any) -> Any:
+    return jax.jit(lambda: Cache(*jnp.zeros((2, *size), jnp.float32)), out_shardings=sharding)
+
+
+def attend_cached(
+    q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, start: jax.Array, padding: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """Write k and v from slot `start`, and attend. All are (batch, new, heads, depth).
+
+    Each row's first `padding` slots are hidden. Only the blocks in use are read.
+    """
+    (B, new, _, depth), groups, size = q.shape, k.shape[2], min(BLOCK, cache.keys.shape[2])
+    cache = Cache(
+        *(
+            jax.lax.dynamic_update_slice_in_dim(old, x.swapaxes(1, 2), start, 2)
+            for old, x in zip(cache, (k, v), strict=True)
+        )
+    )
+    rows = (q * depth**-0.5).swapaxes(1, 2).reshape(B, groups, -1, depth)
+    slots = start + jnp.tile(jnp.arange(new), rows.shape[2] // new)
+
+    def add(block: jax.Array, carry: Any, masked: bool = True) -> Any:
+        total, weight, before = carry
+        keys, values = (jax.lax.dynamic_slice_in_dim(x, block * size, size, 2) for x in cache)
+        seen = block * size + jnp.arange(size)
+        scores = jnp.einsum("bgqd,bgkd->bgqk", rows, keys)
+        if masked:
+            visible = (seen <= slots[:, None]) & (seen >= padding[:, None, None, None])
+            scores = jnp.where(visible, scores, _MASKED)
+        top = jnp.maximum(before, scores.max(-1, keepdims=True))
+        weights, kept = jnp.exp(scores - top), jnp.exp(before - top)
+        total = kept * total + jnp.einsum("bgqk,bgkd->bgqd", weights, values)
+        return total, kept * weight + weights.sum(-1, keepdims=True), top
+
+    zero = jnp.zeros_like(rows[..., :1])
+    carry = (jnp.zeros_like(rows), zero, zero + _MASKED)
+    # Every row sees all of the blocks from `first` to `stop`, and those run a third faster.
+    stop, blocks = start // size, (start + new - 1) // size + 1
+    first = jnp.minimum(-(-padding.max() // size), stop)
+    carry = jax.lax.fori_loop(first, stop, functools.partial(add, masked=False), carry)
+    total, weight, _ = jax.lax.fori_loop(
+        stop, blocks + first, lambda i, c: add(i % blocks, c), carry
+    )
+    return (total / weight).reshape(B, -1, new, depth).swapaxes(1, 2), cache
 
 
 class Linear(nnx.Module):
@@ -202,3 +266,37 @@ def _project(x: jax.Array, weight: jax.Array) -> jax.Array:
 def _rotate(x: jax.Array, turns: jax.Array) -> jax.Array:
     (cos, sin), (first, second) = turns, jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def reply_log_probs(
+    decoder: Decoder,
+    prompts: jax.Array,
+    lengths: jax.Array,
+    replies: jax.Array,
+    *,
+    temperature: float = 1.0,
+    remat: bool = False,
+) -> jax.Array:
+    """Of each token of (batch, R) replies, after prompts of these lengths. Padding is on the right.
+
+    With `remat`, a gradient keeps each layer's input alone and computes the layer again.
+    """
+    rows, places = (
+        jnp.arange(len(prompts))[:, None],
+        lengths[:, None] + jnp.arange(replies.shape[1]),
+    )
+    tokens = jnp.concatenate([prompts, replies], 1).at[rows, places].set(replies)[:, :-1]
+    x, turns = decoder.ends.embed(tokens, jnp.arange(tokens.shape[1])[None])
+    if remat:
+        graph, states = nnx.graphdef(decoder.layers[0]), map(nnx.state, decoder.layers)
+
+        @jax.checkpoint
+        def through(x: jax.Array, state: Any) -> tuple[jax.Array, None]:
+            return nnx.merge(graph, state)(x, turns), None
+
+        x, _ = jax.lax.scan(through, x, jax.tree.map(lambda *each: jnp.stack(each), *states))
+    else:
+        for layer in decoder.layers:
+            x = layer(x, turns)
+    logits = decoder.ends.logits(jnp.take_along_axis(x, places[..., None] - 1, 1)) / temperature
+    return jnp.take_along_axis(jax.nn.log_softmax(logits), replies[..., None], -1)[..., 0]

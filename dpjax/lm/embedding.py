@@ -1,29 +1,103 @@
 """Texts as unit vectors, from a BERT-style encoder."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
+import json
 import logging
 import os
+import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, count
+from dpjax.io.atomic import DRAFTS
 from dpjax.io.cache import embedding_folder, until_edited
 from dpjax.lm.hub import Files
-from dpjax.lm.private_cache import PrivateCache
-from dpjax.lm.recipe import Recipe, read_recipe
+from dpjax.lm.shapes import read_encoder_shape
 from dpjax.lm.tokenizer import Tokenizer
 
 log = logging.getLogger("dpjax")
+
+_OLD_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean"}
+
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 """The default model for embedding texts: English, 384 dimensions, 90 MB."""
 _FORMAT = 1  # of the cache; raise it when the stored bytes, or how a vector is made, change
 _PART = 8192  # about the most texts in one file of the cache, and so in the work that a kill loses
+
+_ABANDONED = 3600  # seconds, after which a draft's writer must have been killed
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    width: int
+    limit: int  # of a text's tokens, with the special ones
+    pooling: str  # mean or cls
+    lowercase: bool
+
+
+def read_recipe(files: Files) -> Recipe:
+    """A plain encoder is pooled by the mean, as sentence-transformers does."""
+    shape = read_encoder_shape(files.json("config.json"), files.name)
+    pooling, settings = "mean", {}
+    if modules := _modules(files):
+        kinds = [kind for kind, _ in modules]
+        if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+            raise InputError(
+                f"{files.name} has the modules {', '.join(kinds)}; "
+                "only Transformer, Pooling and Normalize run here, in that order"
+            )
+        if files.json("config_sentence_transformers.json", optional=True).get(
+            "default_prompt_name"
+        ):
+            raise InputError(f"{files.name} puts a prompt before each text, which is not done here")
+        pooling = _pooling(files.json(f"{modules[1][1]}/config.json"), files.name)
+        settings = files.json("sentence_bert_config.json", optional=True)
+    limit = (
+        settings.get("max_seq_length")
+        or files.json("tokenizer_config.json", optional=True).get("model_max_length")
+        or shape.window
+    )
+    return Recipe(
+        width=shape.width,
+        limit=min(count(f"the longest text of {files.name}", limit, least=3), shape.window),
+        pooling=pooling,
+        lowercase=bool(settings.get("do_lower_case")),
+    )
+
+
+def _modules(files: Files) -> list[tuple[str, str]]:
+    """The kind and the folder of each. Another package's module keeps its full name."""
+    if (path := files.find("modules.json")) is None:
+        return []
+    try:
+        listed = [(each["type"], each["path"]) for each in json.loads(path.read_bytes())]
+        return [
+            (kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind, folder)
+            for kind, folder in listed
+        ]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+def _pooling(config: dict[str, Any], where: str) -> str:
+    old = [
+        key.removeprefix("pooling_mode_")
+        for key, on in config.items()
+        if on and key.startswith("pooling_mode_")
+    ]
+    modes = config.get("pooling_mode") or [_OLD_POOLINGS.get(mode, mode) for mode in old]
+    pooling = modes if isinstance(modes, str) else " and ".join(modes) or "mean"
+    if pooling not in ("mean", "cls"):
+        raise InputError(f"{where} pools by {pooling}; only mean or cls runs here")
+    return pooling
 
 
 def embed(
@@ -108,7 +182,7 @@ class _Embedder:
         return tokenizer, encoder
 
     def __call__(self, texts: Sequence[str], advance: Callable[[int], None]) -> np.ndarray:
-        from dpjax.lm.packing import hidden_states
+        from dpjax.lm.encoder import hidden_states
 
         (tokenizer, encoder), recipe = self.loaded, self.recipe
         (start, end), room = tokenizer.frame, recipe.limit - 2
@@ -187,3 +261,54 @@ def _progress(total: int) -> Iterator[Callable[[int], None]]:
         return
     with bar:
         yield functools.partial(bar.advance, bar.add_task("", total=total))
+
+
+class PrivateCache:
+    """With no folder, or one that cannot be used, it keeps nothing."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        if folder is None:
+            return
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if hasattr(os, "getuid") and folder.stat().st_uid != os.getuid():
+                raise PermissionError("it belongs to another user")
+            folder.chmod(0o700)  # a copy or a restored backup may have opened it up
+        except OSError as error:
+            self._give_up(error)
+            return
+        for draft in folder.glob(DRAFTS):
+            with contextlib.suppress(OSError):
+                if draft.stat().st_mtime < time.time() - _ABANDONED:
+                    draft.unlink()
+
+    def read(self, key: str) -> bytes | None:
+        try:
+            stored = (self._folder / key).read_bytes() if self._folder else b""
+        except OSError:
+            return None
+        return stored[32:] if stored[:32] == _checksum(key, stored[32:]) else None
+
+    def write(self, key: str, content: bytes) -> None:
+        """There is no fsync, as the checksum catches what a power cut leaves."""
+        if self._folder is None:
+            return
+        try:
+            handle, draft = tempfile.mkstemp(".draft", ".", self._folder)  # made as 0600
+            try:
+                with os.fdopen(handle, "wb") as file:
+                    file.write(_checksum(key, content) + content)
+                Path(draft).replace(self._folder / key)
+            finally:
+                Path(draft).unlink(missing_ok=True)
+        except OSError as error:
+            self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        log.warning("nothing is cached in %s: %s", self._folder, error.strerror or error)
+        self._folder = None
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()

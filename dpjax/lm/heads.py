@@ -6,14 +6,19 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.lm.encoder_shape import read_encoder_shape
 from dpjax.lm.hub import Files
+from dpjax.lm.shapes import read_encoder_shape
 from dpjax.lm.tokenizer import Tokenizer
+from dpjax.privacy.precision import matmul
 
 _WORD = re.compile(r"(?:[^\W_]|[\u0300-\u036f]){1,100}|\S")  # as BERT splits a text
+DEFAULT_MASKED = "distilbert/distilroberta-base"
+_PARTS = ("dense.weight", "dense.bias", "layer_norm.weight", "layer_norm.bias", "bias")
 
 
 class Window(NamedTuple):
@@ -47,7 +52,7 @@ class Headed:
 
     def scores(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Each text's (length, outputs)."""
-        from dpjax.lm.packing import hidden_states
+        from dpjax.lm.encoder import hidden_states
 
         found = {i: x @ self.weight.T + self.bias for i, x in hidden_states(self.encoder, texts)}
         return [found[i] for i in range(len(texts))]
@@ -89,3 +94,39 @@ def load_headed(name: str, head: str) -> Headed:
     tokenizer, parts = Tokenizer(files), (weights[f"{head}.{part}"] for part in ("weight", "bias"))
     pieces = functools.lru_cache(2**16)(tokenizer.encode)
     return Headed(name, config, tokenizer, pieces, *(np.asarray(p, np.float32) for p in parts))
+
+
+class Masked:
+    def __init__(self, name: str) -> None:
+        from dpjax.lm.encoder import load_encoder  # Flax is slow to import
+
+        files = Files.of(name)
+        head = files.tensors(lambda key: key.removeprefix("lm_head.") in _PARTS)
+        if len(head) != len(_PARTS):
+            raise InputError(f"{name} is no RoBERTa with a head for masked tokens")
+        self.tokenizer, self.encoder = Tokenizer(files), load_encoder(name)
+        self._head = [jnp.asarray(head[f"lm_head.{part}"], jnp.float32) for part in _PARTS]
+        self.mask = int(self.tokenizer.encode("<mask>", trusted=True)[-1])
+
+    def predictions(
+        self, texts: Sequence[tuple[np.ndarray, np.ndarray]]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """For framed tokens and places in them: their index, and each token's chance there."""
+        from dpjax.lm.encoder import hidden_states
+
+        table, epsilon = self.encoder.inputs.table[...], self.encoder.shape.norm_epsilon
+        for index, states in hidden_states(self.encoder, [tokens for tokens, _ in texts]):
+            rows = states[texts[index][1]]
+            padded = np.pad(rows, ((0, -len(rows) % 32), (0, 0)))
+            yield index, np.asarray(_chances(padded, table, epsilon, *self._head))[: len(rows)]
+
+
+load_masked = functools.lru_cache(maxsize=1)(Masked)
+
+
+@jax.jit
+def _chances(x: jax.Array, table: jax.Array, epsilon: float, *head: jax.Array) -> jax.Array:
+    weight, bias, scale, shift, prior = head
+    x = jax.nn.gelu(matmul(x, weight.T) + bias, approximate=False)
+    x = jax.nn.standardize(x, epsilon=epsilon)
+    return jax.nn.softmax(matmul(x * scale + shift, table.T) + prior)

@@ -5,19 +5,17 @@
 and numbers by stand-ins, and `leaks` measures what the noise lets through.
 """
 
+from dpjax.text.attack import Leaks, leaks
 from dpjax.text.calibration import epsilon_for
-from dpjax.text.extractive import ExtractiveReader
 from dpjax.text.family import FAMILY, METHODS, mechanism, sanitize
-from dpjax.text.meter import Leaks, leaks
-from dpjax.text.model_reader import ModelReader
 from dpjax.text.problem import Problem
+from dpjax.text.readers import ExtractiveReader, ModelReader, SpanReader
 from dpjax.text.reading import Reader, read
 from dpjax.text.redaction.protected import Protected, protect
 from dpjax.text.redaction.spans import Span
 from dpjax.text.release import Release, load, save
 from dpjax.text.restoration import restore
 from dpjax.text.scores import score
-from dpjax.text.span_reader import SpanReader
 from dpjax.text.vocabulary import Vocabulary, load_vocabulary
 
 __all__ = [

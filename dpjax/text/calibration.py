@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,10 @@ import scipy.optimize
 from dpjax.errors import InputError, real
 from dpjax.privacy import Method, seeded_key
 from dpjax.privacy.precision import einsum
+from dpjax.text import mechanisms
 from dpjax.text.family import mechanism
-from dpjax.text.methods import discrete, laplace
 from dpjax.text.problem import perturbation_of
-from dpjax.text.prose import public_prose
-from dpjax.text.table import Table, distances
-from dpjax.text.vocabulary import Vocabulary
+from dpjax.text.vocabulary import Table, Vocabulary, distances
 
 _SAMPLE = 512  # tokens
 
@@ -59,11 +58,11 @@ def epsilon_for(
     tokens = tokens[((np.arange(_SAMPLE) + 0.5) * len(tokens) / _SAMPLE).astype(int)]
     step = perturbation_of(built)
     ours = step.func if step and np.isclose(step.args[1], 1) else None  # and at the ε asked
-    if ours is discrete.perturb:
+    if ours is mechanisms.perturb_by_weights:
         most = step.args[2]
         gaps = jnp.where(table.drawable, jnp.minimum(distances(table, tokens), most), jnp.inf)
         epsilon = _solve(lambda e: jnp.mean(1 / jnp.exp(-e / 2 * gaps).sum(1)), share)
-    elif ours is laplace.perturb:
+    elif ours is mechanisms.perturb_by_laplace:
         epsilon = float(np.quantile([_least_epsilons(table, tokens, i) for i in range(4)], share))
     else:  # its law is not known, so it is run
         clean = jnp.asarray(tokens)
@@ -85,9 +84,19 @@ def _solve(kept: Callable[[float], Any], share: float) -> float:
 
 def _least_epsilons(table: Table, tokens: np.ndarray, seed: int) -> np.ndarray:
     """For one draw of noise n, x stays the nearest while ε ≥ 2n·(e_y − e_x)/d² for every y."""
-    noise = laplace.unit_noise(seeded_key(seed), len(tokens), table.rows.shape[1])
+    noise = mechanisms.unit_noise(seeded_key(seed), len(tokens), table.rows.shape[1])
     pull = einsum("td,vd->tv", noise, table.rows) - jnp.sum(noise * table.rows[tokens], 1)[:, None]
     gaps = distances(table, tokens)
     return np.asarray(
         jnp.max(jnp.where(table.drawable & (gaps > 0), 2 * pull / gaps**2, 0), axis=1)
     )
+
+
+@functools.cache
+def public_prose() -> str:
+    """Its paragraphs of running text, each once."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (part for text in topics.values() for part in text.split("\n\n"))
+    running = (p for p in paragraphs if re.fullmatch(r"[A-Z][^*=|]{150,}\.", p) and "\n " not in p)
+    return "\n\n".join(dict.fromkeys(" ".join(p.replace('"', "").split()) for p in running))

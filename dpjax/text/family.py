@@ -15,13 +15,11 @@ from dpjax.privacy.family import name_of
 from dpjax.privacy.mechanism import SEEDED, label_for, run, run_bound
 from dpjax.privacy.options import ANY_OTHER, options_of
 from dpjax.privacy.strong import is_strong
-from dpjax.text.methods.discrete import exponential, truncated
-from dpjax.text.methods.laplace import laplace
+from dpjax.text.mechanisms import exponential, laplace, truncated
 from dpjax.text.neighbours import neighbours
 from dpjax.text.problem import Problem, checked_tokens, perturbation_of
 from dpjax.text.release import Release, load, save
-from dpjax.text.table import Table
-from dpjax.text.vocabulary import Vocabulary
+from dpjax.text.vocabulary import Table, Vocabulary
 
 FAMILY = Family(
     name="text",

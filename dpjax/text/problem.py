@@ -20,8 +20,7 @@ from dpjax.privacy.guarantee import METRIC
 from dpjax.privacy.mechanism import EXACT
 from dpjax.privacy.strong import is_strong
 from dpjax.pytrees import is_known
-from dpjax.text.table import Table, make_table
-from dpjax.text.vocabulary import Vocabulary
+from dpjax.text.vocabulary import Table, Vocabulary, make_table
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

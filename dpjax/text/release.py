@@ -11,8 +11,7 @@ from dpjax.errors import InputError, count
 from dpjax.privacy import Guarantee
 from dpjax.privacy.mechanism import noise_field
 from dpjax.privacy.storage import read_release, write_release
-from dpjax.text.spelling import Spelling, spell
-from dpjax.text.vocabulary import Vocabulary, load_vocabulary
+from dpjax.text.vocabulary import Spelling, Vocabulary, load_vocabulary, spell
 
 _FAMILY = "text"
 CHUNK = 5000

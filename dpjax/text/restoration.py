@@ -11,7 +11,7 @@ from dpjax.errors import InputError
 from dpjax.privacy.checks import Sizes
 from dpjax.text.release import Release
 from dpjax.text.scores import normalise
-from dpjax.text.spelling import Spelling, spell
+from dpjax.text.vocabulary import Spelling, spell
 
 _UNITS = re.compile(r"[A-Za-z0-9]+|\S")  # a span never starts or ends inside a word or a number
 _INSIDE = re.compile(r"[A-Za-z]{2}|[0-9]{2}")

@@ -6,16 +6,88 @@ import hashlib
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from dpjax.errors import InputError
-from dpjax.lm.chat import DEFAULT_MODEL
-from dpjax.lm.hub import Files
+from dpjax.lm.hub import DEFAULT_MODEL, Files
 from dpjax.lm.tokenizer import Tokenizer
-from dpjax.text.table import Table, make_table
+from dpjax.privacy.checks import Sizes
+from dpjax.privacy.precision import einsum
 
+_NEAR = 0.01  # of two squared norms' sum; under it, the product form has cancelled too much
 _EMBEDDINGS = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in)\.weight")
+# Bytes that are no UTF-8, and control characters, which a terminal would obey.
+_UNPRINTABLE = re.compile("[\udc80-\udcff\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Table(NamedTuple):
+    rows: jax.Array  # (V, dim), less their mean, which changes no distance and rounds less
+    squares: jax.Array  # of their norms
+    drawable: jax.Array
+
+
+class HostTable(NamedTuple):
+    """A `Table` in NumPy arrays."""
+
+    rows: np.ndarray
+    squares: np.ndarray
+    drawable: np.ndarray
+
+
+def to_host(table: Table) -> HostTable:
+    """Return the table in NumPy arrays, which share its memory on a CPU."""
+    return HostTable(*map(np.asarray, table))
+
+
+def make_table(embeddings: ArrayLike, drawable: ArrayLike | None = None) -> Table:
+    rows = np.array(Sizes().check("embeddings", embeddings, "V dim"), np.float32)
+    if not np.abs(rows).max() < 1e12:
+        raise InputError("the embeddings must be finite, and within ±1e12")
+    mask = np.ones(len(rows), bool) if drawable is None else np.asarray(drawable, bool)
+    if mask.shape != (len(rows),) or mask.sum() < 2:
+        raise InputError("at least two of the table's rows must be tokens that can be drawn")
+    rows -= rows.mean(0, dtype=float).astype(np.float32)
+    return Table(*map(jnp.asarray, (rows, np.einsum("vd,vd->v", rows, rows), mask)))
+
+
+def is_own(table: Table, tokens: jax.Array) -> jax.Array:
+    return tokens[:, None] == jnp.arange(len(table.rows), dtype=jnp.int32)
+
+
+@jax.jit
+def distances(table: Table, tokens: jax.Array) -> jax.Array:
+    """From each token to every row, (tokens, V). A row with a near twin is taken directly."""
+    own, (squares, margins) = is_own(table, tokens), by_product(table, tokens)
+    twins = jnp.min(jnp.where(own, 1, margins), axis=1) <= 0
+    order = jnp.argsort(~twins)
+
+    def directly(i: jax.Array, squares: jax.Array) -> jax.Array:
+        return squares.at[order[i]].set(
+            jnp.sum((table.rows - table.rows[tokens[order[i]]]) ** 2, 1)
+        )
+
+    return jnp.sqrt(jnp.where(own, 0, jax.lax.fori_loop(0, twins.sum(), directly, squares)))
+
+
+def by_product(table: Table, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Squared distances, and how far each is above that of a near twin."""
+    sums = table.squares[tokens, None] + table.squares
+    squares = sums - 2 * einsum("td,vd->tv", table.rows[tokens], table.rows)
+    return squares, squares - _NEAR * sums
+
+
+def typical_distance(table: Table) -> float:
+    """The median, between tokens spread evenly over the vocabulary."""
+    tokens = np.flatnonzero(table.drawable)
+    rows = np.asarray(table.rows[tokens[:: -(-len(tokens) // 512)]], float)
+    squares = np.sum(rows**2, axis=1)
+    pairs = (squares[:, None] + squares - 2 * rows @ rows.T)[np.triu_indices(len(rows), 1)]
+    return float(f"{np.sqrt(np.median(pairs)):.3g}")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -84,3 +156,26 @@ def _load(files: Files) -> Vocabulary:
     hub_name = None if Path(files.name).expanduser().is_dir() else files.name
     table = make_table(embeddings, drawable)
     return Vocabulary(files.name, digest.hexdigest()[:16], tokenizer, table, hub_name)
+
+
+class Spelling(NamedTuple):
+    text: str
+    starts: np.ndarray  # of each token, and then the end. A character belongs to its first token
+
+
+def spell(vocabulary: Vocabulary, tokens: np.ndarray, kept: str = "") -> Spelling:
+    """`kept` holds the control characters to leave as they are."""
+    pieces = list(map(vocabulary.tokenizer.pieces.__getitem__, tokens.tolist()))
+    ends = np.cumsum(np.fromiter(map(len, pieces), int, len(pieces)))
+    text = b"".join(pieces).decode(errors="surrogateescape")
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    # Only characters of several bytes make the two counts differ.
+    wide = np.flatnonzero((codes >= 0x80) & ((codes < 0xDC80) | (codes > 0xDCFF)))
+    more = 1 + (codes[wide] >= 0x800) + (codes[wide] >= 0x10000)
+    trailing = np.repeat(wide + 1, more) + np.arange(more.sum())  # the bytes after each one's first
+    starts = np.r_[0, ends - np.searchsorted(trailing, ends)]
+    return Spelling(_UNPRINTABLE.sub(lambda c: c[0] if c[0] in kept else "\ufffd", text), starts)
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub("\ufffd", text)

@@ -10,9 +10,9 @@ from dpjax.errors import InputError, count
 from dpjax.io.cache import until_edited
 from dpjax.io.documents import read_text
 from dpjax.lm.hub import Files
-from dpjax.lm.shape import read_shape
+from dpjax.lm.shapes import read_shape
 from dpjax.lm.tokenizer import Tokenizer
-from dpjax.text.prose import public_prose
+from dpjax.text.calibration import public_prose
 
 _ASKING = 256  # public tokens that follow the passage, of which M are the queries
 
@@ -66,7 +66,7 @@ def _public(model: str, layer: int, L: int) -> Rows:
 
 def _read(model: str, layer: int, tokens: np.ndarray, offset: int) -> Rows:
     """Each (heads, tokens, depth). A public token goes first, as the sink that heads rest on."""
-    from dpjax.lm.sampling import heads_at  # Flax is slow to import
+    from dpjax.lm.generate import heads_at  # Flax is slow to import
 
     decoder, sink = _decoder(model), _tokens(model, None)[1][:1]
     Q, K, V = (

@@ -13,7 +13,7 @@ from dpjax.audit import audit
 from dpjax.audit.methods import hardest
 from dpjax.errors import count, positive
 from dpjax.sweep.experiment import own_options
-from dpjax.text.methods import discrete
+from dpjax.text.mechanisms import law_of
 
 _TOKENS, _DIMENSIONS = 64, 3
 
@@ -43,7 +43,7 @@ def trial(key: jax.Array, _: None, config: Config) -> dict[str, float]:
     """The largest log-ratio, over ε·d."""
     seed, spent = int(jax.random.key_data(key)[0]), config.epsilon * config.overspend
     points = np.random.default_rng(seed).normal(size=(_TOKENS, _DIMENSIONS))
-    if (law := discrete.law_of(_built(config, points, spent))) is None:
+    if (law := law_of(_built(config, points, spent))) is None:
         pairs = hardest(text.FAMILY, config.mechanism, spent, 0, **own_options(config))
         built, a, b, distance = next(iter(pairs.values()))
         options: Any = {"runs": config.runs, "seed": seed, "last_bits": False}  # as on real numbers

@@ -13,7 +13,7 @@ from dpjax.errors import InputError, unknown
 from dpjax.experiments.text.common import Example
 from dpjax.io.cache import until_edited
 from dpjax.io.documents import read_text
-from dpjax.text.prose import public_prose
+from dpjax.text.calibration import public_prose
 
 TASKS = {"single": (1, 1), "multi_key": (4, 1), "multi_query": (4, 4)}  # needles, and those asked
 VALUES = {"number": "number", "uuid": "UUID"}

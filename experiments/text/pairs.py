@@ -14,8 +14,8 @@ import numpy as np
 from dpjax import text
 from dpjax.experiments.text.common import Example
 from dpjax.io.cache import cache_folder
-from dpjax.lm.export import write_model
-from dpjax.text.style import Style
+from dpjax.lm.hub import write_model
+from dpjax.text.readers import Style
 
 _NAMES = """Ann Anna Ben Benny Cara Carla Dan Danny Eve Eva Finn Flynn Gus Gustav Hal Hank
 Ida Ina Jo Joe Kim Kit Lea Leo Max Mats Ned Neil Ola Oli Pam Pat"""

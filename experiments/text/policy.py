@@ -18,12 +18,11 @@ from dpjax.experiments.text.common import Example
 from dpjax.experiments.text.policy_config import REGIMES, Config, Plan, prepare
 from dpjax.experiments.text.policy_report import summary
 from dpjax.experiments.text.policy_tasks import Task, task_of
-from dpjax.lm.export import documents_of, write_model
+from dpjax.lm.hub import documents_of, write_model
 from dpjax.privacy.keys import numpy_generator
 from dpjax.text.scores import majority, score_all
+from dpjax.text.training.grpo import Actor, Episode, Reading, train_step
 from dpjax.text.training.learner import Learner
-from dpjax.text.training.rollouts import Actor, Reading
-from dpjax.text.training.step import Episode, train_step
 
 log = logging.getLogger("dpjax")
 

@@ -13,11 +13,11 @@ from dpjax.errors import InputError, count, positive, unknown
 from dpjax.experiments.text import common, pairs
 from dpjax.experiments.text.policy_tasks import task_of
 from dpjax.privacy import seeded_key
-from dpjax.text.prose import public_prose
+from dpjax.text.calibration import public_prose
+from dpjax.text.readers import Style, read_style
 from dpjax.text.scores import Score
-from dpjax.text.style import Style, read_style
+from dpjax.text.training.grpo import Recipe
 from dpjax.text.training.learner import Objective
-from dpjax.text.training.step import Recipe
 
 _COUNTS = ("examples", "batch", "micro_batch", "updates", "warm_start")
 _SLACK = 1.1  # for chunks and memories that take more tokens than usual

@@ -16,12 +16,11 @@ from dpjax.errors import InputError
 from dpjax.experiments.text import common
 from dpjax.io.documents import read_text
 from dpjax.privacy.keys import numpy_generator
-from dpjax.text.attack import likeliest, with_context
-from dpjax.text.meter import marked, scored
-from dpjax.text.methods import discrete
-from dpjax.text.prose import public_prose
+from dpjax.text import mechanisms
+from dpjax.text.attack import likeliest, marked, scored, with_context
+from dpjax.text.calibration import public_prose
 from dpjax.text.redaction.protected import token_ranges
-from dpjax.text.spelling import spell
+from dpjax.text.vocabulary import spell
 
 _CONTEXT = ("recovered_context", "recovered_spans", "recovered_once", "recovered_repeated")
 
@@ -83,12 +82,12 @@ def trial(key: jax.Array, drawn: Any, config: Config) -> dict[str, float]:
 
 def law_of(key: jax.Array, config: common.Noise, public: np.ndarray) -> Any:
     """P(y | x). Where it has no closed form, `exponential` stands in, at the same share kept."""
-    if law := discrete.law_of(config.built()):
+    if law := mechanisms.law_of(config.built()):
         return law
     sample = public[:: -(-len(public) // 1024)]
     kept = np.clip(np.mean(config.sanitize(key, sample).tokens == sample), 0.01, 0.999)
     epsilon = text.epsilon_for(kept, config.vocabulary())
-    return discrete.law_of(text.mechanism(embeddings=config.vocabulary(), epsilon=epsilon))
+    return mechanisms.law_of(text.mechanism(embeddings=config.vocabulary(), epsilon=epsilon))
 
 
 experiment = sweep.Experiment(

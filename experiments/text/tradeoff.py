@@ -13,17 +13,17 @@ from dpjax.errors import InputError, count, unknown
 from dpjax.experiments.text import common
 from dpjax.experiments.text.privacy import law_of
 from dpjax.experiments.text.questions import read_questions
-from dpjax.lm.masked import DEFAULT_MASKED
+from dpjax.lm.heads import DEFAULT_MASKED
 from dpjax.privacy.keys import numpy_generator
 from dpjax.text import attack
-from dpjax.text.meter import marked, scored
-from dpjax.text.prose import public_prose
+from dpjax.text.attack import marked, scored
+from dpjax.text.calibration import public_prose
+from dpjax.text.readers import DEFAULT_SPAN_MODEL, best_spans
 from dpjax.text.redaction.finding import detect
 from dpjax.text.redaction.names import TAGGER
 from dpjax.text.redaction.protected import origins, protect_found, token_ranges
 from dpjax.text.redaction.rules import Rules
 from dpjax.text.scores import score_all
-from dpjax.text.span_reader import DEFAULT_SPAN_MODEL, best_spans
 
 _WAYS = ("none", "auto")
 

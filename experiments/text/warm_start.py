@@ -11,8 +11,8 @@ import numpy as np
 
 from dpjax.experiments.text import pairs
 from dpjax.lm.decoder import Decoder, Weights
-from dpjax.lm.shape import read_shape
-from dpjax.text.style import Style
+from dpjax.lm.shapes import read_shape
+from dpjax.text.readers import Style
 from dpjax.text.training.learner import Learner, Objective, Turn
 
 log = logging.getLogger("dpjax")

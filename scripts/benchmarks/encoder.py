@@ -10,8 +10,8 @@ import numpy as np
 from benchmarks import text
 from benchmarks.measure import Baseline, Case, Work
 from dpjax import lm
-from dpjax.lm.encoder_shape import read_encoder_shape
 from dpjax.lm.hub import Files
+from dpjax.lm.shapes import read_encoder_shape
 
 PEER = Path(__file__).parents[1] / "encoder_peer.py"
 LIMIT = 256

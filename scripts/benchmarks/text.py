@@ -15,7 +15,8 @@ from benchmarks.measure import Baseline, Case, Work, fixed_key, timed
 from dpjax import lm, text
 from dpjax.experiments.text.common import Example
 from dpjax.experiments.text.questions import haystack_example, read_questions
-from dpjax.lm.sampling import Generation
+from dpjax.lm.generate import Generation
+from dpjax.lm.shapes import Shape
 from dpjax.privacy.precision import einsum
 
 EPSILON, SAMPLE, PROMPT = 7, 300, 512
@@ -99,7 +100,7 @@ def generation(new: int) -> Work:
     return Work(run, _peers(PROMPT, new), flops=flops, warm_up=lambda: run(2))
 
 
-def _flops(shape: lm.shape.Shape, before: int, new: int) -> float:
+def _flops(shape: Shape, before: int, new: int) -> float:
     weights = shape.width * (2 * (shape.heads + shape.kv_heads) * shape.depth + 3 * shape.hidden)
     return 2 * shape.layers * new * (weights + 2 * (before + new / 2) * shape.heads * shape.depth)
 

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 from dpjax import lm, text
-from dpjax.lm import sampling
-from dpjax.lm.cache import empty_caches
-from dpjax.lm.decoder import load_decoder
-from dpjax.lm.export import documents_of
-from dpjax.lm.shape import read_shape
+from dpjax.lm import generate
+from dpjax.lm.decoder import empty_caches, load_decoder
+from dpjax.lm.hub import documents_of
+from dpjax.lm.shapes import read_shape
 from dpjax.sweep.grid import read_request
 
 
@@ -59,7 +58,7 @@ def test_a_thought_does_not_stop_a_reply_and_is_left_out(folder, monkeypatch):
         return spec
 
     edit(folder / "tokenizer.json", with_marks)
-    monkeypatch.setattr(sampling, "generate", lambda *_, **__: [[258, *b"hm", 259, *b"Ann"]])
+    monkeypatch.setattr(generate, "generate", lambda *_, **__: [[258, *b"hm", 259, *b"Ann"]])
     model = lm.Local(folder)
     assert (model.stop, model.reply("Who?", 9)) == ({256, 257}, "Ann")
 

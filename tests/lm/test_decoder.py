@@ -9,8 +9,8 @@ import scipy.stats
 
 from dpjax import InputError, lm
 from dpjax.lm.decoder import Linear, load_decoder
+from dpjax.lm.generate import Generation, generate, sample
 from dpjax.lm.hub import Files
-from dpjax.lm.sampling import Generation, generate, sample
 from dpjax.privacy import seeded_key
 
 KEY = seeded_key(0)

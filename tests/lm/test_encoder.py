@@ -16,7 +16,7 @@ import safetensors.numpy
 from tiny import write_encoder
 
 from dpjax import InputError, attention, lm
-from dpjax.lm import embedding, packing
+from dpjax.lm import embedding, encoder
 from dpjax.lm.encoder import load_encoder
 from dpjax.lm.hub import Files
 from dpjax.lm.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ REFERENCE = dict(np.load(Path(__file__).with_name("encoder_reference.npz")))
 TOKENS, MASK = REFERENCE.pop("tokens").astype(np.int32), REFERENCE.pop("mask")
 REAL_TEXTS = json.loads(REFERENCE.pop("texts").item())
 TEXTS = ["lost card", "", "Où? 我", "lost card", "late \ud800"]
-states = jax.jit(lambda encoder, tokens, mask: encoder(tokens, mask))
+states = jax.jit(lambda model, tokens, mask: model(tokens, mask))
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +48,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def computed(monkeypatch):
     """How many texts each pass through the encoder had."""
-    counts, run = [], packing.hidden_states
-    monkeypatch.setattr(packing, "hidden_states", lambda e, t: counts.append(len(t)) or run(e, t))
+    counts, run = [], encoder.hidden_states
+    monkeypatch.setattr(encoder, "hidden_states", lambda e, t: counts.append(len(t)) or run(e, t))
     return counts
 
 
@@ -114,7 +114,7 @@ def test_more_tokens_than_positions_are_refused(bert):
 def test_packed_texts_get_the_states_of_padded_ones(kind, tmp_path):
     rows = [TOKENS[0, :16], TOKENS[0, 5:7], TOKENS[0, 20:37]]
     expected = padded_states(write_encoder(tmp_path, kind), rows)
-    found = dict(packing.hidden_states(load_encoder(tmp_path), rows * 60))  # one block is mixed
+    found = dict(encoder.hidden_states(load_encoder(tmp_path), rows * 60))  # one block is mixed
     for i in range(180):
         np.testing.assert_allclose(found[i], expected[i % 3], atol=2e-5)
 

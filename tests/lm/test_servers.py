@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dpjax import lm, text
-from dpjax.lm.chat import ModelError
+from dpjax.lm.hub import ModelError
 
 
 def said(content, ending="stop", read=None, **message):

@@ -7,10 +7,9 @@ import pytest
 
 from dpjax import lm, text
 from dpjax.privacy import seeded_key
-from dpjax.text.style import Style
+from dpjax.text.readers import Style
+from dpjax.text.training.grpo import Actor, Episode, Recipe, collect
 from dpjax.text.training.learner import Learner, Objective
-from dpjax.text.training.rollouts import Actor
-from dpjax.text.training.step import Episode, Recipe, collect
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from dpjax.experiments.text import common as text_common
 from dpjax.experiments.text.needles import TASKS, check_needles, needles_example
 from dpjax.experiments.text.questions import haystack_example, read_questions
 from dpjax.text.attack import likeliest
-from dpjax.text.methods.discrete import law_of
+from dpjax.text.mechanisms import law_of
 from dpjax.text.scores import score_all
 
 DATA = Path(__file__).parents[3] / "shared" / "data"

@@ -17,9 +17,8 @@ import scipy.special
 import scipy.stats
 
 from dpjax import InputError, text
-from dpjax.text import exact_nearest, exact_weights, inversion, uniforms
-from dpjax.text.methods import discrete
-from dpjax.text.table import make_table, to_host
+from dpjax.text import exact_samplers, mechanisms, sampling
+from dpjax.text.vocabulary import make_table, to_host
 
 SEED = bytes(32)
 UNIT = 2.0**-44  # a slot's weight with the default vocabulary
@@ -52,13 +51,13 @@ def chance_of_keeping(sampler, x, y, slots, monkeypatch, digits=20):
             return (int(uniform * 2 ** (53 + 128 * (purpose[1] + 1))) % 2**128).to_bytes(16)
 
         with monkeypatch.context() as patch:
-            patch.setattr(uniforms, "stream", bits)
+            patch.setattr(exact_samplers, "stream", bits)
             arrays = map(np.array, ([x], [y], [0.0], [slots]))
             yield bool(sampler.keeps(*arrays, UNIT, SEED)[0])
 
 
 def slots_for(bound):
-    return int(float(bound) * exact_weights.HEADROOM / UNIT) + 1
+    return int(float(bound) * exact_samplers.HEADROOM / UNIT) + 1
 
 
 @pytest.mark.parametrize("method", text.METHODS)
@@ -73,7 +72,7 @@ def test_a_proposal_is_kept_with_its_true_chance_however_small(epsilon, cap, mon
     """At ε=900 the weights reach 1e-500, which is zero even in float64."""
     points = np.float32(POINTS)
     points[1], points[2] = points[0], points[0] + np.float32(1e-6)
-    sampler = exact_weights.Sampler(to_host(make_table(points)), epsilon, cap, SEED)
+    sampler = exact_samplers.Sampler(to_host(make_table(points)), epsilon, cap, SEED)
     (bounds,) = sampler.tight_bounds(np.array([0]))
     for y, bound in enumerate(bounds):
         assert [*chance_of_keeping(sampler, 0, y, slots_for(bound), monkeypatch)] == [True, False]
@@ -103,13 +102,13 @@ def test_bounds_hold_on_the_host_the_device_and_with_tf32(name):
     tokens, gaps = np.arange(60), scipy.spatial.distance.cdist(table.rows, table.rows)
     cut = cut_to_tf32(table.rows) @ cut_to_tf32(table.rows).T
     for epsilon in (1e-9, 1, 7, 70, 1e9):
-        sampler = exact_weights.Sampler(table, epsilon, 1e38, SEED)
+        sampler = exact_samplers.Sampler(table, epsilon, 1e38, SEED)
         tight, true = sampler.tight_bounds(tokens), np.exp(-epsilon / 2 * gaps)
         np.testing.assert_allclose(tight, true, rtol=1e-6, atol=1e-37)
         for bounds in (
             sampler.rough_bounds(tokens),
-            np.asarray(jax.jit(discrete.device_bounds)(table, epsilon, 1e38, tokens)),
-            exact_weights.rough_bounds(table, epsilon, 1e38, tokens, cut),
+            np.asarray(jax.jit(mechanisms.device_bounds)(table, epsilon, 1e38, tokens)),
+            exact_samplers.rough_bounds(table, epsilon, 1e38, tokens, cut),
         ):
             assert np.isfinite(bounds).all() or name in ("twins", "underflow")
             # The headroom is not needed here: it is left for a GPU's functions.
@@ -117,7 +116,7 @@ def test_bounds_hold_on_the_host_the_device_and_with_tf32(name):
 
 
 def test_a_bound_that_is_too_low_is_an_error():
-    sampler = exact_weights.Sampler(to_host(make_table(POINTS)), 1.0, 1e38, SEED)
+    sampler = exact_samplers.Sampler(to_host(make_table(POINTS)), 1.0, 1e38, SEED)
     with pytest.raises(ArithmeticError, match="too coarsely"):
         sampler.keeps(*map(np.array, ([0], [1], [0.0], [1])), UNIT, SEED)
 
@@ -126,10 +125,10 @@ def test_each_slot_is_picked_by_one_number(monkeypatch):
     """Every number is tried. A weight of zero still has a slot, and a special token has none."""
     rows, drawable = np.zeros((2, 150), np.float32), np.arange(150) != 7
     rows[0, [0, 63, 70, 149]], rows[1] = [1, 0.3, 0.01, 0.25], np.inf
-    sums = np.nan_to_num(inversion.chunk_sums(rows), posinf=0)
-    monkeypatch.setattr(inversion, "_WORDS", 1024)
-    monkeypatch.setattr(inversion, "stream", lambda *_: np.arange(1024, dtype="<i8").tobytes())
-    drawn, held = inversion.by_slots(rows, sums, np.zeros(1024, int), drawable, 100.0, SEED)
+    sums = np.nan_to_num(sampling.chunk_sums(rows), posinf=0)
+    monkeypatch.setattr(sampling, "_WORDS", 1024)
+    monkeypatch.setattr(sampling, "stream", lambda *_: np.arange(1024, dtype="<i8").tobytes())
+    drawn, held = sampling.by_slots(rows, sums, np.zeros(1024, int), drawable, 100.0, SEED)
     expected = drawable * 1
     expected[[0, 63, 70, 149]] = [101, 31, 1, 26]
     np.testing.assert_array_equal(np.bincount(drawn[drawn >= 0]), 2 * expected)  # two whole laps
@@ -138,8 +137,8 @@ def test_each_slot_is_picked_by_one_number(monkeypatch):
 
 @pytest.mark.parametrize(("method", "cap"), [("exponential", None), ("truncated", 1.5)])
 def test_loose_bounds_do_not_change_the_law(method, cap, strong_key, monkeypatch):
-    tight = exact_weights.Sampler.tight_bounds
-    monkeypatch.setattr(exact_weights.Sampler, "rough_bounds", lambda *a: tight(*a) ** 0.3)
+    tight = exact_samplers.Sampler.tight_bounds
+    monkeypatch.setattr(exact_samplers.Sampler, "rough_bounds", lambda *a: tight(*a) ** 0.3)
     table = make_table(POINTS, np.arange(12) != 3)
     true = np.exp(-np.minimum(scipy.spatial.distance.cdist(POINTS, POINTS), cap or np.inf))
     true = np.delete(true, 3, axis=1)
@@ -186,38 +185,38 @@ def test_laplace_lands_in_each_cell_with_the_closed_forms_chance(strong_key):
 
 def test_laplace_decides_in_intervals_as_in_floats(monkeypatch):
     table, tokens = to_host(make_table(POINTS, np.arange(12) != 3)), np.arange(60) % 12
-    in_floats = exact_nearest.draw(table, 2.0, SEED, tokens)
-    monkeypatch.setattr(exact_nearest, "_FUNCTION_ERROR", 100.0)  # so that floats decide nothing
-    np.testing.assert_array_equal(exact_nearest.draw(table, 2.0, SEED, tokens), in_floats)
+    in_floats = exact_samplers.draw_nearest(table, 2.0, SEED, tokens)
+    monkeypatch.setattr(exact_samplers, "_FUNCTION_ERROR", 100.0)  # so that floats decide nothing
+    np.testing.assert_array_equal(exact_samplers.draw_nearest(table, 2.0, SEED, tokens), in_floats)
     assert 0.2 < np.mean(in_floats == tokens) < 0.8
 
 
 def test_laplace_tells_apart_rows_that_float32_scores_cannot():
     rows = np.float32([[1000, 0], [1000, 1e-4], [-2000, 0]])
-    noisy = exact_nearest.draw(to_host(make_table(rows)), 2e4, SEED, np.zeros(300, int))
+    noisy = exact_samplers.draw_nearest(to_host(make_table(rows)), 2e4, SEED, np.zeros(300, int))
     chance = scipy.integrate.quad(lambda t: t * scipy.special.k1(t) / np.pi, 1, np.inf)[0]
     assert scipy.stats.binomtest(int(noisy.sum()), 300, chance).pvalue > 1e-3
 
 
 def test_laplaces_tail_has_no_end(monkeypatch):
     """A uniform number under 2⁻¹⁸¹ gives a radius over 125, which float64's 53 bits cannot."""
-    real = uniforms.stream
+    real = exact_samplers.stream
 
     def bits(seed, purpose, size):
         if purpose == "leading":
             return np.array([2**63, 0, 2**60], "<u8").tobytes()
         return bytes(size) if purpose == ("more", 0, 1) else real(seed, purpose, size)
 
-    monkeypatch.setattr(uniforms, "stream", bits)
+    monkeypatch.setattr(exact_samplers, "stream", bits)
     table = to_host(make_table([[0.0], [80.0], [130.0], [900.0]]))
-    assert exact_nearest.draw(table, 1.0, SEED, np.array([0])).tolist() == [2]
+    assert exact_samplers.draw_nearest(table, 1.0, SEED, np.array([0])).tolist() == [2]
 
 
 def test_laplaces_error_bound_covers_the_unread_bits():
-    leading = uniforms.leading_bits(SEED, 200 * 3 * 8).reshape(200, 3, 8)
+    leading = exact_samplers.leading_bits(SEED, 200 * 3 * 8).reshape(200, 3, 8)
     leading[:50, 0, 0], leading[50:100, 1, 0], leading[100:150, 0] = 3, 3, 2**53 - 2
-    noise, errors = exact_nearest.unit_noise(leading)
-    moved = np.linalg.norm(exact_nearest.unit_noise(leading + 1)[0] - noise, axis=1)
+    noise, errors = exact_samplers.unit_noise(leading)
+    moved = np.linalg.norm(exact_samplers.unit_noise(leading + 1)[0] - noise, axis=1)
     assert (moved <= errors).all()
     assert moved[:100].min() > 1e-5 > 1e-9 > errors[150:].max()
 
@@ -228,12 +227,12 @@ def test_far_pairs_of_the_default_vocabulary_have_their_true_chances(smol, epsil
     """A token's chance is its slots times the chance of keeping it, so both are checked."""
     table, tokens = to_host(smol.table), smol.encode(" the Wojciechowski 4711 diabetes.")
     tokens = np.r_[tokens, np.argmax(np.where(table.drawable, table.squares, 0))]
-    sampler = exact_weights.Sampler(table, epsilon, 1e38, SEED)
+    sampler = exact_samplers.Sampler(table, epsilon, 1e38, SEED)
     gaps = scipy.spatial.distance.cdist(table.rows[tokens], table.rows)
-    bounds = np.asarray(jax.jit(discrete.device_bounds)(smol.table, epsilon, 1e38, tokens))
+    bounds = np.asarray(jax.jit(mechanisms.device_bounds)(smol.table, epsilon, 1e38, tokens))
     cut = cut_to_tf32(table.rows[tokens]) @ cut_to_tf32(table.rows).T
     true = np.exp(-epsilon / 2 * gaps) * table.drawable
-    for each in (bounds, exact_weights.rough_bounds(table, epsilon, 1e38, tokens, cut)):
+    for each in (bounds, exact_samplers.rough_bounds(table, epsilon, 1e38, tokens, cut)):
         assert (each + 2.0**-60 >= true).all()
         assert (each.sum(1) < 1.1 * true.sum(1)).all()
     for x, row, gap in zip(tokens, bounds, gaps, strict=True):

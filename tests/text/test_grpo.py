@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 from dpjax.lm.decoder import load_decoder
-from dpjax.lm.export import documents_of, write_model
-from dpjax.text.training.grpo import advantages, token_losses
-from dpjax.text.training.learner import Learner, Objective, Turn
+from dpjax.lm.hub import documents_of, write_model
+from dpjax.text.training.grpo import advantages
+from dpjax.text.training.learner import Learner, Objective, Turn, token_losses
 
 OBJECTIVE = Objective(prompt_tokens=6, reply_tokens=3, micro_batch=2, temperature=0.8, kl=0.1)
 TURNS = [Turn([5, 6, 7], [8, 257], 1.5), Turn([1] * 6, [2, 3, 4], -0.5), Turn([9], [7], -1.0)]

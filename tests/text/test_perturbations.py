@@ -10,10 +10,9 @@ import scipy.stats
 
 from dpjax import InputError, text
 from dpjax.privacy import seeded_key
-from dpjax.text import inversion
-from dpjax.text.methods import discrete, laplace
-from dpjax.text.prose import public_prose
-from dpjax.text.table import distances, make_table
+from dpjax.text import mechanisms, sampling
+from dpjax.text.calibration import public_prose
+from dpjax.text.vocabulary import distances, make_table
 
 KEY = seeded_key(0)
 POINTS = np.random.default_rng(0).normal(size=(12, 3))
@@ -32,7 +31,7 @@ def test_discrete_draws_follow_the_exact_distribution_and_the_bound(method, cap)
     assert scipy.stats.chisquare(counts, exact * 20_000, axis=1).pvalue.min() > 0.001
 
     weights = np.asarray(
-        discrete.weights(make_table(POINTS), 2.0, cap or np.inf, np.arange(12)), float
+        mechanisms.weights(make_table(POINTS), 2.0, cap or np.inf, np.arange(12)), float
     )
     logs = np.log(weights / weights.sum(1, keepdims=True))
     np.testing.assert_allclose(np.exp(logs), exact, rtol=1e-5)
@@ -43,9 +42,9 @@ def test_discrete_draws_follow_the_exact_distribution_and_the_bound(method, cap)
 def test_a_token_of_chance_under_float32s_step_can_be_drawn():
     row = np.float32([0, 1, 1e-12, 0])
     bits = np.uint32([[0, 0], [2**32 - 1, 0], [2**32 - 1, 2**32 - 1]])
-    sums = inversion.chunk_sums(row[None])
-    assert inversion.on_host(row[None], sums, np.zeros(3, int), bits).tolist() == [1, 1, 2]
-    assert inversion.compiled(np.tile(row, (3, 1)), bits).tolist() == [1, 1, 2]
+    sums = sampling.chunk_sums(row[None])
+    assert sampling.on_host(row[None], sums, np.zeros(3, int), bits).tolist() == [1, 1, 2]
+    assert sampling.compiled(np.tile(row, (3, 1)), bits).tolist() == [1, 1, 2]
 
 
 def test_the_draws_match_exact_integers():
@@ -59,9 +58,9 @@ def test_the_draws_match_exact_integers():
     for row, (high, low) in zip(rows.tolist(), bits.tolist(), strict=True):
         cdf = list(itertools.accumulate(int(weight * 2**60) for weight in row))
         expected.append(bisect.bisect_right(cdf, (high << 28 | low >> 4) * cdf[-1] >> 60))
-    assert jax.jit(inversion.compiled)(rows, bits).tolist() == expected
-    sums = inversion.chunk_sums(rows)
-    assert inversion.on_host(rows, sums, np.arange(300), bits).tolist() == expected
+    assert jax.jit(sampling.compiled)(rows, bits).tolist() == expected
+    sums = sampling.chunk_sums(rows)
+    assert sampling.on_host(rows, sums, np.arange(300), bits).tolist() == expected
     assert len(set(expected[:100])) > 10
 
 
@@ -95,7 +94,7 @@ def test_a_long_text_is_drawn_as_in_float64_with_twins_and_special_tokens(strong
 
 
 def test_laplace_has_a_gamma_radius_and_takes_the_nearest_token():
-    noise = np.asarray(laplace.unit_noise(KEY, 20_000, 3))
+    noise = np.asarray(mechanisms.unit_noise(KEY, 20_000, 3))
     radius = np.linalg.norm(noise, axis=1)
     assert scipy.stats.kstest(radius, scipy.stats.gamma(3).cdf).pvalue > 0.01
     assert scipy.stats.kstest(noise[:, 0] / radius, scipy.stats.uniform(-1, 2).cdf).pvalue > 0.01
@@ -105,7 +104,7 @@ def test_laplace_has_a_gamma_radius_and_takes_the_nearest_token():
     gaps = scipy.spatial.distance.cdist(noise[:300], table.rows) + np.where(
         table.drawable, 0, np.inf
     )
-    np.testing.assert_array_equal(laplace.nearest(table, noise[:300]), gaps.argmin(1))
+    np.testing.assert_array_equal(mechanisms.nearest(table, noise[:300]), gaps.argmin(1))
 
 
 def test_laplace_on_a_line_flips_with_the_closed_forms_chance():

@@ -21,14 +21,13 @@ from dpjax.experiments.text import pairs as text_pairs
 from dpjax.experiments.text.policy import experiment
 from dpjax.experiments.text.policy_config import Config
 from dpjax.experiments.text.policy_tasks import task_of
-from dpjax.lm.sampling import generate
+from dpjax.lm.generate import generate
 from dpjax.privacy import seeded_key
 from dpjax.sweep.points import prepare_points
-from dpjax.text.style import Style, read_style
+from dpjax.text.readers import Style, read_style
 from dpjax.text.training import checkpoints
-from dpjax.text.training.consistency import consistency, directions
+from dpjax.text.training.grpo import Actor, Reading, consistency, directions
 from dpjax.text.training.learner import Learner, Objective
-from dpjax.text.training.rollouts import Actor, Reading
 
 SMALL = ("run", "experiment=text_policy", "trials=1", "warm_start=30", "T=12", "examples=16")
 

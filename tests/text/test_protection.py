@@ -16,8 +16,8 @@ from support import ROOT, assert_refused
 from tiny import write_encoder
 
 from dpjax import text
-from dpjax.lm.chat import ModelError
 from dpjax.lm.heads import load_headed
+from dpjax.lm.hub import ModelError
 from dpjax.text.redaction.finding import detect
 from dpjax.text.redaction.names import TAGGER
 from dpjax.text.redaction.patterns import find_patterns

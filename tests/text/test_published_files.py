@@ -9,7 +9,7 @@ import pytest
 
 from dpjax import InputError, text
 from dpjax.lm import hub
-from dpjax.lm.export import documents_of, write_model
+from dpjax.lm.hub import documents_of, write_model
 
 
 @pytest.mark.parametrize("absolute", [True, False])

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from dpjax import InputError, text
-from dpjax.text.extractive import best_chunks
-from dpjax.text.model_reader import last_box
+from dpjax.text.readers import best_chunks, last_box
 
 
 @pytest.fixture(scope="module")

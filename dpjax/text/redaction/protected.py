@@ -20,8 +20,7 @@ from dpjax.text.redaction.spans import Span
 from dpjax.text.redaction.stand_ins import draw_stand_ins, spliced, turned_back
 from dpjax.text.release import Release
 from dpjax.text.restoration import restore
-from dpjax.text.spelling import printable, spell
-from dpjax.text.vocabulary import Vocabulary
+from dpjax.text.vocabulary import Vocabulary, printable, spell
 
 log = logging.getLogger("dpjax")
 

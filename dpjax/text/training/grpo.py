@@ -1,10 +1,96 @@
 """GRPO's advantages and loss (arXiv 2402.03300)."""
 
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-_FAR = 20.0  # a log-ratio is cut here, so that its exponential stays finite
+from dpjax.lm import Local
+from dpjax.lm.generate import Generation
+from dpjax.text.readers import Style, last_box
+from dpjax.text.release import Release
+from dpjax.text.restoration import restore
+from dpjax.text.scores import Score, score_all
+from dpjax.text.training.learner import Learner, Turn
+from dpjax.text.vocabulary import Vocabulary
+
+log = logging.getLogger("dpjax")
+
+
+class Reading(NamedTuple):
+    question: str
+    chunks: Sequence[str]
+    temperature: float
+    memory: str | None = None  # to start from, in place of the style's
+
+
+@dataclasses.dataclass
+class Trajectory:
+    turns: list[Turn]
+    memories: list[str]  # after each chunk
+    answer: str = ""
+    cut: bool = False  # a prompt was too long, and lost its middle
+
+
+@dataclasses.dataclass
+class Actor:
+    """Reads as `ModelReader` does, with the learner's present weights, in batches of one shape."""
+
+    model: Local
+    style: Style
+    learner: Learner
+    batch: int
+    has_cut: bool = False
+
+    def read(self, key: jax.Array, readings: Sequence[Reading], top_p: float) -> list[Trajectory]:
+        size = self.batch  # not padded, so that a reading's key is the same on any devices
+        return [
+            trajectory
+            for i in range(0, len(readings), size)
+            for trajectory in self._read(jax.random.fold_in(key, i), readings[i : i + size], top_p)
+        ]
+
+    def _read(self, key: jax.Array, readings: Sequence[Reading], top_p: float) -> list[Trajectory]:
+        style, decoder, size = self.style, self.learner.decoder(), self.learner.padded(self.batch)
+        width = self.learner.objective.prompt_tokens
+        temperatures = np.ones((size, 1), np.float32)
+        temperatures[: len(readings), 0] = [reading.temperature for reading in readings]
+        made = [Trajectory([], []) for _ in readings]
+        memories = [style.start if r.memory is None else r.memory for r in readings]
+        chunks = max(len(reading.chunks) for reading in readings)
+        for step in range(chunks + 1):
+            last = step == chunks
+            rows = [i for i, reading in enumerate(readings) if last or step < len(reading.chunks)]
+            prompts = [np.zeros(1, np.int32)] * size
+            for i in rows:
+                chunk = None if last else readings[i].chunks[step]
+                prompts[i] = self.model.tokens(
+                    style.prompt(readings[i].question, memories[i], chunk)
+                )
+                if (excess := len(prompts[i]) - width) > 0:
+                    prompts[i] = np.delete(prompts[i], width // 2 + np.arange(excess))
+                    if not self.has_cut:
+                        log.warning("a prompt loses %d tokens; raise prompt_tokens", excess)
+                    made[i].cut = self.has_cut = True
+            limit = style.answer_tokens if last else style.memory_tokens
+            generation = Generation(decoder, prompts, limit, width, self.learner.sharding)
+            now = jax.random.fold_in(key, step)
+            replies = generation.replies(now, temperatures, top_p, self.model.stop)
+            for i in rows:
+                said = replies[i][:-1] if replies[i][-1] in self.model.stop else replies[i]
+                # The stop token is learned too, except after nothing.
+                made[i].turns.append(Turn(prompts[i].tolist(), replies[i] if said else []))
+                reply = self.model.tokenizer.decode(said).strip()
+                if last:
+                    made[i].answer = last_box(reply)
+                else:
+                    memories[i] = reply
+                    made[i].memories.append(reply)
+        return made
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:
@@ -14,25 +100,91 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
     return np.where(spread > 1e-6, centred / np.maximum(spread, 1e-6), 0)
 
 
-def token_losses(
-    now: jax.Array,
-    old: jax.Array,
-    reference: jax.Array,
-    advantage: jax.Array,
-    generated: jax.Array,
-    *,
-    clip: float,
-    kl: float,
-) -> tuple[jax.Array, jax.Array]:
-    """−min(ρA, clip(ρ)·A) + kl·(e^d − d − 1), and the second bracket alone, for each token.
+def directions(vocabulary: Vocabulary, memories: Sequence[str]) -> np.ndarray:
+    """Each memory's mean embedding, less the table's mean, as a unit vector; zero if empty."""
+    rows = np.asarray(vocabulary.table.rows)
+    sums = np.stack([rows[vocabulary.encode(memory)].sum(0, dtype=float) for memory in memories])
+    return sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-12)
 
-    The first three are (rows, tokens) log-probabilities, ρ = e^(now − old) and d = reference − now.
-    Both results are zero wherever `generated` is false, whatever the inputs hold there.
+
+def consistency(memories: np.ndarray, reference: np.ndarray) -> float:
+    """The mean over chunks of 1 − d²/2, their cosine, where d is between their `directions`.
+
+    An empty memory on either side counts as 0, so that saying nothing earns nothing.
     """
-    log_ratio, d = (
-        jnp.minimum(jnp.where(generated, gap, 0), _FAR) for gap in (now - old, reference - now)
-    )
-    ratio, A = jnp.exp(log_ratio), jnp.where(generated, advantage[:, None], 0)
-    divergence = jnp.expm1(d) - d
-    gain = jnp.minimum(ratio * A, jnp.clip(ratio, 1 - clip, 1 + clip) * A)
-    return kl * divergence - gain, divergence
+    return float(np.mean(np.sum(memories * reference, axis=1)))
+
+
+class Episode(NamedTuple):
+    question: str
+    answers: list[list[str]]  # for each thing asked, its right answers
+    tokens: np.ndarray  # the clean ones
+    release: Release
+
+    def score(self, answer: str) -> Score:
+        """Of the answer once it is restored."""
+        return score_all(restore(answer, self.release, self.tokens), self.answers)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    group: int  # rollouts of one episode
+    reward: str  # a field of Score
+    lam: float
+    lr: float
+    updates: int
+    shuffled: bool = False  # the control: each rollout gets another's reward
+
+
+def collect(
+    key: jax.Array, actor: Actor, episodes: Sequence[Episode], recipe: Recipe
+) -> tuple[list[Turn], dict[str, float]]:
+    """Every turn with its trajectory's advantage. The reference is a greedy read of clean text."""
+    size, temperature = actor.style.chunk, actor.learner.objective.temperature
+    readings = []
+    for question, _, tokens, release in episodes:
+        clean = dataclasses.replace(release, tokens=tokens)
+        readings += [Reading(question, release.chunks(size), temperature)] * recipe.group
+        readings.append(Reading(question, clean.chunks(size), 0))
+    reading_key, shuffle_key = jax.random.split(key)
+    made = iter(actor.read(reading_key, readings, top_p=1.0))
+    rollouts: list[Trajectory] = []
+    correct, consistent = np.zeros((2, len(episodes), recipe.group))
+    for i, episode in enumerate(episodes):
+        *group, reference = (next(made) for _ in range(recipe.group + 1))
+        scores = {answer: episode.score(answer) for answer in {each.answer for each in group}}
+        correct[i] = [getattr(scores[each.answer], recipe.reward) for each in group]
+        wanted, *got = (
+            directions(episode.release.vocabulary, t.memories) for t in (reference, *group)
+        )
+        consistent[i] = [consistency(each, wanted) for each in got]
+        rollouts += group
+    rewards = correct + recipe.lam * consistent
+    if recipe.shuffled:
+        rewards = np.asarray(jax.random.permutation(shuffle_key, rewards, 1, independent=True))
+    turns = [
+        turn._replace(advantage=advantage)
+        for rollout, advantage in zip(rollouts, advantages(rewards).flat, strict=True)
+        for turn in rollout.turns
+    ]
+    figures = {
+        "reward": rewards,
+        "correct": correct,
+        "consistency": consistent,
+        "reply_tokens": [len(turn.reply) for turn in turns],
+        "cut": [rollout.cut for rollout in rollouts],
+    }
+    return turns, {name: float(np.mean(np.asarray(values))) for name, values in figures.items()}
+
+
+def train_step(
+    key: jax.Array, actor: Actor, episodes: Sequence[Episode], recipe: Recipe
+) -> dict[str, float]:
+    start = time.perf_counter()
+    turns, figures = collect(key, actor, episodes, recipe)
+    middle = time.perf_counter()
+    figures |= actor.learner.learn(turns, recipe.lr, recipe.updates)
+    return figures | {
+        "rollout_seconds": middle - start,
+        "update_seconds": time.perf_counter() - middle,
+    }

@@ -12,10 +12,9 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dpjax.lm.decoder import Decoder, Linear
-from dpjax.lm.scoring import reply_log_probs
-from dpjax.text.training.grpo import token_losses
+from dpjax.lm.decoder import Decoder, Linear, reply_log_probs
 
+_FAR = 20.0  # a log-ratio is cut here, so that its exponential stays finite
 _ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.99))
 
 
@@ -150,6 +149,30 @@ class Learner:
         whole = (prompts, lengths, replies, generated, advantage)
         batches = [_Batch(*(part[i : i + size] for part in whole)) for i in range(0, rows, size)]
         return list(jax.device_put(batches, self.sharding))
+
+
+def token_losses(
+    now: jax.Array,
+    old: jax.Array,
+    reference: jax.Array,
+    advantage: jax.Array,
+    generated: jax.Array,
+    *,
+    clip: float,
+    kl: float,
+) -> tuple[jax.Array, jax.Array]:
+    """−min(ρA, clip(ρ)·A) + kl·(e^d − d − 1), and the second bracket alone, for each token.
+
+    The first three are (rows, tokens) log-probabilities, ρ = e^(now − old) and d = reference − now.
+    Both results are zero wherever `generated` is false, whatever the inputs hold there.
+    """
+    log_ratio, d = (
+        jnp.minimum(jnp.where(generated, gap, 0), _FAR) for gap in (now - old, reference - now)
+    )
+    ratio, A = jnp.exp(log_ratio), jnp.where(generated, advantage[:, None], 0)
+    divergence = jnp.expm1(d) - d
+    gain = jnp.minimum(ratio * A, jnp.clip(ratio, 1 - clip, 1 + clip) * A)
+    return kl * divergence - gain, divergence
 
 
 @functools.lru_cache(maxsize=4)

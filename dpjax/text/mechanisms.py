@@ -1,6 +1,6 @@
 """The mechanisms `exponential` and `truncated`: P(y | x) ∝ exp(−ε·min(d(x, y), cap)/2).
 
-A row is computed for each distinct token. A fresh key draws exactly, by `exact_weights`. A seeded
+A row is computed for each distinct token. A fresh key draws exactly, by `exact_samplers`. A seeded
 key, which is for experiments, draws from the float32 weights by their inverse CDF.
 """
 
@@ -15,13 +15,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, positive
-from dpjax.privacy import Mechanism, strong
+from dpjax.privacy import Mechanism, floats, strong
 from dpjax.privacy.precision import einsum
 from dpjax.pytrees import is_compiling, is_known
-from dpjax.text import exact_weights, inversion, uniforms
+from dpjax.text import exact_samplers, sampling
 from dpjax.text.problem import Problem, perturbation_of, perturbing, rounded_down
-from dpjax.text.rows import LEAST_BLOCK, Law, block_size, draw_tokens
-from dpjax.text.table import Table, by_product, distances, is_own, to_host, typical_distance
+from dpjax.text.sampling import LEAST_BLOCK, Law, block_size, draw_tokens
+from dpjax.text.vocabulary import Table, by_product, distances, is_own, to_host, typical_distance
+
+_BLOCK = 512  # tokens at once
+_PART = 2048  # rows at once
 
 
 def exponential(problem: Problem) -> Mechanism:
@@ -44,15 +47,17 @@ def _weighted(problem: Problem, most: float, /, **settings: float) -> Mechanism:
     # A special token is not its own nearest, so float64 must be able to tell which token is.
     if problem.guarantee and not np.asarray(problem.table.drawable).all():
         diameter = 2 * math.sqrt(np.asarray(problem.table.squares).max())
-        if problem.epsilon * diameter * uniforms.rounding_error(problem.D) > 1:
+        if problem.epsilon * diameter * exact_samplers.rounding_error(problem.D) > 1:
             raise InputError(f"epsilon={problem.epsilon:g} is too large for embeddings this long")
-    return perturbing(problem, perturb, rounded_down(most), **settings)
+    return perturbing(problem, perturb_by_weights, rounded_down(most), **settings)
 
 
 def law_of(mechanism: Mechanism) -> Callable[[Any], jax.Array] | None:
     """From tokens to their rows of `weights`, or None for a mechanism of another kind."""
     step = perturbation_of(mechanism)
-    return functools.partial(weights, *step.args) if step and step.func is perturb else None
+    return (
+        functools.partial(weights, *step.args) if step and step.func is perturb_by_weights else None
+    )
 
 
 @jax.jit
@@ -73,7 +78,7 @@ def quick_weights(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.
 def device_bounds(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.Array) -> jax.Array:
     """Bound each token's weights from above, on the device."""
     products = einsum("td,vd->tv", table.rows[tokens], table.rows)
-    return exact_weights.rough_bounds(table, epsilon, cap, tokens, products)
+    return exact_samplers.rough_bounds(table, epsilon, cap, tokens, products)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1, keep_unused=True)
@@ -96,7 +101,7 @@ def _in_blocks(
     return law
 
 
-def perturb(
+def perturb_by_weights(
     table: Table,
     epsilon: ArrayLike,
     cap: ArrayLike,
@@ -114,14 +119,14 @@ def perturb(
         arrays = table, epsilon, cap, jax.random.key_data(key), tokens
         if traced:
             like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
-            return strong.on_host(_draw_exactly, like, *arrays, each=True)
+            return strong.on_host(_draw_by_rejection, like, *arrays, each=True)
         rough = _in_blocks(device_bounds, table, epsilon, cap) if long else None
-        draw_now = functools.partial(_draw_exactly, rough=rough, progress=progress)
+        draw_now = functools.partial(_draw_by_rejection, rough=rough, progress=progress)
         return jnp.asarray(draw_now(*jax.tree.map(np.asarray, arrays)))
 
     bits = jax.random.bits(key, (len(tokens), 2), jnp.uint32)
     if traced:  # the distinct tokens are not known, so each position gets a row
-        return inversion.compiled(weights(table, epsilon, cap, tokens), bits)
+        return sampling.compiled(weights(table, epsilon, cap, tokens), bits)
     laws: list[Law] = [functools.partial(weights, table, epsilon, cap)]
     if long:
         laws.insert(0, _in_blocks(quick_weights, table, epsilon, cap))
@@ -129,7 +134,7 @@ def perturb(
     return jnp.asarray(draw_tokens(laws, draw, np.asarray(tokens), len(table.rows), progress))
 
 
-def _draw_exactly(
+def _draw_by_rejection(
     table: Table,
     epsilon: np.ndarray,
     cap: np.ndarray,
@@ -139,7 +144,7 @@ def _draw_exactly(
     progress: Callable[[int], None] = lambda _: None,
 ) -> np.ndarray:
     (seed,) = strong.seeds_of(words)
-    sampler = exact_weights.Sampler(to_host(table), float(epsilon), float(cap), seed)
+    sampler = exact_samplers.Sampler(to_host(table), float(epsilon), float(cap), seed)
     laws = [rough or sampler.rough_bounds, sampler.tight_bounds]
     return draw_tokens(laws, sampler.draw, tokens, len(table.rows), progress)
 
@@ -152,4 +157,80 @@ def _draw_by_bits(
     which: np.ndarray,
     places: np.ndarray,
 ) -> np.ndarray:
-    return inversion.on_host(rows, sums, which, bits[places])
+    return sampling.on_host(rows, sums, which, bits[places])
+
+
+def laplace(problem: Problem) -> Mechanism:
+    """Add noise to each token's embedding, and send the nearest token (arXiv 2610.13132)."""
+    return perturbing(problem, perturb_by_laplace)
+
+
+def unit_noise(key: jax.Array, size: int, dim: int) -> jax.Array:
+    """At ε=1: a uniform direction, times a Gamma(dim) radius, which is a sum of exponentials."""
+    direction_key, radius_key = jax.random.split(key)
+    normal = floats.standard_normal(direction_key, (size, dim), jnp.float32)
+    radius = floats.exponential(radius_key, (size, dim), jnp.float32).sum(1, keepdims=True)
+    return normal * radius / jnp.maximum(jnp.linalg.norm(normal, axis=1, keepdims=True), 1e-20)
+
+
+def nearest(table: Table, points: jax.Array) -> jax.Array:
+    """Over the whole vocabulary, in parts whose scores stay in the processor's cache."""
+    offsets = jnp.where(table.drawable, table.squares / 2, jnp.inf)
+    V, size = len(offsets), min(len(offsets), _PART)
+
+    def best_of(first: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows, shift = (jax.lax.dynamic_slice_in_dim(x, first, size) for x in (table.rows, offsets))
+        scores = einsum("td,vd->tv", points, rows) - shift
+        top = scores.max(1)
+        # A maximum and a search vectorise on a CPU, and argmax does not.
+        return top, first + jnp.where(scores >= top[:, None], jnp.arange(size), size - 1).min(1)
+
+    tops, tokens = jax.lax.map(best_of, jnp.minimum(jnp.arange(0, V, size), V - size))
+    return jnp.take_along_axis(tokens, tops.argmax(0)[None], 0)[0].astype(jnp.int32)
+
+
+def perturb_by_laplace(
+    table: Table,
+    epsilon: ArrayLike,
+    key: jax.Array,
+    tokens: jax.Array,
+    progress: Callable[[int], None] = lambda _: None,
+) -> jax.Array:
+    """Replace each token by a random one."""
+    if strong.is_strong(key):
+        key = strong.bind(key, tokens, epsilon, table.squares, table.drawable, label="laplace")
+        arrays = table, epsilon, jax.random.key_data(key), tokens
+        if all(map(is_known, jax.tree.leaves(arrays))):
+            draw_now = functools.partial(_draw_nearest_exactly, progress=progress)
+            return jnp.asarray(draw_now(*jax.tree.map(np.asarray, arrays)))
+        like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
+        return strong.on_host(_draw_nearest_exactly, like, *arrays, each=True)
+
+    size, parts = min(len(tokens), _BLOCK), []
+    blocks = jnp.pad(tokens, (0, -len(tokens) % size)).reshape(-1, size)
+    for number, block_key in enumerate(jax.random.split(key, len(blocks))):
+        parts.append(jax.block_until_ready(_block(table, epsilon, block_key, blocks[number])))
+        progress(min(size, len(tokens) - number * size))
+    return jnp.concatenate(parts)[: len(tokens)]
+
+
+def _draw_nearest_exactly(
+    table: Table,
+    epsilon: np.ndarray,
+    words: np.ndarray,
+    tokens: np.ndarray,
+    progress: Callable[[int], None] = lambda _: None,
+) -> np.ndarray:
+    parts = []
+    for first in range(0, len(tokens), _BLOCK):
+        seed = strong.stream(strong.seeds_of(words)[0], ("block", first), 32)
+        block = tokens[first : first + _BLOCK]
+        parts.append(exact_samplers.draw_nearest(to_host(table), float(epsilon), seed, block))
+        progress(len(block))
+    return np.concatenate(parts)
+
+
+@jax.jit
+def _block(table: Table, epsilon: ArrayLike, key: jax.Array, tokens: jax.Array) -> jax.Array:
+    noise = unit_noise(key, len(tokens), table.rows.shape[1])
+    return nearest(table, table.rows[tokens] + noise / epsilon)

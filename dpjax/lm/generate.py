@@ -15,8 +15,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from dpjax.errors import InputError, count, real
-from dpjax.lm.cache import empty_caches
-from dpjax.lm.decoder import Decoder
+from dpjax.lm.decoder import Decoder, empty_caches
 
 _LONG, _SHORT = 256, 64  # prompt tokens in one pass
 _UNSEEN = 16  # tokens that an accelerator draws before the host looks for a stop

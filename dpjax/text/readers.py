@@ -1,0 +1,391 @@
+"""How a model is asked to read: its prompts and sizes. A trained policy brings its own."""
+
+import dataclasses
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dpjax.errors import InputError, count
+from dpjax.lm.chat import Chat, CutOff
+from dpjax.lm.heads import Window, load_headed
+from dpjax.text.release import CHUNK
+
+_FORMAT = 1
+_KEY = "dpjax"  # in a model's config.json
+_FIELD = re.compile(r"\{(question|memory|chunk)\}")
+_UPDATE = """\
+You are reading a long document one part at a time, to answer a question. Some of its words were \
+replaced at random. Write a new memory: keep what still matters from the old one, and add what \
+this part says about the question. Copy names and numbers exactly as they stand.
+
+Question:
+{question}
+
+Old memory:
+{memory}
+
+Part of the document:
+{chunk}
+
+Write the new memory, for the question: {question}"""
+_ANSWER = """\
+Answer the question from the notes. Some of their words were replaced at random: copy the answer \
+exactly as it stands, and do not try to reconstruct the original. Keep it short, and put it in \
+\\boxed{}.
+
+Notes:
+{memory}
+
+Question: {question}"""
+log = logging.getLogger("dpjax")
+_KEPT = 16  # sentences for each thing asked
+_LONGEST = 600  # characters in a sentence
+_K1, _B = 1.2, 0.75
+_END = re.compile(r"(?:(?<=[^A-Z][.!?])|(?<=[.!?][\"”’)]))\s+|(?<=[。！？])|\n\s*\n")
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\d_\u3040-\u30ff\u3400-\u9fff]+|\d+")
+_LIST = re.compile(r"\b(?:for|about) ((?:[^\s,]+, )*[^\s,]+,? and [^\s,?]+)")
+_FILLERS = """a all an and are as at be by did do doe for from how in is it of on or
+that the thi to was were what when where which who whom whose why with"""
+_EMPTY = frozenset(_FILLERS.split())
+DEFAULT_SPAN_MODEL = "distilbert/distilbert-base-cased-distilled-squad"
+_WINDOW, _OVERLAP, _QUESTION, _SPAN = 384, 96, 64, 30  # tokens
+_CARRIED = 400  # characters, so that an answer may lie across two chunks
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Style:
+    update: str = _UPDATE
+    answer: str = _ANSWER
+    start: str = "No previous memory"
+    chunk: int = CHUNK
+    memory_tokens: int = 1024
+    answer_tokens: int = 256
+
+    def __post_init__(self) -> None:
+        for name in ("chunk", "memory_tokens", "answer_tokens"):
+            count(name, getattr(self, name))
+        if not all(isinstance(text, str) for text in (self.update, self.answer, self.start)):
+            raise InputError("a prompt must be text")
+
+    def prompt(self, question: str, memory: str, chunk: str | None = None) -> str:
+        """To update the memory from a chunk, or without one to answer."""
+        fields = {"question": question, "memory": memory, "chunk": chunk or ""}
+        return _FIELD.sub(
+            lambda field: fields[field[1]], self.answer if chunk is None else self.update
+        )
+
+    def changed(self, **sizes: int | None) -> "Style":
+        given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
+        return dataclasses.replace(self, **given)
+
+    def stored(self) -> dict[str, Any]:
+        """What to add to a model's config."""
+        return {_KEY: {"format": _FORMAT} | dataclasses.asdict(self)}
+
+
+def read_style(config: Mapping[str, Any], where: str) -> Style:
+    """From a model's config. One that was not trained here gets the paper's."""
+    try:
+        stored = dict(config.get(_KEY, {"format": _FORMAT}))
+        if (version := stored.pop("format")) <= _FORMAT:
+            return Style(**stored)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"the entry {_KEY} in the config of {where} is damaged: {error}") from None
+    raise InputError(f"{where} has the newer format {version}; upgrade dpjax")
+
+
+class ModelReader:
+    """A reader that has a language model rewrite a short memory after each chunk.
+
+    A policy from `text_policy` reads with the prompts and sizes that it was trained on.
+
+    Args:
+        chat: A `dpjax.lm.Local`, a `dpjax.lm.Server`, or any other `dpjax.lm.Chat`.
+        memory_tokens: The most tokens in a memory; by default 1,024, or the policy's.
+        answer_tokens: The most tokens in an answer; by default 256, or the policy's.
+
+    Attributes:
+        chunk: The tokens in a chunk, unless `read` is given another number.
+        name: Tells it from other readers, for resuming.
+    """
+
+    def __init__(
+        self, chat: Chat, *, memory_tokens: int | None = None, answer_tokens: int | None = None
+    ) -> None:
+        style = read_style(getattr(chat, "config", {}), chat.name)
+        self._style = style = style.changed(
+            memory_tokens=memory_tokens, answer_tokens=answer_tokens
+        )
+        self.chat, self.chunk = chat, style.chunk
+        self.name = f"{chat.name}, {getattr(chat, 'version', '')}, {style}"
+
+    def start(self, question: str) -> str:
+        """Begin a reading, without calling the model.
+
+        Args:
+            question: What is asked.
+
+        Returns:
+            The first memory, a fixed text.
+        """
+        return self._style.start
+
+    def update(self, question: str, memory: str, chunk: str) -> str:
+        """Ask the model to rewrite its memory after one more chunk.
+
+        Args:
+            question: What is asked.
+            memory: From `start` or the last `update`.
+            chunk: The next part of the noisy text.
+
+        Returns:
+            The new memory.
+        """
+        prompt = self._style.prompt(question, memory, chunk)
+        try:
+            return self.chat.reply(prompt, self._style.memory_tokens)
+        except CutOff as error:  # a memory is meant to be bounded, so its start still serves
+            if not error.text:
+                raise
+            log.warning("%s. What there is of that memory is kept", error)
+            return error.text
+
+    def answer(self, question: str, memory: str) -> str:
+        """Ask the model to answer from its memory alone.
+
+        Args:
+            question: What is asked.
+            memory: From the last `update`.
+
+        Returns:
+            What the reply's last box holds, or else the whole reply.
+        """
+        prompt = self._style.prompt(question, memory)
+        return last_box(self.chat.reply(prompt, self._style.answer_tokens))
+
+
+def last_box(reply: str) -> str:
+    """What the last closed \\boxed{} holds, or else the whole reply. An empty box is an echo."""
+    for opening in reversed(list(re.finditer(r"\\boxed\s*\{(?!\s*\})", reply))):
+        depth = 1
+        for brace in re.finditer(r"\\.|[{}]", reply[opening.end() :]):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if not depth:
+                inside = reply[opening.end() :][: brace.start()].strip()
+                return re.sub(r"^\\text\{([^{}]*)\}$", r"\1", inside)
+    return reply.strip()
+
+
+class ExtractiveReader:
+    """A reader that needs no model: it answers with the sentences that match the question best.
+
+    It ranks them by BM25, and gives one for each question, or for each item of "for a, b and c".
+
+    Attributes:
+        name: Tells it from other readers, for resuming.
+
+    Examples:
+        >>> from dpjax import text
+        >>> reader, question = text.ExtractiveReader(), "Where is the key?"
+        >>> memory = reader.start(question)
+        >>> for chunk in ["It rained. The key is un", "der the mat. We left."]:
+        ...     memory = reader.update(question, memory, chunk)
+        >>> reader.answer(question, memory)
+        'The key is under the mat.'
+    """
+
+    name = "extractive"
+
+    def start(self, question: str) -> dict[str, Any]:
+        """Begin a reading.
+
+        Args:
+            question: What is asked.
+
+        Returns:
+            An empty memory. It will hold the sentences kept, an unfinished one, and the counts
+            that BM25 needs.
+        """
+        return {"kept": [], "rest": "", "sentences": 0, "words": 0, "holding": {}}
+
+    def update(self, question: str, memory: dict[str, Any], chunk: str) -> dict[str, Any]:
+        """Read one chunk, and keep the best sentences so far.
+
+        Args:
+            question: What is asked.
+            memory: From `start` or the last `update`.
+            chunk: The next part of the text. A sentence may run on into the next.
+
+        Returns:
+            The new memory.
+        """
+        *sentences, rest = _sentences(memory["rest"] + chunk)
+        return _with(question, memory, sentences) | {"rest": rest}
+
+    def answer(self, question: str, memory: dict[str, Any]) -> str:
+        """Pick the best sentence for each thing asked.
+
+        Args:
+            question: What is asked.
+            memory: From the last `update`.
+
+        Returns:
+            Those sentences, one a line. It is empty if none matches the question.
+        """
+        memory, best = _with(question, memory, [memory["rest"]]), []
+        for terms in _things(question):
+            best += _ranked(terms, memory, [s for s in memory["kept"] if s not in best])[:1]
+        return "\n".join(sentence.strip().replace("\n", " ") for sentence in best)
+
+
+def best_chunks(question: str, chunks: Sequence[str], most: int) -> list[str]:
+    """The chunks that hold the best sentences, in their order."""
+    split, memory = list(map(_sentences, chunks)), ExtractiveReader().start(question)
+    memory = _with(question, memory, [sentence for sentences in split for sentence in sentences])
+    places = {s: i for i, sentences in reversed(list(enumerate(split))) for s in sentences}
+    rankings = [_ranked(terms, memory, list(places)) for terms in _things(question)]
+    turns = sorted((rank, places[s]) for ranking in rankings for rank, s in enumerate(ranking))
+    chosen = list(dict.fromkeys([*(place for _, place in turns), *range(len(chunks))]))[:most]
+    return [chunks[place] for place in sorted(chosen)]
+
+
+def _with(question: str, memory: dict[str, Any], sentences: list[str]) -> dict[str, Any]:
+    things = _things(question)
+    terms, holding = set().union(*things), Counter(memory["holding"])
+    found, counted = list(memory["kept"]), {key: memory[key] for key in ("sentences", "words")}
+    for sentence in sentences:
+        words = _words(sentence)
+        counted["sentences"] += 1
+        counted["words"] += len(words)
+        if held := terms.intersection(words):
+            holding.update(held)
+            found.append(sentence)
+    memory = memory | counted | {"holding": dict(holding)}
+    best = (_ranked(thing, memory, list(dict.fromkeys(found)))[:_KEPT] for thing in things)
+    return memory | {"kept": list(dict.fromkeys(s for ranking in best for s in ranking))}
+
+
+def _ranked(terms: set[str], memory: dict[str, Any], sentences: list[str]) -> list[str]:
+    """Those that hold a term, the best first."""
+    total, holding = memory["sentences"], memory["holding"]
+    rarity = {t: math.log((total + 1) / (holding.get(t, 0) + 0.5)) for t in sorted(terms)}
+    scores = {}
+    for sentence in sentences:
+        words = _words(sentence)
+        damping = _K1 * (1 - _B + _B * len(words) * total / max(memory["words"], 1))
+        counts = ((weight, words.count(term)) for term, weight in rarity.items())
+        scores[sentence] = sum(weight * n / (n + damping) for weight, n in counts)
+    return sorted(filter(scores.__getitem__, scores), key=lambda sentence: -scores[sentence])
+
+
+def _things(question: str) -> list[set[str]]:
+    asked = []
+    for part in re.findall(r"[^?]+\?", question) if question.count("?") > 1 else [question]:
+        listed = _LIST.search(part)
+        items = re.split(r",? and |, ", listed[1]) if listed else []
+        asked += [part.replace(listed[1], item) for item in items] if listed else [part]
+    return [set(_words(each)) - _EMPTY or set(_words(each)) for each in asked]
+
+
+def _words(text: str) -> list[str]:
+    """Without a plural's s."""
+    return [w[:-1] if w[-1] == "s" and len(w) > 3 else w for w in _WORD.findall(text.lower())]
+
+
+def _sentences(text: str) -> list[str]:
+    """The last one is unfinished, and may be empty."""
+    sentences = []
+    for sentence in _END.split(text):
+        while len(sentence) > _LONGEST:
+            line, word = (sentence.rfind(space, 1, _LONGEST) + 1 for space in "\n ")
+            cut = line or word or _LONGEST
+            sentences.append(sentence[:cut])
+            sentence = sentence[cut:]
+        sentences.append(sentence)
+    return sentences
+
+
+class SpanReader:
+    """A reader that gives short answers on a laptop: the span of the text that fits best.
+
+    It always picks one, even where the text has no answer.
+
+    Args:
+        model: A DistilBERT with a head for questions: its Hugging Face name, or its folder.
+
+    Attributes:
+        name: Tells it from other readers, for resuming.
+    """
+
+    def __init__(self, model: str = DEFAULT_SPAN_MODEL) -> None:
+        self._model, self.name = load_headed(str(model), "qa_outputs"), f"span, {model}"
+        if self._model.config["model_type"] != "distilbert":
+            raise InputError(f"{model} needs a type for each token; use a DistilBERT")
+
+    def start(self, question: str) -> dict[str, Any]:
+        """Begin a reading.
+
+        Args:
+            question: What is asked.
+
+        Returns:
+            An empty memory. It will hold the best span, its score, and the last chunk's end.
+        """
+        return {"best": "", "score": -1e30, "rest": ""}
+
+    def update(self, question: str, memory: dict[str, Any], chunk: str) -> dict[str, Any]:
+        """Read one chunk, and keep the best span so far.
+
+        Args:
+            question: What is asked.
+            memory: From `start` or the last `update`.
+            chunk: The next part of the text.
+
+        Returns:
+            The new memory.
+        """
+        text = memory["rest"] + chunk
+        (found,) = best_spans(self, [(question, text)])
+        score, best = max(found, (memory["score"], memory["best"]))
+        return {"best": best, "score": score, "rest": text[-_CARRIED:].partition(" ")[2]}
+
+    def answer(self, question: str, memory: dict[str, Any]) -> str:
+        """Give the best span.
+
+        Args:
+            question: What is asked.
+            memory: From the last `update`.
+
+        Returns:
+            The span, as the text has it.
+        """
+        return str(memory["best"])
+
+
+def best_spans(reader: SpanReader, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, str]]:
+    """The score and the span for each question and its text, read in one batch."""
+    model, jobs = reader._model, []
+    size = min(_WINDOW, model.encoder.shape.window) - 3
+    for number, (question, text) in enumerate(pairs):
+        asked = model.tokenizer.encode(question)[: min(_QUESTION, size // 2)]
+        jobs += [(number, asked, w) for w in model.windows(text, size - len(asked), _OVERLAP)]
+    scores = model.scores([model.framed(asked, window.tokens) for _, asked, window in jobs])
+    best = [(-1e30, "")] * len(pairs)
+    for (number, asked, window), logits in zip(jobs, scores, strict=True):
+        score, start, end = _best(window, logits[len(asked) + 2 : -1])
+        best[number] = max(best[number], (score, pairs[number][1][start:end]))
+    return best
+
+
+def _best(window: Window, logits: np.ndarray) -> tuple[float, int, int]:
+    starts, ends = (np.maximum.reduceat(column, window.cuts[:-1]) for column in logits.T)
+    lengths = window.cuts[None, 1:] - window.cuts[:-1, None]
+    allowed = (lengths > 0) & ((lengths <= _SPAN) | np.eye(len(starts), dtype=bool))
+    scores = np.where(allowed, starts[:, None] + ends, -np.inf)
+    first, last = np.unravel_index(scores.argmax(), scores.shape)
+    return float(scores[first, last]), window.places[first][0], window.places[last][1]
