@@ -69,7 +69,7 @@ def _extend(
         seeds, exact = strong.claim(words, [known, std], "prefix"), _times_c(known * step)[first:]
         # A column's steps add up within an int32, which bounds what the FFT rounds in float64.
         scale = np.full((1, exact.size), float(std) * (1 + 2.0**-14 * step * math.sqrt(steps.size)))
-        drawn = discrete.add(discrete.GAUSSIAN, seeds, exact.reshape(1, -1), scale)
+        drawn = discrete.add(discrete.GAUSSIAN, seeds, exact.reshape(1, -1), scale, None, __name__)
         rows[:size] = drawn = drawn.reshape(exact.shape)
         sums[:size] = _times_c(np.concatenate([noisy[:first], drawn]))[first:]
     return rows, sums

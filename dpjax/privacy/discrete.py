@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpjax.privacy import audit_keys
 from dpjax.privacy.strong import stream
 
 _CHUNK = 2**15  # draws for one key at a time, which stay in the processor's cache
@@ -43,11 +44,18 @@ def add(
     values: np.ndarray,
     scales: np.ndarray,
     grids: np.ndarray | None = None,
+    site: str = "",
 ) -> np.ndarray:
     """Return noisy multiples of a public step, for float64 `values` with one row for each seed.
 
-    The step is about 2⁻²⁰ of `grids`, which are by default the scales.
+    The step is about 2⁻²⁰ of `grids`, which are by default the scales. `site` names the line that
+    asked, for an audit.
     """
+    if seeds and (listener := audit_keys.listener_of(seeds[0])):
+        smooth = grids is not None and not np.array_equal(grids, scales, equal_nan=True)
+        names = (seed[: audit_keys.NAME_BYTES] for seed in seeds)
+        rows = zip(names, values, scales, strict=True)
+        return np.array([listener.noise(n, law.name, v, s, site, smooth) for n, v, s in rows])
     usable = np.isfinite(scales) & (scales != 0)
     # Rounded up, in case the scale was rounded down to a float32.
     scale, grid = (

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from dpjax.errors import InputError
-from dpjax.privacy import discrete, strong
+from dpjax.privacy import audit_keys, discrete, strong
 from dpjax.privacy.checks import as_array, as_scale, check_key, using
 from dpjax.privacy.floats import snap, standard_laplace, standard_normal
 from dpjax.privacy.flow import mark_exact
@@ -178,7 +178,8 @@ def _exact(
     ]
     like = [jax.ShapeDtypeStruct(each[0].shape, each[0].dtype) for each in full]
     words = jax.random.key_data(key)
-    results = strong.on_host(_on_host, like, words, full, law=law, refuse=refuse)
+    site = audit_keys.call_site()
+    results = strong.on_host(_on_host, like, words, full, law=law, refuse=refuse, site=site)
     return [
         mark_exact(noisy, key, grid, *parts)
         for noisy, grid, parts in zip(results, grids, values, strict=True)
@@ -186,7 +187,7 @@ def _exact(
 
 
 def _on_host(
-    words: np.ndarray, leaves: list[list[np.ndarray]], law: discrete.Law, refuse: bool
+    words: np.ndarray, leaves: list[list[np.ndarray]], law: discrete.Law, refuse: bool, site: str
 ) -> list[np.ndarray]:
     scales = [leaf[0] for leaf in leaves]
     values = [np.sum(leaf[2:], axis=0, dtype=float) for leaf in leaves]
@@ -194,9 +195,8 @@ def _on_host(
     for number, (value, (scale, grid, *_)) in enumerate(zip(values, leaves, strict=True)):
         own = [strong.stream(seed, ("leaf", number), 32) for seed in seeds]
         rows = (len(own), value.size // max(len(own), 1))
-        noisy = discrete.add(
-            law, own, *(np.asarray(x, float).reshape(rows) for x in (value, scale, grid))
-        )
+        value, wide_scale, grid = (np.asarray(x, float).reshape(rows) for x in (value, scale, grid))
+        noisy = discrete.add(law, own, value, wide_scale, grid, site)
         with np.errstate(over="ignore"):
             noisy = noisy.reshape(scale.shape).astype(scale.dtype)
         results.append(_held(noisy, scale) if refuse else noisy)

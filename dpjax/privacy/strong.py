@@ -16,6 +16,7 @@ from jax.extend.random import define_prng_impl
 
 from dpjax.compiler import hasty_options
 from dpjax.errors import InputError
+from dpjax.privacy import audit_keys
 from dpjax.pytrees import is_compiling, is_known
 
 T = TypeVar("T")
@@ -44,6 +45,8 @@ def wrap(words: Any) -> jax.Array:
 
 def stream(seed: bytes, purpose: Any, size: int) -> bytes:
     """`size` random bytes. A seed has a fixed length, so no two inputs run together."""
+    if listener := audit_keys.listener_of(seed):
+        return audit_keys.stream(listener, seed, purpose, size)
     return hashlib.shake_256(seed + repr(purpose).encode()).digest(size)
 
 
@@ -104,6 +107,9 @@ def claim(words: np.ndarray, arrays: list[np.ndarray], label: str) -> list[bytes
     label += repr([(x.shape[len(batch) :], x.dtype.name) for x in arrays])
     rows = [x.reshape(math.prod(batch), x.size // max(math.prod(batch), 1)) for x in arrays]
     for i, seed in enumerate(seeds_of(words)):
+        if audit_keys.listener_of(seed):  # an audit runs one key on both neighbours
+            bound.append(seed)
+            continue
         digest = hashlib.sha256(label.encode())
         for row in rows:
             digest.update(np.ascontiguousarray(row[i]).view(np.uint8).data)

@@ -1,5 +1,6 @@
 """The noisy sum of clipped records."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError
-from dpjax.privacy import strong
+from dpjax.privacy import audit_keys, strong
 from dpjax.privacy.checks import as_array, check_key
 from dpjax.privacy.clipping import clip_norm
 from dpjax.privacy.exact_sum import Total, as_floats, exact_sum
@@ -49,7 +50,8 @@ def noisy_sum(key: jax.Array, records: Any, *, bound: ArrayLike, std: ArrayLike)
     check_key(key)
     leaves, tree = _as_arrays(records)
     bound, std = _number("bound", bound), _number("std", std, allow_zero=True)
-    return jax.tree.unflatten(tree, strong.settled(_noisy_sum, key, leaves, bound, std))
+    site = audit_keys.call_site() if strong.is_strong(key) else ""
+    return jax.tree.unflatten(tree, strong.settled(_noisy_sum, key, leaves, bound, std, site))
 
 
 def clipped_total(rows: jax.Array, bound: ArrayLike) -> tuple[Total, jax.Array]:
@@ -63,9 +65,10 @@ def clipped_total(rows: jax.Array, bound: ArrayLike) -> tuple[Total, jax.Array]:
     return exact_sum((clipped / step).astype(jnp.int32)), step
 
 
-@jax.jit
+# The trace records the caller's line for an audit, so `site` keeps each line's trace apart.
+@functools.partial(jax.jit, static_argnames="site")
 def _noisy_sum(
-    key: jax.Array, leaves: list[jax.Array], bound: ArrayLike, std: ArrayLike
+    key: jax.Array, leaves: list[jax.Array], bound: ArrayLike, std: ArrayLike, site: str
 ) -> list[jax.Array]:
     widths = [math.prod(leaf.shape[1:]) for leaf in leaves]
     columns = [leaf.reshape(len(leaf), width) for leaf, width in zip(leaves, widths, strict=True)]

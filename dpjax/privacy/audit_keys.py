@@ -1,0 +1,88 @@
+"""The hook through which an audit watches a mechanism's noise, and replaces it.
+
+It belongs to a key, and is no switch. An audit's key runs the same code as a fresh key, but ends
+with a mark of 128 bits, which the keys derived from it keep. A fresh key never has that mark, so
+its noise is never seen or changed. A marked key is refused once its audit has ended.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from dpjax.errors import InputError
+
+# A key's 32 bytes are its name, its variant, its listener's number, and the mark.
+NAME_BYTES = 12
+_MARK = b"dpjax audit key."
+_DERIVES_KEYS = ("split", "fold", "leaf")
+_NOISE_MODULES = ("dpjax.privacy.noise", "dpjax.privacy.sums", __name__)
+
+
+class Listener(Protocol):
+    """What an audit is told. A `name` stands for a key, and is the same in every variant."""
+
+    def noise(
+        self, name: bytes, law: str, value: np.ndarray, scale: np.ndarray, site: str, smooth: bool
+    ) -> np.ndarray:
+        """Return the noisy value. `smooth` says that the scale may depend on private data."""
+
+    def sample(self, name: bytes, rate: float, chosen: np.ndarray) -> np.ndarray:
+        """Return the mask of a Poisson sample, in place of the one that was drawn."""
+
+    def other_draw(self, size: int) -> None:
+        """Note that `size` random bytes were drawn for something else."""
+
+
+_listeners: dict[bytes, Listener] = {}
+
+
+@contextlib.contextmanager
+def listening(listener: Listener, name: bytes, variant: int) -> Iterator[np.ndarray]:
+    """Yield the words of a key that reports to `listener` until the block ends.
+
+    Keys of one name and two variants give their noise the same names, and draw other random bits.
+    """
+    numbers = (n.to_bytes(3) for n in itertools.count())
+    number = next(n for n in numbers if _listeners.setdefault(n, listener) is listener)
+    try:
+        yield np.frombuffer(name + bytes([variant]) + number + _MARK, "<u4")
+    finally:
+        del _listeners[number]
+
+
+def listener_of(seed: bytes) -> Listener | None:
+    """Return the audit that a key's bytes report to, or None for any other key."""
+    if not seed.endswith(_MARK):
+        return None
+    listener = _listeners.get(seed[NAME_BYTES + 1 : -len(_MARK)])
+    if listener is None:
+        raise InputError("this key belongs to an audit that has ended; take a privacy.fresh_key()")
+    return listener
+
+
+def stream(listener: Listener, seed: bytes, purpose: object, size: int) -> bytes:
+    """Return random bytes for an audit's key. Where they are new keys, those keep its mark."""
+    label = repr(purpose).encode()
+    if not (isinstance(purpose, tuple) and purpose[0] in _DERIVES_KEYS):
+        listener.other_draw(size)
+        return hashlib.shake_256(seed + label).digest(size)
+    names = hashlib.shake_256(seed[:NAME_BYTES] + label).digest(size)
+    return b"".join(
+        names[i : i + NAME_BYTES] + seed[NAME_BYTES:] for i in range(0, size, len(seed))
+    )
+
+
+def call_site() -> str:
+    """Return the line that asks for noise, as in "total (mine.py, line 7)"."""
+    for frame, line in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__", "")
+        is_plumbing = module in _NOISE_MODULES or module.partition(".")[0] in ("jax", "contextlib")
+        if not is_plumbing and frame.f_code.co_name != "settled":
+            return f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {line})"
+    return ""
