@@ -6,10 +6,10 @@ import functools
 from dpjax import attention, memory, noisyhead, text
 from dpjax.attention import sums
 from dpjax.errors import InputError, unknown
-from dpjax.privacy.family import brings
+from dpjax.privacy.family import with_neighbours
 
 _BLOCKS = {  # of attention, and named with it
-    name: brings(neighbours=sums.FAMILY.neighbours)(functools.partial(method))
+    name: with_neighbours(sums.FAMILY.neighbours)(functools.partial(method))
     for name, method in sums.FAMILY.methods.items()
 }
 _ATTENTION = dataclasses.replace(

@@ -111,10 +111,10 @@ def lm_call(method: str, _: float) -> Call:
 
 
 FAMILIES = {
-    "noisyhead": (noisyhead.METHODS, noisyhead_call),
-    "attention": (attention.METHODS, attention_call),
-    "memory": (memory.METHODS, memory_call),
-    "text": (text.METHODS, text_call),
+    "noisyhead": (noisyhead.FAMILY.methods, noisyhead_call),
+    "attention": (attention.FAMILY.methods, attention_call),
+    "memory": (memory.FAMILY.methods, memory_call),
+    "text": (text.FAMILY.methods, text_call),
     "lm": (("decoder", "encoder"), lm_call),
 }
 

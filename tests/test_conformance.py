@@ -13,13 +13,15 @@ from dpjax.audit.methods import hardest
 from dpjax.experiments import audits
 
 NOISELESS = {f"noisyhead.{name}" for name in ("ridge", "least_squares", "zero")}
-NOISELESS |= {"memory.clean", "memory.lse"}
+NOISELESS |= {"memory.clean"}
 NOT_PRIVATE = NOISELESS | {"attention.published", "memory.naive"}
 
 
 def test_every_method_is_listed():
     for family in (noisyhead, attention, memory, text):
-        assert {f"{family.FAMILY.name}.{method}" for method in family.METHODS} <= set(audits.NAMES)
+        assert {f"{family.FAMILY.name}.{method}" for method in family.FAMILY.methods} <= set(
+            audits.NAMES
+        )
 
 
 @pytest.mark.slow

@@ -46,7 +46,6 @@ EXACT = {
     "noisyhead": lambda: head("noisyhead", T=3),
     "published": lambda: head("published", T=2),
     "dpsgd": lambda: head("dpsgd", T=3),
-    "moments": lambda: head("moments"),
     "sketch": lambda: attending("sketch"),
     "causal": lambda: attending("causal", 4, max_length=6),
     "gaussian tree": lambda: attending("tree", cells=2, degree=1, noise="gaussian"),

@@ -22,7 +22,7 @@ from dpjax.sweep.jobs import data_arguments
 from dpjax.sweep.points import prepare_points
 
 # These factorise one small matrix: with LAPACK on a CPU, and elsewhere with the device's solver.
-FACTORISE = [f"noisyhead.{x}" for x in ("moments", "ridge", "shrunk", "mixed", "pooled")]
+FACTORISE = [f"noisyhead.{x}" for x in ("ridge", "shrunk", "mixed", "pooled")]
 
 
 def assert_lowers(function, *arguments):

@@ -22,7 +22,7 @@ PROMPTS = {"x": EXAMPLES, "y": EXAMPLES[..., 0], "query": ROWS, "target": VECTOR
 CONTEXT, BANK = {"K": ROWS, "V": ROWS}, {"bank": ROWS, "queries": QUERIES}
 KEY = {"key": np.array([0, 1], np.uint32)}
 
-head = functools.partial(noisyhead.mechanism, "moments", N=4, L=3, D=2, **BUDGET)
+head = functools.partial(noisyhead.mechanism, "scalar", N=4, L=3, D=2, **BUDGET)
 context = functools.partial(attention.mechanism, D=2, Dv=2, degree=1, **BUDGET)
 bank = functools.partial(memory.mechanism, N=4, D=2, r=1, T=1, **BUDGET)
 ranges = functools.partial(attention.range_mechanism, cells=4, weight_bound=1, **BUDGET)
@@ -48,7 +48,7 @@ ENTRIES = {
     "clip_value": (privacy.clip_value, {"x": ROWS, "bound": np.ones(2)}),
     "fit": (
         lambda key, **parts: noisyhead.fit(
-            key, noisyhead.Prompts(**parts), method="moments", **BUDGET
+            key, noisyhead.Prompts(**parts), method="scalar", **BUDGET
         ),
         KEY | PROMPTS,
     ),
@@ -98,7 +98,6 @@ ENTRIES = {
         lambda key, **data: memory.diagnose(bank("global"), key, tuple(data.values())),
         KEY | BANK,
     ),
-    "energy": (functools.partial(memory.lse_energy, beta=1), {"bank": ROWS, "states": QUERIES}),
     "sanitize": (
         lambda key, document: text.sanitize(key, document, vocabulary(), epsilon=1).tokens,
         KEY | {"document": TOKENS},

@@ -10,7 +10,7 @@ grid:
 quick:
   trials: 4
   epsilon: [1, 8]
-baselines: [clean, lse, mean, query]
+baselines: [clean, mean, query]
 plots:
   - {x: epsilon, y: error, by: method}
   - {x: epsilon, y: mse, by: method}

@@ -7,7 +7,7 @@ notes: >-
   trials repeat the noise on one draw of queries; fresh_queries=true draws them for each trial.
 trials: 32
 grid:
-  method: [ratio, brace, published, global, endpoint, naive, clean, lse, mean, query]
+  method: [ratio, brace, published, global, endpoint, naive, clean, mean, query]
   T: [3, 5, 7]
   epsilon: [16, 32, 64]
   beta: [  # 10^(j/5)
@@ -23,6 +23,6 @@ quick:
   T: 3
   epsilon: [16, 64]
   beta: [0.001, 0.025119, 0.1, 0.39811, 2.5119]
-baselines: [clean, lse, mean, query]
+baselines: [clean, mean, query]
 plots:
   - {x: beta, y: mse, by: method, slopes: false, top: 30}

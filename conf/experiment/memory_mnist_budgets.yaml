@@ -7,7 +7,7 @@ module: memory_mnist
 trials: 8
 grid:
   fresh_queries: true
-  method: [ratio, brace, published, global, endpoint, naive, clean, lse, mean, query]
+  method: [ratio, brace, published, global, endpoint, naive, clean, mean, query]
   D: [2, 5, 10]
   epsilon: [1, 2, 4, 8]
   beta: [0.001, 0.0025119, 0.0063096, 0.01, 0.015849, 0.025119, 0.039811, 0.063096, 0.1, 0.25119, 1]
@@ -17,6 +17,6 @@ quick:
   D: 5
   epsilon: [1, 8]
   beta: [0.001, 0.01, 0.1]
-baselines: [clean, lse, mean, query]
+baselines: [clean, mean, query]
 plots:
   - {x: beta, y: mse, by: method, slopes: false, top: 30}

@@ -4,7 +4,7 @@ notes: >-
   test_risk. The claimed slopes are upper bounds that hold up to logarithms.
 trials: 500
 grid:
-  method: [published, noisyhead, moments, ridge, zero]
+  method: [published, noisyhead, ridge, zero]
   N: [1000, 1500, 2000, 2500, 3000, 3500, 4000]
   epsilon: [0.2, 0.4, 0.6, 0.8, 1]
 quick:

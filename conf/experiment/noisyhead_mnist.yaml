@@ -4,7 +4,7 @@ notes: >-
   the MNIST database of LeCun, Cortes and Burges.
 trials: 50
 grid:
-  method: [shrunk, scalar, pooled, noisyhead, moments, dpsgd, ridge, least_squares, mean, zero]
+  method: [shrunk, scalar, pooled, noisyhead, dpsgd, ridge, least_squares, mean, zero]
   epsilon: [0.25, 0.5, 1, 2, 4]
 quick:
   trials: 8

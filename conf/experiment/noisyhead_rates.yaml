@@ -1,11 +1,11 @@
 description: The exponent of excess risk in N, L, D, T and epsilon, varied one at a time
 notes: >-
   The claimed slopes are those of the bound 1/(N L^3 epsilon^2), which holds up to logarithms and
-  at the paper's own T. The method moments takes no steps, so it is flat in T.
+  at the paper's own T.
 module: noisyhead_low_dim
 trials: 200
 grid:
-  method: [published, noisyhead, moments, zero]
+  method: [published, noisyhead, zero]
   N: 4000
   L: 64
   D: 5

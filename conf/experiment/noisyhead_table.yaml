@@ -4,7 +4,7 @@ notes: >-
   same. Each task is centred on its own examples, so zero predicts the task's own mean.
 trials: 50
 grid:
-  method: [mixed, pooled, scalar, noisyhead, moments, dpsgd, ridge, least_squares, zero]
+  method: [mixed, pooled, scalar, noisyhead, dpsgd, ridge, least_squares, zero]
   epsilon: [0.5, 1, 2, 4, 8]
 quick:
   trials: 10

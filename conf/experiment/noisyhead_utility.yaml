@@ -2,7 +2,7 @@ description: Test risk against N and epsilon with each method at its own default
 notes: Least squares within the prompt is exact on linear tasks without noise, and is then not drawn.
 trials: 50
 grid:
-  method: [shrunk, scalar, pooled, noisyhead, moments, dpsgd, published, ridge, least_squares, zero]
+  method: [shrunk, scalar, pooled, noisyhead, dpsgd, published, ridge, least_squares, zero]
   N: [1000, 2000, 4000, 8000, 16000]
   epsilon: [0.25, 1, 4]
 quick:

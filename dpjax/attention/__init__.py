@@ -5,7 +5,7 @@ The privacy unit is one row of K and V together. The Flax layer is in `dpjax.att
 
 from dpjax.attention.distance import distance_mechanism, distance_query
 from dpjax.attention.domains import Ball, Box
-from dpjax.attention.family import FAMILY, METHODS, attend, mechanism
+from dpjax.attention.family import FAMILY, attend, mechanism
 from dpjax.attention.methods.causal import append, open_stream
 from dpjax.attention.methods.per_query import Session
 from dpjax.attention.once import release
@@ -17,7 +17,6 @@ from dpjax.attention.store import Store
 
 __all__ = [
     "FAMILY",
-    "METHODS",
     "Ball",
     "Box",
     "Problem",

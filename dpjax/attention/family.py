@@ -1,6 +1,5 @@
 """The family, and the short ways to use its methods."""
 
-import inspect
 import logging
 from typing import Any
 
@@ -8,7 +7,6 @@ import jax
 from jax.typing import ArrayLike
 
 from dpjax.attention.blocks import TooLarge
-from dpjax.attention.domains import Box
 from dpjax.attention.methods.causal import causal
 from dpjax.attention.methods.centroids import centroids
 from dpjax.attention.methods.per_query import per_query
@@ -18,12 +16,10 @@ from dpjax.attention.methods.trees import Trees, published, tree
 from dpjax.attention.neighbours import neighbours
 from dpjax.attention.problem import Bound, Problem
 from dpjax.attention.short import Slots
-from dpjax.attention.storage import load, save
 from dpjax.errors import InputError
 from dpjax.io.tables.matrix import from_python
 from dpjax.privacy import Family, Mechanism, Method, OwnRelease
 from dpjax.privacy.checks import as_array
-from dpjax.privacy.options import changed
 from dpjax.privacy.own import part
 
 log = logging.getLogger("dpjax")
@@ -41,12 +37,8 @@ FAMILY = Family(
         "centroids": centroids,
     },
     neighbours=neighbours,
-    save=save,
-    load=load,
 )
 """Its problem, methods and hardest neighbours."""
-METHODS = tuple(FAMILY.methods)
-"""The names of our methods. The first is the default."""
 
 
 def mechanism(
@@ -61,16 +53,7 @@ def mechanism(
     queries: Bound | None = None,
     scale: float | None = None,
     group: int = 1,
-    degree: int | None = None,
-    tolerance: float = 0.01,
     heads: int | None = None,
-    max_length: int | None = None,
-    max_queries: int | None = None,
-    logits: Box | tuple[float, float] | None = None,
-    cells: int | None = None,
-    noise: str = "laplace",
-    adaptive: bool = False,
-    failure_probability: float = 0.001,
     labels: bool = False,
     **options: Any,
 ) -> Mechanism:
@@ -81,8 +64,8 @@ def mechanism(
     Another method's option is an error.
 
     Args:
-        method: One of `METHODS`, `module:attr`, or a function of your own. If none is named, it
-            is `slots` for labels and for bounds that `sketch` cannot serve, and else `sketch`.
+        method: A name in `FAMILY.methods`, `module:attr`, or a function of your own. By default
+            it is `sketch`, or `slots` for labels and for bounds that `sketch` cannot serve.
         D: The width of a key and a query.
         Dv: The width of a value.
         epsilon: The budget. `inf` means no noise and no guarantee.
@@ -92,18 +75,12 @@ def mechanism(
         queries: Where queries will lie; by default the same as `keys`.
         scale: Of the logits; by default the paper's 1/D. Flax uses 1/√D.
         group: How many rows to protect at once.
-        degree: Of the polynomial that stands for exp; by default the least within `tolerance`.
-        tolerance: The polynomial's relative error.
-        heads: `sketch`: K and V are (batch..., N, heads, width), under one budget.
-        max_length: `causal`: the longest context.
-        max_queries: `per_query`: how many queries the budget covers.
-        logits: `per_query`: they are clipped to this; by default all that the bounds allow.
-        cells: `tree`, `published`: the leaves of each tree.
-        noise: `tree`, `published`: "laplace" or "gaussian".
-        adaptive: `tree`, `published`: answer with the median of independent copies.
-        failure_probability: Sets the number of those copies.
+        heads: If set, K and V are (batch..., N, heads, width), under one budget.
         labels: Whether each row of V is one-hot, for one of Dv labels.
-        **options: `adjacency`, `steps` and `sharpness` for `slots`, or those of your own method.
+        **options: The method's own, which `dpjax list attention_rates` describes. `sketch` has
+            `degree` and `tolerance`. `causal` adds `max_length`. `tree` and `published` add
+            `cells`, `noise`, `adaptive` and `failure_probability`. `per_query` has `max_queries`
+            and `logits`. `slots` has `adjacency`, `steps` and `sharpness`.
 
     Returns:
         A mechanism: call it with a key and `(K, V)`, (N, D) and (N, Dv), for a release. `sketch`
@@ -119,8 +96,6 @@ def mechanism(
     bounds: dict[str, Any] = {"keys": keys, "values": values, "queries": queries, "scale": scale}
     bounds |= {"group": group, "heads": heads, "labels": labels}
     problem = Problem(D=D, Dv=Dv, epsilon=epsilon, delta=delta, **bounds)
-    named = inspect.signature(mechanism).parameters.keys() & FAMILY.options
-    options |= changed(mechanism, named, locals())
     if method is None:
         method, implied = default_method(problem)
         options = implied | options

@@ -68,7 +68,7 @@ def release(
             budget. An answer then has a probability for each. Keys are bounded by a norm of 1
             unless `keys` is given.
         check_totals: False if no row of a table sums up others, whatever its numbers suggest.
-        **options: As for `mechanism`. `cells` and `max_length` are N unless given.
+        **options: As for `mechanism`.
 
     Returns:
         The release for `attend` and `save`, with its `guarantee`.
@@ -161,7 +161,7 @@ def _release(
     facts = {"N": shape[-3 if shape[2:] else 0], "heads": shape[-2] if shape[2:] else None}
     for name in ("keys", "values", "queries", "scale", "group", "heads"):
         facts |= {} if (value := options.pop(name, None)) is None else {name: value}
-    sizes = {"D": shape[-1], "Dv": V.shape[-1], "presets": {"cells": facts["N"]}}
+    sizes = {"D": shape[-1], "Dv": V.shape[-1]}
     facts["labels"] = labelled
     problem = Problem(epsilon=epsilon, delta=delta, masked=mask is not None, **sizes | facts)
     data = jax.device_put((K, V) if mask is None else (K, V, mask))  # asarray would copy twice

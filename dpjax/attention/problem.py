@@ -1,7 +1,6 @@
 """What a method is told about an attention problem, and the rows that its mechanism takes."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from dpjax.attention import polynomial
 from dpjax.attention.domains import Ball, Box, Domain, as_domain
 from dpjax.attention.spec import Budget, Spec, checked_budget
 from dpjax.errors import InputError, count, positive
-from dpjax.privacy.family import presets_field
 
 Bound = Box | Ball | tuple[float, float] | float
 _STEPS = 1000  # that rounding must leave between the centre of a bound and its end
@@ -41,7 +39,6 @@ class Problem:
         heads: If set, K and V are (batch..., N, heads, width).
         masked: Whether a padding mask follows K and V.
         labels: Whether each row of V is a label: one-hot, of Dv labels, or zero for none.
-        presets: Values for the options of any method that has them, such as `degree`.
     """
 
     N: int | None = None
@@ -58,7 +55,6 @@ class Problem:
     heads: int | None = None
     masked: bool = False
     labels: bool = False
-    presets: Mapping[str, Any] = presets_field()
 
     def __post_init__(self) -> None:
         facts = vars(self)

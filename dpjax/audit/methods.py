@@ -12,6 +12,7 @@ from dpjax.audit.searching.api import search_from
 from dpjax.audit.searching.pool import Plan
 from dpjax.errors import InputError, positive
 from dpjax.privacy import Family, Mechanism, Method, Neighbours
+from dpjax.privacy.family import options_for, options_of
 from dpjax.privacy.sampling import ADD_REMOVE
 
 SEARCHED = "found by search"
@@ -35,10 +36,14 @@ def hardest(
         and all(isinstance(v, Neighbours) for v in found.values())
     ):
         raise InputError("neighbours(epsilon, delta) must return {name: privacy.Neighbours}")
-    return {
-        name: Pair(family.build(method, problem, **options), *inputs)
-        for name, (problem, *inputs) in found.items()
-    }
+    function, pairs = family.method(method), {}
+    for name, pair in found.items():
+        tight = options_for(function, pair.options)
+        if function not in family.methods.values():  # a user's method is audited as it is written
+            tight = {k: v for k, v in tight.items() if not options_of(function)[k].has_default}
+        mechanism = family.build(method, pair.problem, **tight | options)
+        pairs[name] = Pair(mechanism, pair.a, pair.b, pair.distance)
+    return pairs
 
 
 def audit_pairs(

@@ -54,7 +54,7 @@ def _experiment(name: str, config_dir: Path | None) -> str:
 
 
 def _method(name: str, method: Callable[..., object]) -> str:
-    from dpjax.privacy.options import ANY_OTHER, REQUIRED, options_of
+    from dpjax.privacy.family import ANY_OTHER, REQUIRED, options_of
 
     method = inspect.unwrap(method)
     about = (inspect.getdoc(getattr(method, "func", method)) or "").partition("\n")[0]

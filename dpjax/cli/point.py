@@ -6,7 +6,7 @@ from typing import Any
 from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.privacy import Family
-from dpjax.sweep.options import is_option, parse_option, settler
+from dpjax.sweep.options import PREFIX, is_option, parse_option, settler
 
 
 def read_point(family: Family, kind: type, given: Mapping[str, str], why_one: str) -> Any:
@@ -14,13 +14,18 @@ def read_point(family: Family, kind: type, given: Mapping[str, str], why_one: st
     kinds, usual = settings.field_types(kind), settings.defaults(kind)
     values: dict[str, Any] = {}
     del kinds["options"]
+    # `lam=` is short for `options.lam=`.
+    short = given.keys() & set(family.options) - kinds.keys()
+    if twice := [key for key in short if PREFIX + key in given]:
+        raise InputError(f"give {twice[0]} or {PREFIX}{twice[0]}, not both")
+    given = {PREFIX + key if key in short else key: text for key, text in given.items()}
     for key, text in sorted(given.items(), key=lambda pair: is_option(pair[0])):
         if is_option(key):
             listed = parse_option(family, [(usual | values)["method"]], key, text)
         elif key in kinds:
             listed = [text] if key == "out" else settings.parse_values(key, text, kinds[key][0])
         else:
-            raise unknown("key", key, [*kinds, "options.NAME"])
+            raise unknown("key", key, [*kinds, *family.options, "options.NAME"])
         if listed[1:]:
             hint = f"; for a list, write [{text}]" if key in kinds and kinds[key][0] is str else ""
             raise InputError(f"{why_one}, so {key} takes one value, got {text}{hint}")

@@ -17,11 +17,10 @@ from dpjax.cli.release_attention import (
     with_method,
 )
 from dpjax.errors import InputError, unknown
-from dpjax.experiments.memory import common as memory_common
 from dpjax.experiments.memory import file as memory_file
-from dpjax.experiments.noisyhead.common import Options
 from dpjax.experiments.noisyhead.table import TableKeys
 from dpjax.io.atomic import check_writable, refuse_existing
+from dpjax.memory.plan import radius
 from dpjax.noisyhead.tables import fit_tasks
 from dpjax.noisyhead.tasks import read_tasks
 from dpjax.privacy import Family, Mechanism, Method, fresh_key
@@ -40,10 +39,11 @@ class _Shared:
     out: Path
     dataset: str | None = None
     budget: float | None = None
+    options: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _NoisyHead(_Shared, TableKeys, Options):
+class _NoisyHead(_Shared, TableKeys):
     method: str = "mixed"
     L: int | None = None
     N: int | None = None
@@ -55,8 +55,11 @@ class _Attention(_Shared, AttentionKeys):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Memory(_Shared, memory_file.FileKeys, memory_common.Options):
+class _Memory(_Shared, memory_file.FileKeys):
     method: str = "ratio"
+    beta: float | None = None
+    r: float | None = None
+    T: int = 3
     public_queries: bool = False
 
 
@@ -71,7 +74,7 @@ def release(family: str, arguments: Sequence[str]) -> str:
     config = _read(methods, kind, given)
     origin, size = origin_of(config.data, config.dataset), None
 
-    def method(problem: Any) -> Mechanism:
+    def method(problem: Any, **_: object) -> Mechanism:  # its options are in the config
         nonlocal config, size
         if isinstance(config, _Attention) and "method" not in given:
             config = with_method(config, problem)
@@ -79,10 +82,9 @@ def release(family: str, arguments: Sequence[str]) -> str:
         return _private(methods, config, problem, origin)
 
     made, said = make(config, method)
-    assert methods.save is not None
     with open_ledger() as ledger:
         with charged(ledger, origin, Cost(family, config.method, made.guarantee, size), config.out):
-            methods.save(config.out, made)
+            _SAVE[family](config.out, made)
         name = ledger.charges[-1].dataset
     log.info("The release is charged to %s.", name)
     said += f"\n{summary(ledger, name)}"
@@ -106,10 +108,7 @@ def _keep_budget(given: Mapping[str, str]) -> None:
 
 def _private(family: Family, config: Any, problem: Any, origin: Origin) -> Mechanism:
     """Build the method, unless it promises less than was asked or the budget has no room for it."""
-    usual = settings.defaults(type(config))
-    keys = {name: getattr(config, name) for name in family.options if name in usual}
-    options = {name: value for name, value in keys.items() if value != usual[name]}
-    built = family.build(config.method, problem, **options | own_options(config))
+    built = family.build(config.method, problem, **own_options(config))
     if (promise := built.guarantee) is None:
         raise InputError(f"method {config.method} has no guarantee, so it cannot be released")
     if promise.epsilon > config.epsilon or promise.delta > config.delta:
@@ -131,10 +130,8 @@ def _memory(config: _Memory, method: Method) -> tuple[Any, str]:
             f"{config.data} holds no queries; give queries=FILE. They are published as they are, "
             "so they must not come from the bank"
         )
-    r, facts = (
-        config.gate_radius(1),
-        {key: getattr(config, key) for key in ("epsilon", "delta", "T", "public_queries")},
-    )
+    r = 1.0 if config.beta is None and config.r is None else radius(config.beta, config.r)
+    facts = {key: getattr(config, key) for key in ("epsilon", "delta", "T", "public_queries")}
     made = memory.retrieve(fresh_key(), bank, queries, method=method, r=r, **facts)
     memory_file.note_radius(bank, queries, r)
     return made, (
@@ -157,6 +154,7 @@ def _noisyhead(config: _NoisyHead, method: Method) -> tuple[Any, str]:
     )
 
 
+_SAVE = {"noisyhead": noisyhead.save, "attention": attention.save, "memory": memory.save}
 _FAMILIES: dict[str, tuple[Family, type, Callable[[Any, Method], tuple[Any, str]]]] = {
     "noisyhead": (noisyhead.FAMILY, _NoisyHead, _noisyhead),
     "attention": (attention.FAMILY, _Attention, _attention),

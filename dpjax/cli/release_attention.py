@@ -14,7 +14,6 @@ from dpjax.attention.family import default_method
 from dpjax.attention.labels import PRIVATE, public_set, unused
 from dpjax.attention.methods.sketch import Sketch
 from dpjax.errors import InputError
-from dpjax.experiments.attention import common
 from dpjax.experiments.attention.examples import Layout
 from dpjax.experiments.attention.file import FileKeys, note_clipping
 from dpjax.io.documents import read_text
@@ -29,8 +28,10 @@ _LABELS = "'labels=[a, b]', labels=FILE with one on each line, or labels=private
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AttentionKeys(FileKeys, common.Options):
+class AttentionKeys(FileKeys):
     method: str = "sketch"
+    scale: float | None = None
+    group: int = 1
     heads: int | None = None
     text: str | None = None
     label: str | None = None
@@ -74,8 +75,9 @@ def release_attention(config: Any, method: Method) -> tuple[Any, str]:
         if len(absent) == len(labels):
             raise InputError(f"no row's {config.label} is one of the labels {listed(labels)}")
         log.warning("no row has the labels %s", listed(absent))
-    facts = ("epsilon", "delta", "heads", "scale", "group", "adjacency")
+    facts = ("epsilon", "delta", "heads", "scale", "group")
     given = bounds | {key: getattr(config, key) for key in facts}
+    given["adjacency"] = own_options(config).get("adjacency")  # private labels must share it
     made = attention.release(fresh_key(), K, V, method=method, labels=labels, **given)
     made = dataclasses.replace(made, columns=names)
     if config.text and isinstance(made, (attention.Slots, Sketch)):

@@ -21,7 +21,7 @@ Every run takes experiment, trials, seed, out, quick, wandb.mode, hydra/launcher
 _TUNE_HELP = """\
 examples:
   dpjax tune experiment=noisyhead_utility method=noisyhead,mine:fit N=4000 epsilon=1
-  dpjax tune experiment=noisyhead_utility method=moments,dpsgd N=4000 epsilon=1,4 \\
+  dpjax tune experiment=noisyhead_utility method=noisyhead,dpsgd N=4000 epsilon=1,4 \\
       'options.lam=tag(log,interval(1e-4,1))' options.T=10,30,100
 
 It takes the settings of dpjax run. An interval is searched, and so is a list for an option. Other

@@ -42,9 +42,9 @@ def check_noise(args: argparse.Namespace) -> None:
     if (
         args.mechanism is not None
         and ":" not in args.mechanism
-        and args.mechanism not in text.METHODS
+        and args.mechanism not in text.FAMILY.methods
     ):
-        raise unknown("mechanism", args.mechanism, text.METHODS)
+        raise unknown("mechanism", args.mechanism, text.FAMILY.methods)
     if args.epsilon == math.inf:
         if not args.protect:
             raise InputError("--epsilon inf adds no noise, so it needs --protect")
@@ -95,7 +95,7 @@ def noisy_text(
     vocabulary = saved.vocabulary if saved else vocabulary or text.load_vocabulary()
     if not len(tokens := vocabulary.encode(document)):
         raise InputError(f"{vocabulary.name} has no token for anything in {args.file}")
-    method = args.mechanism or (saved.method if saved else text.METHODS[0])
+    method = args.mechanism or (saved.method if saved else next(iter(text.FAMILY.methods)))
     noise = {"method": method, "epsilon": args.epsilon, "cap": args.cap}
     if args.keep is not None:
         noise["epsilon"] = text.epsilon_for(args.keep, vocabulary, method=method, cap=args.cap)

@@ -3,8 +3,7 @@
 The bank is private, and the privacy unit is one memory. Queries are public, and each spends budget.
 """
 
-from dpjax.memory.energy import lse_energy, lsr_energy
-from dpjax.memory.family import FAMILY, METHODS, mechanism, retrieve
+from dpjax.memory.family import FAMILY, mechanism, retrieve
 from dpjax.memory.kernel import diagnose
 from dpjax.memory.limit_law import limit_regions
 from dpjax.memory.methods.ratio import error_bars
@@ -15,7 +14,6 @@ from dpjax.memory.store import Store
 
 __all__ = [
     "FAMILY",
-    "METHODS",
     "Problem",
     "Retrieval",
     "Store",
@@ -23,8 +21,6 @@ __all__ = [
     "error_bars",
     "limit_regions",
     "load",
-    "lse_energy",
-    "lsr_energy",
     "mechanism",
     "retrieve",
     "save",

@@ -7,51 +7,32 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.errors import InputError, positive, real
+from dpjax.errors import InputError
 from dpjax.io.tables.matrix import from_python
-from dpjax.memory.accountant import LEAST_GAMMA
 from dpjax.memory.kernel import bank_of
-from dpjax.memory.methods.baselines import clean, endpoint, lse
+from dpjax.memory.methods.baselines import clean, endpoint
 from dpjax.memory.methods.brace import brace, global_bound, naive, published
 from dpjax.memory.methods.ratio import ratio
 from dpjax.memory.neighbours import neighbours
 from dpjax.memory.plan import Retrieval, radius
 from dpjax.memory.problem import Problem
 from dpjax.memory.queries import check_not_memories, needs_float64
-from dpjax.memory.storage import load, save
 from dpjax.privacy import Family, Mechanism, Method
 from dpjax.privacy.checks import Sizes, as_array
-from dpjax.privacy.options import changed
 from dpjax.privacy.own import draw
 from dpjax.privacy.precision import as_float
 from dpjax.privacy.spending import check_delta
 from dpjax.privacy.strong import is_strong
 from dpjax.pytrees import is_compiling, is_known
 
-
-def _check_option(name: str, value: Any) -> float:
-    if name == "kappa":
-        if not real(name, value) >= 0:
-            raise InputError(f"kappa must be at least 0, got {value}")
-        return float(value)
-    if name == "gamma" and positive(name, value) > 4:
-        raise InputError(f"gamma must be at most 4, got {value}")
-    return max(positive(name, value), LEAST_GAMMA)
-
-
 FAMILY = Family(
     name="memory",
     problem=Problem,
     methods={"ratio": ratio, "brace": brace, "published": published, "global": global_bound}
-    | {"endpoint": endpoint, "naive": naive, "clean": clean, "lse": lse},
+    | {"endpoint": endpoint, "naive": naive, "clean": clean},
     neighbours=neighbours,
-    save=save,
-    load=load,
-    check_option=_check_option,
 )
 """Its problem, methods and hardest neighbours."""
-METHODS = tuple(FAMILY.methods)
-"""The names of our methods. The first is the default."""
 
 
 def mechanism(
@@ -66,9 +47,6 @@ def mechanism(
     T: int = 3,
     M: int = 1,
     per_query: bool = False,
-    kappa: float = 128.0,
-    gamma: float | None = None,
-    max_count: float | None = None,
     **options: Any,
 ) -> Mechanism:
     """Set up private retrieval from a bank of memories, from public values alone.
@@ -77,21 +55,18 @@ def mechanism(
     method's option is an error. `brace` and `published` follow arXiv 2610.11218.
 
     Args:
-        method: One of `METHODS`, `module:attr`, or a function of your own.
+        method: A name in `FAMILY.methods`, `module:attr`, or a function of your own.
         N: The number of memories.
         D: Their width.
-        epsilon: The budget. `inf` means no noise and no guarantee. `clean` and `lse` need none.
+        epsilon: The budget. `inf` means no noise and no guarantee. `clean` needs none.
         delta: Between 0 and 1.
         beta: The inverse temperature. Give it or `r`.
         r: The gate's radius, √(2/β): a step reads the memories this near to the state.
         T: The number of steps.
         M: How many queries one call may ask.
         per_query: Spend ε on each query, and not on all together.
-        kappa: The correction fires past τ = r√(κT). From (2T + 1)²/T on, it never does.
-        gamma: How fast the sensitivity bound Δ may change between neighbours. `brace` chooses it;
-            `published` has 0.25.
-        max_count: Caps the effective count 2r/Δ, which only adds noise. By default it is N.
-        **options: Those of a method of your own.
+        **options: The method's own. `brace` and `published` have `kappa`, `gamma` and
+            `max_count`, which `dpjax list memory_rates` describes.
 
     Returns:
         A mechanism: call it with a key and `(bank, queries)`, (N, D) and (M, D), for a
@@ -107,7 +82,6 @@ def mechanism(
     """
     budget: dict[str, Any] = {"epsilon": epsilon, "delta": delta, "per_query": per_query}
     problem = Problem(N=N, D=D, M=M, T=T, r=radius(beta, r), **budget)
-    options |= changed(mechanism, FAMILY.options, locals())
     return dataclasses.replace(FAMILY.build(method, problem, **options), private=bank_of)
 
 

@@ -1,7 +1,5 @@
 """The hardest neighbours: a memory on the gate's edge, at r=1 from a query at 0."""
 
-from typing import Any
-
 import numpy as np
 
 from dpjax.memory.problem import Problem
@@ -15,12 +13,12 @@ _OUT = 50.0
 
 
 def neighbours(epsilon: float, delta: float) -> dict[str, Neighbours]:
-    def pair(others: int, moved_to: float, T: int, **presets: Any) -> Neighbours:
+    def pair(others: int, moved_to: float, T: int, **options: float) -> Neighbours:
         """`others` memories sit at the query, and the one on the edge moves along its axis."""
-        problem = Problem(N=_N, D=_D, r=1, T=T, epsilon=epsilon, delta=delta, presets=presets)
+        problem = Problem(N=_N, D=_D, r=1, T=T, epsilon=epsilon, delta=delta)
         banks, query = np.zeros((2, _N, _D)), np.zeros((1, _D))
         banks[:, 1 + others :, 1], banks[:, 0, 0] = _OUT, [1, moved_to]
-        return Neighbours(problem, (banks[0], query), (banks[1], query))
+        return Neighbours(problem, (banks[0], query), (banks[1], query), options=options)
 
     return {
         ANY[0]: pair(_N - 1, -1, T=1),

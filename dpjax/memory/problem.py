@@ -1,7 +1,6 @@
 """What a method is told about a retrieval."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from dpjax.limits import check_limit
 from dpjax.memory.gate import MOST_DIMENSIONS, MOST_MEMORIES
 from dpjax.memory.plan import UNIT, Plan, radius
 from dpjax.privacy.accounting import check_budget
-from dpjax.privacy.family import presets_field
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +29,6 @@ class Problem:
         delta: Between 0 and 1.
         per_query: Each query may spend ε. A method may ignore this: an experiment then calls it
             on one query at a time.
-        presets: Values for the options of any method that has them, such as `kappa`.
     """
 
     N: int
@@ -42,7 +39,6 @@ class Problem:
     epsilon: float | None = None
     delta: float | None = None
     per_query: bool = False
-    presets: Mapping[str, Any] = presets_field()
 
     def __post_init__(self) -> None:
         facts = vars(self)

@@ -5,10 +5,9 @@ The privacy unit is one training prompt; for a table, one task.
 
 from dpjax.noisyhead.detail import as_prompts
 from dpjax.noisyhead.distributions import TASKS
-from dpjax.noisyhead.family import FAMILY, METHODS, fit, mechanism
+from dpjax.noisyhead.family import FAMILY, fit, mechanism
 from dpjax.noisyhead.flax_model import train
 from dpjax.noisyhead.head import Head, load, predict, save
-from dpjax.noisyhead.methods.moments import refit
 from dpjax.noisyhead.network import Transformer
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import Features, Prompts, featurize
@@ -18,7 +17,6 @@ from dpjax.noisyhead.tables import fit_table, predict_table
 
 __all__ = [
     "FAMILY",
-    "METHODS",
     "TASKS",
     "Features",
     "Head",
@@ -34,7 +32,6 @@ __all__ = [
     "mechanism",
     "predict",
     "predict_table",
-    "refit",
     "sample_features",
     "sample_prompts",
     "save",

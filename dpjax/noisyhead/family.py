@@ -4,56 +4,33 @@ from typing import Any
 
 import jax
 
-from dpjax.errors import InputError, count, positive, unknown
-from dpjax.limits import check_limit
-from dpjax.noisyhead.head import OURS, Head, load, save
+from dpjax.errors import InputError
+from dpjax.noisyhead.head import OURS, Head
 from dpjax.noisyhead.methods.baselines import least_squares, ridge, zero
 from dpjax.noisyhead.methods.dpsgd import dpsgd
 from dpjax.noisyhead.methods.mixed import mixed, pooled
-from dpjax.noisyhead.methods.moments import moments
 from dpjax.noisyhead.methods.noisyhead import noisyhead
 from dpjax.noisyhead.methods.published import published
 from dpjax.noisyhead.methods.scalar import scalar, shrunk
 from dpjax.noisyhead.methods.transformer import transformer
 from dpjax.noisyhead.neighbours import neighbours
-from dpjax.noisyhead.network import LINEAR, SOFTMAX
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import Features, Prompts, checked
 from dpjax.privacy import Family, Mechanism, Method
 from dpjax.privacy.own import draw
-from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
+from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.privacy.spending import check_delta
 from dpjax.privacy.strong import is_strong
 
-_CHOICES = {"attention": (LINEAR, SOFTMAX), "adjacency": (REPLACE, "replace", ADD_REMOVE)}
-_PRIVATE = (shrunk, noisyhead, transformer, mixed, scalar, pooled, moments, dpsgd, published)
-
-
-def _check_option(name: str, value: Any) -> float | str:
-    if name in _CHOICES:
-        if value not in _CHOICES[name]:
-            raise unknown(name, value, _CHOICES[name])
-        return str(value)
-    if name in ("T", "layers", "heads", "batch_size"):
-        return check_limit("noisyhead", name, count(name, value))
-    number, low, high = positive(name, value), 1e-12, 1e12  # squares must fit float32
-    if not low <= number <= high:
-        raise InputError(f"{name} must be from {low:g} to {high:g}, got {value}")
-    return number
-
+_PRIVATE = (shrunk, noisyhead, transformer, mixed, scalar, pooled, dpsgd, published)
 
 FAMILY = Family(
     name="noisyhead",
     problem=Problem,
     methods={each.__name__: each for each in (*_PRIVATE, ridge, least_squares, zero)},
     neighbours=neighbours,
-    save=save,
-    load=load,
-    check_option=_check_option,
 )
 """Its problem, methods and hardest neighbours."""
-METHODS = tuple(FAMILY.methods)
-"""The names of our methods. The first is the default."""
 
 
 def mechanism(
@@ -74,7 +51,7 @@ def mechanism(
     Options left out or None are derived, and one that the method does not have is an error.
 
     Args:
-        method: One of `METHODS`, `module:attr`, or a function of your own.
+        method: A name in `FAMILY.methods`, `module:attr`, or a function of your own.
         N: The number of prompts.
         L: Their length, or None if that is not public.
         D: Their dimension.

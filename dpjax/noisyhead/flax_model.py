@@ -33,7 +33,7 @@ def train(
 
     Each step takes every prompt with the chance batch_size/N, clips each one's gradient, and adds
     Gaussian noise to their sum. Only the model's `nnx.Param`s are trained and released. An option
-    left out comes from the problem's presets, or else from its sizes and budget.
+    left out follows from the problem's sizes and budget.
 
     Args:
         problem: The public sizes and budget.
@@ -81,8 +81,7 @@ def train(
     )
     given = {"T": T, "batch_size": batch_size, "gradient_bound": gradient_bound}
     given |= {"step_size": step_size, "adjacency": adjacency}  # type: ignore[dict-item]
-    options = {k: problem.presets.get(k) if v is None else v for k, v in given.items()}
-    return train_learner(problem, learner, start, EXAMPLES, 0.01, optimizer, **options)
+    return train_learner(problem, learner, start, EXAMPLES, 0.01, optimizer, **given)
 
 
 def is_module(value: Any) -> bool:

@@ -36,7 +36,7 @@ class Head:
 
     Attributes:
         gamma: Its weights Γ, of shape (D, D).
-        gram: The noisy ZᵀZ/N, (D², D²), from the method `moments` only.
+        gram: The noisy ZᵀZ/N, (D², D²), only in a head that 0.1.0's `moments` saved.
         cross: The noisy Zᵀy/N, (D, D), likewise.
         guarantee: None if the head is not private.
         columns: The names and bounds of the table that it was fitted on, if any.

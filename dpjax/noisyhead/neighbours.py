@@ -1,8 +1,6 @@
 """The hardest neighbours: one prompt far outside the bounds, among empty ones."""
 
-import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
@@ -16,9 +14,9 @@ _TIGHT = {"label_bound": 1, "feature_bound": 1, "radius": 0.01, "step_size": 1e-
 
 
 def neighbours(epsilon: float, delta: float) -> dict[str, Neighbours]:
-    def pair(other: Prompts, **presets: Any) -> Neighbours:
-        problem = Problem(N=_N, L=1, D=_D, epsilon=epsilon, delta=delta, presets=presets)
-        return Neighbours(problem, _prompts(), other)
+    def pair(other: Prompts, **options: float) -> Neighbours:
+        problem = Problem(N=_N, L=1, D=_D, epsilon=epsilon, delta=delta)
+        return Neighbours(problem, _prompts(), other, options=options)
 
     return {
         "opposite targets": pair(_prompts(target=-1), **_TIGHT),
@@ -34,8 +32,7 @@ def neighbours(epsilon: float, delta: float) -> dict[str, Neighbours]:
 def after_one_step(epsilon: float, delta: float) -> dict[str, Neighbours]:
     """For a descent from a random start, which one step at a large λ forgets."""
     pair = neighbours(epsilon, delta)["opposite targets"]
-    problem = dataclasses.replace(pair.problem, presets=_TIGHT | {"lam": 5000, "T": 1})
-    return {"opposite targets": pair._replace(problem=problem)}
+    return {"opposite targets": pair._replace(options=_TIGHT | {"lam": 5000, "T": 1})}
 
 
 def among_others(epsilon: float, delta: float) -> dict[str, Neighbours]:
@@ -60,9 +57,9 @@ def canary(epsilon: float, delta: float) -> dict[str, Neighbours]:
 
     def pair(T: int) -> Neighbours:
         # Steps large enough to stand out from the random start.
-        presets = {"T": T, "batch_size": _N // 2, "step_size": 0.4 / T, "layers": 1}
-        problem = Problem(N=_N, L=1, D=_D, epsilon=epsilon, delta=delta, presets=presets)
-        return Neighbours(problem, _prompts(), _prompts(target=-1))
+        options = {"T": T, "batch_size": _N // 2, "step_size": 0.4 / T, "layers": 1}
+        problem = Problem(N=_N, L=1, D=_D, epsilon=epsilon, delta=delta)
+        return Neighbours(problem, _prompts(), _prompts(target=-1), options=options)
 
     return {"a canary in one step": pair(1), "a canary in four": pair(4)}
 

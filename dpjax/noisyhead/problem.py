@@ -2,14 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
 
-from dpjax.errors import count
+from dpjax.errors import InputError, count, positive
+from dpjax.limits import check_limit
 from dpjax.noisyhead.prompts import Shape
 from dpjax.privacy import gaussian_multiplier
 from dpjax.privacy.accounting import check_budget
-from dpjax.privacy.family import presets_field
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,9 +28,6 @@ class Problem:
         feature_bound: The same for ‖Z‖.
         input_norm: The usual ‖x‖.
         bounded: For a table, which features and whether the target are known to be about 1.
-        reference_lam: The λ that suits a fit without noise, if one is known.
-        paper: The constants that the paper's authors ran on this problem, by option.
-        presets: Values for the options of any method that has them, such as `lam`.
     """
 
     N: int
@@ -45,9 +40,6 @@ class Problem:
     feature_bound: float | None = None
     input_norm: float = 1.0
     bounded: tuple[bool, ...] = ()
-    reference_lam: float | None = None
-    paper: Mapping[str, Any] = presets_field()
-    presets: Mapping[str, Any] = presets_field()
 
     def __post_init__(self) -> None:
         epsilon, delta = check_budget(self.epsilon, self.delta)
@@ -78,9 +70,24 @@ class Problem:
         inverse_length = 1 / self.L if self.L else 0
         typical = math.sqrt((1 - inverse_length) / self.D + inverse_length)
         return (
-            label_bound or self.presets.get("label_bound") or self.label_bound or 3.0,
-            feature_bound or self.presets.get("feature_bound") or self.feature_bound or 2 * typical,
+            checked_scale("label_bound", label_bound) or self.label_bound or 3.0,
+            checked_scale("feature_bound", feature_bound) or self.feature_bound or 2 * typical,
         )
+
+
+def checked_scale(name: str, value: float | None) -> float | None:
+    """Return an option that is a positive number, or None if it was left out."""
+    if value is None:
+        return None
+    number, low, high = positive(name, value), 1e-12, 1e12  # squares must fit float32
+    if not low <= number <= high:
+        raise InputError(f"{name} must be from {low:g} to {high:g}, got {value}")
+    return number
+
+
+def checked_count(name: str, value: int | None) -> int | None:
+    """Return an option that is a whole number, or None if it was left out."""
+    return None if value is None else check_limit("noisyhead", name, count(name, value))
 
 
 def penalty(problem: Problem, feature_bound: float) -> float:

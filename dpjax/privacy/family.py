@@ -1,21 +1,31 @@
-"""Methods as values, and the families that hold ours."""
+"""Methods, their options, and the families that hold them.
 
+A method is a function from a public problem to a mechanism. Its keyword arguments are its options.
+"""
+
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+import re
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from dpjax.errors import InputError, unknown
 from dpjax.io.code import function_named, is_users
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.mechanism import Mechanism
-from dpjax.privacy.options import ANY_OTHER, REQUIRED, options_of
-from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 
 Method = Callable[..., Mechanism]
 """A function from a family's problem to a `Mechanism`. Its keyword arguments are its options."""
 
 M = TypeVar("M", bound=Method)
+
+ANY_OTHER = "**"  # stands for the names that a method with `**options` takes
+REQUIRED = inspect.Parameter.empty
+_KINDS = (bool, int, float, str)
 
 
 class Neighbours(NamedTuple):
@@ -26,12 +36,17 @@ class Neighbours(NamedTuple):
         a: The private data.
         b: The same, with one record replaced.
         distance: Between them, if the guarantee is a metric one.
+        options: Those that make this pair hardest, for the methods that have them.
     """
 
     problem: Any
     a: Any
     b: Any
     distance: float | None = None
+    options: Mapping[str, Any] = types.MappingProxyType({})
+
+
+HardestNeighbours = Callable[[float, float], Mapping[str, Neighbours]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,35 +55,26 @@ class Family:
 
     Attributes:
         name: As in `dpjax audit NAME`.
-        problem: A frozen dataclass of public facts, with `epsilon` and `delta`. If it has the
-            field `presets`, a mapping, it sets the options of these methods, and those of any
-            other method whose default is None.
+        problem: A frozen dataclass of public facts, with `epsilon` and `delta`.
         methods: By name. The first is the default.
         neighbours: `(epsilon, delta) -> {name: Neighbours}`, for audits. A method may bring its
             own, as its attribute `neighbours`.
-        save: `(path, release)`, which writes a release to a new file.
-        load: `path -> release`.
-        check_option: `(name, value) -> value`, which refuses a bad option of these methods.
     """
 
     name: str
-    problem: Any
+    problem: type
     methods: Mapping[str, Method]
-    neighbours: Callable[[float, float], Mapping[str, Neighbours]]
-    save: Callable[..., None] | None = None
-    load: Callable[..., Any] | None = None
-    check_option: Callable[[str, Any], Any] = lambda name, value: value
+    neighbours: HardestNeighbours
 
     def __post_init__(self) -> None:
         if not self.methods:
             raise InputError(f"the family {self.name} needs at least one method")
-        methods = {name: self._preset(method) for name, method in self.methods.items()}
-        object.__setattr__(self, "methods", methods)
 
     @functools.cached_property
     def options(self) -> tuple[str, ...]:
         """The names of its own methods' options."""
-        return tuple({name: 0 for method in self.methods.values() for name in options_of(method)})
+        names = (name for method in self.methods.values() for name in options_of(method))
+        return tuple(dict.fromkeys(names))
 
     def method(self, method: str | Method) -> Method:
         """Find a method by its name.
@@ -95,7 +101,8 @@ class Family:
         Args:
             method: A name in `methods`, `module:attr`, or the function itself.
             problem: An instance of `problem`.
-            **options: The method's own. One that it does not use is an error.
+            **options: The method's own. One that it does not have is an error. None leaves one of
+                the family's options at its default.
 
         Returns:
             The mechanism.
@@ -103,94 +110,125 @@ class Family:
         Examples:
             >>> from dpjax import noisyhead
             >>> problem = noisyhead.Problem(N=1000, L=10, D=2, epsilon=1, delta=1e-5)
-            >>> noisyhead.FAMILY.build("moments", problem, lam=0.1).settings["lam"]
+            >>> noisyhead.FAMILY.build("noisyhead", problem, lam=0.1).settings["lam"]
             0.1
         """
         if not isinstance(problem, self.problem):
             wanted, got = self.problem.__name__, type(problem).__name__
             raise InputError(f"problem must be a {wanted} of the family {self.name}, got {got}")
         function, label = self.method(method), name_of(method)
-        reads = options_of(function)
-        shared = {k: v for k, v in options.items() if k in self.options and v is not None}
-        if hasattr(problem, "presets"):
-            problem = dataclasses.replace(problem, presets={**problem.presets, **shared})
-        presets = _presets_for(function, problem)  # a default that the method states comes first
-        given = {k: v for k, v in presets.items() if not reads[k].has_default}
-        for name, value in options.items():
-            if name in reads or ANY_OTHER in reads:
-                given |= {} if value is None and name in self.options else {name: value}
-            elif name not in self.options:
-                raise unknown("option", name, [*reads, *self.options], label)
-        for name in reads.keys() - given.keys() - {ANY_OTHER}:
-            if reads[name].default is REQUIRED:
+        given = {k: v for k, v in options.items() if v is not None or k not in self.options}
+        for name in given:
+            self.check_option(name, [method])
+        for name, option in options_of(function).items():
+            if option.default is REQUIRED and name not in (*given, ANY_OTHER):
                 raise InputError(
                     f"{label} needs a value for {name}; a method takes the problem, then options"
                 )
-        made = _checked(function(problem, **given), label)
-        for name in shared.keys() - given.keys() - made.settings.keys():
-            if name == "adjacency" and shared[name] in (REPLACE, "replace") and _replaces(made):
-                continue  # that is what the method gives anyway
-            owners = [key for key, each in self.methods.items() if name in options_of(each)]
-            raise InputError(
-                f"{label} has no option {name}; leave it out, or name a method that has it: "
-                f"{', '.join(owners)}"
-            )
-        asked = getattr(problem, "presets", {}).get("adjacency")
-        if asked == ADD_REMOVE and made.guarantee and made.guarantee.adjacency != asked:
-            raise InputError(f"{label} does not offer adjacency={asked}")
+        made = function(problem, **given)
+        if not isinstance(made, Mechanism):
+            raise InputError(f"{label} must return a privacy.Mechanism, got {type(made).__name__}")
+        if not callable(made.kernel) or not isinstance(made.guarantee, Guarantee | None):
+            raise InputError(f"{label} must return Mechanism(function, guarantee or None)")
         return made
 
-    def _preset(self, method: Method) -> Method:
-        """So that a user's method which calls this one gets just what it gives alone."""
+    def check_option(self, name: str, methods: Iterable[str | Method]) -> None:
+        """Refuse an option that none of the chosen methods has.
 
-        @functools.wraps(method)
-        def preset(problem: Any, **options: Any) -> Mechanism:
-            given = {name: value for name, value in options.items() if value is not None}
-            for name in given.keys() - options_of(method).keys():
-                raise unknown("option", name, options_of(method), name_of(method))
-            values = {**getattr(problem, "presets", {}), **given}
-            values = {name: self.check_option(name, value) for name, value in values.items()}
-            return method(problem, **{k: values[k] for k in _presets_for(method, problem) | given})
+        Args:
+            name: The option's.
+            methods: The chosen methods, each as for `method`.
+        """
+        methods = list(methods)
+        known = [option for method in methods for option in options_of(self.method(method))]
+        if name in known or ANY_OTHER in known:
+            return
+        chosen = ", ".join(map(name_of, methods))
+        if owners := [key for key, method in self.methods.items() if name in options_of(method)]:
+            raise InputError(
+                f"{chosen} has no option {name}; leave it out, or name a method that has it: "
+                f"{', '.join(owners)}"
+            )
+        if not known:
+            raise InputError(f"unknown option {name!r}: {chosen} takes no options")
+        raise unknown("option", name, known, chosen)
 
-        return preset
+
+class Option(NamedTuple):
+    """A method's keyword argument, as its signature and its docstring describe it."""
+
+    kind: type | None  # None where the signature does not give one of `_KINDS`
+    default: Any
+    about: str
+
+    @property
+    def has_default(self) -> bool:
+        """False where the value is left to be derived, or must be given."""
+        return self.default is not None and self.default is not REQUIRED
+
+    def suits(self, value: object) -> bool:
+        """Return False where two methods use one name, for a number and for text."""
+        return self.kind is None or (self.kind is str) == isinstance(value, str)
 
 
-def presets_field() -> Any:
-    """A problem's `presets`. The problem stays hashable, and so can be static under jit."""
-    return dataclasses.field(default_factory=dict, hash=False)
+def options_of(method: Callable[..., Any]) -> Mapping[str, Option]:
+    """Return every argument after the problem, by name."""
+    read = _read_options if isinstance(method, typing.Hashable) else _read_options.__wrapped__
+    return read(method)
 
 
-def brings(**attributes: Any) -> Callable[[M], M]:
-    """A decorator for what a method brings along, such as its `neighbours`."""
+def options_for(method: Method, shared: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the options, meant for several methods, that this one has."""
+    own = options_of(method)
+    return {name: x for name, x in shared.items() if name in own and own[name].suits(x)}
+
+
+def with_neighbours(neighbours: HardestNeighbours, *names: str) -> Callable[[M], M]:
+    """Return a decorator that gives a method its own hardest neighbours: all, or those named."""
+
+    def chosen(epsilon: float, delta: float) -> Mapping[str, Neighbours]:
+        pairs = neighbours(epsilon, delta)
+        return {name: pairs[name] for name in names or pairs}
 
     def decorate(method: M) -> M:
-        vars(method).update(attributes)
+        vars(method)["neighbours"] = chosen
         return method
 
     return decorate
 
 
-def only(neighbours: Callable[..., Mapping[str, Neighbours]], *names: str) -> Callable[[M], M]:
-    """A decorator for a method whose hardest neighbours are these few."""
-    return brings(neighbours=lambda *budget: {name: neighbours(*budget)[name] for name in names})
-
-
 def name_of(method: str | Method) -> str:
+    """Return the name that a method goes by in messages and in the ledger."""
     return method if isinstance(method, str) else getattr(method, "__name__", type(method).__name__)
 
 
-def _presets_for(method: Method, problem: Any) -> dict[str, Any]:
-    reads, presets = options_of(method), getattr(problem, "presets", {})
-    return {k: v for k, v in presets.items() if k in reads and reads[k].suits(v)}
+@functools.lru_cache(maxsize=256)
+def _read_options(method: Callable[..., Any]) -> Mapping[str, Option]:
+    signature = inspect.signature(method)
+    with contextlib.suppress(Exception):  # annotations that are text may name what is not imported
+        signature = inspect.signature(method, eval_str=True)
+    parameters = list(signature.parameters.values())
+    if not parameters or parameters[0].kind is inspect.Parameter.KEYWORD_ONLY:
+        raise InputError("a method's first argument is the problem: def method(problem, *, ...)")
+    text, options = inspect.getdoc(getattr(method, "func", method)) or "", {}
+    for each in parameters[1:]:
+        if each.kind is not each.VAR_POSITIONAL:
+            found = re.search(rf"^( +){each.name}(?: \(.*\))?: (.*(?:\n\1 +.*)*)", text, re.M)
+            name = ANY_OTHER if each.kind is each.VAR_KEYWORD else each.name
+            options[name] = Option(
+                _kind(each), each.default, " ".join(found[2].split()) if found else ""
+            )
+    return options
 
 
-def _replaces(made: Mechanism) -> bool:
-    return made.guarantee is not None and made.guarantee.adjacency == REPLACE
-
-
-def _checked(made: Any, label: str) -> Mechanism:
-    if not isinstance(made, Mechanism):
-        raise InputError(f"{label} must return a privacy.Mechanism, got {type(made).__name__}")
-    if not callable(made.kernel) or not isinstance(made.guarantee, Guarantee | None):
-        raise InputError(f"{label} must return Mechanism(function, guarantee or None)")
-    return made
+def _kind(parameter: inspect.Parameter) -> type | None:
+    """Return a parameter's type, if it is one that a command line can give."""
+    hint = parameter.annotation
+    if hint is parameter.empty:  # `scale=1` may well be set to 0.5
+        return type(parameter.default) if type(parameter.default) in (bool, float, str) else None
+    kinds = {hint}
+    if typing.get_origin(hint) in (types.UnionType, typing.Union):
+        kinds = set(typing.get_args(hint)) - {type(None)}
+    elif typing.get_origin(hint) is typing.Literal:
+        kinds = set(map(type, typing.get_args(hint)))
+    return next((kind for kind in _KINDS if kinds == {kind}), None)

@@ -150,7 +150,12 @@ class Experiment:
 
 
 def mechanism_for(
-    family: "Family", config: Any, problem: Any, method: str | None = None
+    family: "Family",
+    config: Any,
+    problem: Any,
+    method: str | None = None,
+    *,
+    defaults: Mapping[str, Any] | None = None,
 ) -> "Mechanism":
     """Calibrate a point's method with the point's options. Call it in `prepare`.
 
@@ -162,6 +167,8 @@ def mechanism_for(
         config: The point.
         problem: The public facts, as the family's `problem`.
         method: The method's name; by default `config.method`.
+        defaults: The experiment's own choice of options, where the point leaves them open. A
+            method gets those that it has.
 
     Returns:
         The mechanism.
@@ -171,21 +178,25 @@ def mechanism_for(
         >>> from dpjax import noisyhead, sweep
         >>> @dataclasses.dataclass(frozen=True, kw_only=True)
         ... class Config(sweep.Config):
-        ...     method: str = "moments"
+        ...     method: str = "noisyhead"
         ...     options: str | None = None
         ...     lam: float | None = None
         >>> problem = noisyhead.Problem(N=1000, L=10, D=2, epsilon=1, delta=1e-5)
         >>> sweep.mechanism_for(noisyhead.FAMILY, Config(lam=0.5), problem).settings["lam"]
         0.5
     """
-    shared = {key: v for key in family.options if (v := getattr(config, key, None)) is not None}
-    if hasattr(problem, "presets"):
-        problem, shared = dataclasses.replace(problem, presets={**problem.presets, **shared}), {}
-    from dpjax.privacy.options import options_of  # listing experiments must not load JAX
+    from dpjax.privacy.family import options_for  # listing experiments must not load JAX
+    from dpjax.privacy.sampling import ADD_REMOVE
 
     method = method or config.method
-    shared = {key: v for key, v in shared.items() if key in options_of(family.method(method))}
-    return family.build(method, problem, **shared | own_options(config))
+    keys = {key: v for key in family.options if (v := getattr(config, key, None)) is not None}
+    shared = options_for(family.method(method), {**(defaults or {}), **keys})
+    made = family.build(method, problem, **shared | own_options(config))
+    # Or its row would claim an adjacency that its guarantee does not have.
+    stated = made.guarantee.adjacency if made.guarantee else ADD_REMOVE
+    if keys.get("adjacency") == ADD_REMOVE and stated != ADD_REMOVE:
+        raise InputError(f"{method} does not offer adjacency={ADD_REMOVE}")
+    return made
 
 
 def own_options(config: Any) -> dict[str, Any]:

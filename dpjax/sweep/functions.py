@@ -17,7 +17,7 @@ from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.io.code import PYTHON, Provided, provided
 from dpjax.privacy import Family
-from dpjax.privacy.options import ANY_OTHER, REQUIRED, Option, options_of
+from dpjax.privacy.family import ANY_OTHER, REQUIRED, Option, options_of
 from dpjax.sweep.engine import ENGINE_KEYS
 from dpjax.sweep.experiment import RUN_KEYS, Config, Experiment
 from dpjax.sweep.points import definition_hash

@@ -11,7 +11,7 @@ from typing import Any
 from dpjax import settings
 from dpjax.errors import InputError, count, unknown
 from dpjax.io.code import PACKAGE, PYTHON, is_users, provided
-from dpjax.privacy.options import options_of
+from dpjax.privacy.family import Family, options_of
 from dpjax.sweep import options
 from dpjax.sweep.engine import ENGINE_KEYS, Engine, read_engine
 from dpjax.sweep.experiment import RUN_KEYS, Config, Experiment, find_yaml, load_experiment
@@ -227,8 +227,10 @@ def build_request(
             change(key, options.parse_option(family, request.methods(), key, text))
         if experiment.method_key not in given:  # a choice of methods may leave the file's unread
             for key in filter(options.is_option, [*grid, *vary]):
-                options.check_option(family, request.methods(), key)
-    _note_unread(request, given)
+                family.check_option(key.removeprefix(options.PREFIX), request.methods())
+        for key in given:
+            if key in family.options and key not in experiment.data_keys:
+                _check_shared_option(family, key, request.methods())
     return dataclasses.replace(request, given=named, quick=quick)
 
 
@@ -258,14 +260,11 @@ def _as_method(given: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
     return {key if name == "method" else name: text for name, text in given.items()}
 
 
-def _note_unread(request: Request, given: Collection[str]) -> None:
-    """Warn of a key such as `lam` that none of the chosen methods reads."""
-    experiment, methods = request.experiment, request.methods()
-    if experiment.family and set(methods) <= experiment.family.methods.keys():
-        read = {name for method in methods for name in options_of(experiment.family.method(method))}
-        for key in experiment.family.options:
-            if key in given and key not in (*read, *experiment.data_keys):
-                log.warning("%s changes nothing here: %s does not read it", key, ", ".join(methods))
+def _check_shared_option(family: Family, key: str, methods: Sequence[str]) -> None:
+    """Refuse a key such as `lam` that would reach none of the chosen methods."""
+    family.check_option(key, methods)
+    if not any(key in options_of(family.method(method)) for method in methods):
+        raise InputError(f"a method with **options gets {key} only as {options.PREFIX}{key}=")
 
 
 def _lists(entries: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from dpjax import settings
-from dpjax.errors import InputError, unknown
 from dpjax.privacy import Family
-from dpjax.privacy.options import ANY_OTHER, Option, options_of
+from dpjax.privacy.family import ANY_OTHER, Option, options_of
 
 PREFIX = "options."
 _ANY = Option(None, None, "")
@@ -20,18 +19,11 @@ def is_option(key: str) -> bool:
 
 def parse_option(family: Family, methods: Iterable[str], key: str, text: Any) -> list[Any]:
     """Return the values that `text` lists. Each method gives them its own type later."""
-    kinds = {option.kind for option in check_option(family, methods, key)}
+    name, methods = key.removeprefix(PREFIX), list(methods)
+    family.check_option(name, methods)
+    declared = (options_of(family.method(method)) for method in methods)
+    kinds = {own.get(name, _ANY).kind for own in declared if own.keys() & {name, ANY_OTHER}}
     return settings.parse_values(key, text, str if kinds == {str} else float)
-
-
-def check_option(family: Family, methods: Iterable[str], key: str) -> list[Option]:
-    """Return the option as each method declares it, and refuse one that none has."""
-    name, reads = key.removeprefix(PREFIX), {m: options_of(family.method(m)) for m in methods}
-    if found := [own.get(name, _ANY) for own in reads.values() if own.keys() & {name, ANY_OTHER}]:
-        return found
-    if not (known := [option for own in reads.values() for option in own]):
-        raise InputError(f"{key}: {', '.join(reads)} takes no options")
-    raise unknown("option", name, known, ", ".join(reads))
 
 
 def settler(

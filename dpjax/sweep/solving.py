@@ -9,7 +9,7 @@ import numpy as np
 
 from dpjax import settings
 from dpjax.errors import InputError, count, positive, real, unknown
-from dpjax.privacy.options import options_of
+from dpjax.privacy.family import options_of
 from dpjax.settings import Interval
 from dpjax.sweep import search
 from dpjax.sweep.grid import Request, config_keys

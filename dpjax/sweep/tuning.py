@@ -13,7 +13,7 @@ import optuna
 
 from dpjax import settings
 from dpjax.errors import InputError, count, unknown
-from dpjax.privacy.options import ANY_OTHER, Option, options_of
+from dpjax.privacy.family import ANY_OTHER, Option, options_of
 from dpjax.settings import Interval
 from dpjax.sweep import search
 from dpjax.sweep.grid import Request

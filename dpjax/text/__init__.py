@@ -7,7 +7,7 @@ and numbers by stand-ins, and `leaks` measures what the noise lets through.
 
 from dpjax.text.attack import Leaks, leaks
 from dpjax.text.calibration import epsilon_for
-from dpjax.text.family import FAMILY, METHODS, mechanism, sanitize
+from dpjax.text.family import FAMILY, mechanism, sanitize
 from dpjax.text.problem import Problem
 from dpjax.text.readers import ExtractiveReader, ModelReader, SpanReader
 from dpjax.text.reading import Reader, read
@@ -20,7 +20,6 @@ from dpjax.text.vocabulary import Vocabulary, load_vocabulary
 
 __all__ = [
     "FAMILY",
-    "METHODS",
     "ExtractiveReader",
     "Leaks",
     "ModelReader",

@@ -13,12 +13,11 @@ from dpjax.privacy import Family, Mechanism, Method
 from dpjax.privacy.checks import using
 from dpjax.privacy.family import name_of
 from dpjax.privacy.mechanism import SEEDED, label_for, run, run_bound
-from dpjax.privacy.options import ANY_OTHER, options_of
 from dpjax.privacy.strong import is_strong
 from dpjax.text.mechanisms import exponential, laplace, truncated
 from dpjax.text.neighbours import neighbours
 from dpjax.text.problem import Problem, checked_tokens, perturbation_of
-from dpjax.text.release import Release, load, save
+from dpjax.text.release import Release
 from dpjax.text.vocabulary import Table, Vocabulary
 
 FAMILY = Family(
@@ -26,12 +25,8 @@ FAMILY = Family(
     problem=Problem,
     methods={each.__name__: each for each in (exponential, laplace, truncated)},
     neighbours=neighbours,
-    save=save,
-    load=load,
 )
 """Its problem, methods and hardest neighbours."""
-METHODS = tuple(FAMILY.methods)
-"""The names of our methods. The first is the default."""
 
 
 def mechanism(
@@ -39,7 +34,6 @@ def mechanism(
     *,
     embeddings: Vocabulary | Table | ArrayLike,
     epsilon: float,
-    cap: float | None = None,
     **options: Any,
 ) -> Mechanism:
     """Set up the random replacement of tokens by ones with nearby embeddings.
@@ -50,11 +44,11 @@ def mechanism(
     key, our methods draw from their laws exactly.
 
     Args:
-        method: One of `METHODS`, `module:attr`, or a function of your own.
+        method: A name in `FAMILY.methods`, `module:attr`, or a function of your own.
         embeddings: Public: a vocabulary, or any matrix with a row for each token, (V, D).
         epsilon: For each unit of distance. `inf` means no noise and no guarantee.
-        cap: `truncated` counts a distance up to this; by default the vocabulary's median.
-        **options: Those of a method of your own.
+        **options: The method's own. `truncated` has `cap`: a distance counts up to that, by default
+            the vocabulary's median.
 
     Returns:
         A mechanism: call it with a key and a vector of tokens, for as many noisy ones.
@@ -64,9 +58,7 @@ def mechanism(
         >>> print(text.mechanism(embeddings=[[0.0], [0.1], [5.0]], epsilon=2).guarantee)
         metric DP, with epsilon=2 per unit of embedding distance
     """
-    if cap is not None and not {"cap", ANY_OTHER} & options_of(FAMILY.method(method)).keys():
-        raise InputError(f"only the mechanism truncated takes a cap, not {name_of(method)}")
-    return FAMILY.build(method, Problem(table=embeddings, epsilon=epsilon), cap=cap, **options)
+    return FAMILY.build(method, Problem(table=embeddings, epsilon=epsilon), **options)
 
 
 def sanitize(
@@ -76,7 +68,6 @@ def sanitize(
     *,
     epsilon: float,
     method: str | Method = "exponential",
-    cap: float | None = None,
     progress: Callable[[int], None] = lambda _: None,
     **options: Any,
 ) -> Release:
@@ -91,9 +82,8 @@ def sanitize(
         vocabulary: From `load_vocabulary`.
         epsilon: For each unit of embedding distance; see `epsilon_for`.
         method: As for `mechanism`.
-        cap: As for `mechanism`.
         progress: Called with the tokens done since its last call.
-        **options: Those of a method of your own.
+        **options: As for `mechanism`.
 
     Returns:
         The release: as many noisy tokens, with their `text` and `guarantee`.
@@ -119,7 +109,7 @@ def sanitize(
         >>> text.restore("Bob sings", release, "Ann sings " * 20)
         'Ann sings'
     """
-    built = mechanism(method, embeddings=vocabulary, epsilon=epsilon, cap=cap, **options)
+    built = mechanism(method, embeddings=vocabulary, epsilon=epsilon, **options)
     tokens = vocabulary.encode(document) if isinstance(document, str) else document
     return release_by(built, name_of(method), key, tokens, vocabulary, progress)
 

@@ -11,5 +11,6 @@ _TABLE = np.stack([_PLACES, 0 * _PLACES], axis=1)
 
 
 def neighbours(epsilon: float, delta: float) -> dict[str, Neighbours]:
-    problem = Problem(table=_TABLE, epsilon=epsilon, presets={"cap": 2})
-    return {"a step towards a crowd": Neighbours(problem, np.array([0, 5]), np.array([1, 5]), 1.0)}
+    problem = Problem(table=_TABLE, epsilon=epsilon)
+    pair = Neighbours(problem, np.array([0, 5]), np.array([1, 5]), 1.0, options={"cap": 2})
+    return {"a step towards a crowd": pair}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 from dpjax.errors import InputError, positive
 from dpjax.privacy import Guarantee, Mechanism
 from dpjax.privacy.checks import Sizes
-from dpjax.privacy.family import presets_field
 from dpjax.privacy.flow import mark_exact
 from dpjax.privacy.guarantee import METRIC
 from dpjax.privacy.mechanism import EXACT
@@ -34,13 +33,11 @@ class Problem:
             It may be given as a vocabulary or a matrix.
         epsilon: The budget for each unit of distance between rows. `inf` asks for no noise.
         delta: Always 0.
-        presets: Values for the options of any method that has them, such as `cap`.
     """
 
     table: Any
     epsilon: float
     delta: float = dataclasses.field(default=0.0, init=False)
-    presets: Mapping[str, Any] = presets_field()
 
     def __post_init__(self) -> None:
         table = self.table.table if isinstance(self.table, Vocabulary) else self.table

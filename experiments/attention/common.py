@@ -18,27 +18,22 @@ from dpjax.privacy import Mechanism
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """Options of `attention.mechanism`."""
-
-    scale: float | None = None
-    degree: int | None = None
-    group: int = 1
-    cells: int | None = None
-    noise: str = "laplace"
-    adaptive: bool = False
-    adjacency: str | None = None
-    options: str | None = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(Options, sweep.Config):
+class Config(sweep.Config):
     method: str = "sketch"
     epsilon: float = 1.0
     delta: float = 1e-5
     N: int | None = None
     D: int | None = None
     M: int | None = None  # queries
+    scale: float | None = None
+    group: int = 1
+    # The options that have a column in the results.
+    degree: int | None = None
+    cells: int | None = None
+    noise: str = "laplace"
+    adaptive: bool = False
+    adjacency: str | None = None
+    options: str | None = None
 
 
 class Data(NamedTuple):

@@ -67,15 +67,15 @@ def prepare(config: Config) -> sweep.Setup:
         values=1.0,
         queries=config.reach,
         scale=1,
-        presets={"sharpness": 1.0},  # slots should stand for this attention, and not fit the values
         **facts,
     )
-    mechanism = sweep.mechanism_for(FAMILY, config, problem)
+    # Slots should stand for this attention, and not fit the values.
+    mechanism = sweep.mechanism_for(FAMILY, config, problem, defaults={"sharpness": 1.0})
     shapes = [(config.L, config.D), (config.L, depth), (config.M, config.D)]
     rows = Context.of(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
     if whole := isinstance(jax.eval_shape(mechanism, seeded_key(0), rows), jax.ShapeDtypeStruct):
-        problem = dataclasses.replace(problem, D=depth + 1, presets={"logits": (-_LOGITS, 0)})
-        mechanism = sweep.mechanism_for(FAMILY, config, problem)
+        problem = dataclasses.replace(problem, D=depth + 1)
+        mechanism = sweep.mechanism_for(FAMILY, config, problem, defaults={"logits": (-_LOGITS, 0)})
     guarantee = mechanism.guarantee and dataclasses.replace(
         mechanism.guarantee, unit=f"{mechanism.guarantee.unit} of one query head"
     )

@@ -35,8 +35,8 @@ def prepare(config: Config) -> sweep.Setup:
 
 
 def _built(config: Config, points: np.ndarray, epsilon: float) -> Any:
-    problem = text.Problem(table=points, epsilon=epsilon, presets={"cap": 2})
-    return sweep.mechanism_for(text.FAMILY, config, problem, config.mechanism)
+    problem = text.Problem(table=points, epsilon=epsilon)
+    return sweep.mechanism_for(text.FAMILY, config, problem, config.mechanism, defaults={"cap": 2})
 
 
 def trial(key: jax.Array, _: None, config: Config) -> dict[str, float]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from dpjax import falsify, memory, sweep
 from dpjax.errors import InputError
+from dpjax.experiments.memory.common import FAMILY
 from dpjax.privacy.mechanism import traceable
 
 
@@ -29,7 +30,7 @@ def prepare(config: Config) -> sweep.Setup:
     problem = memory.Problem(
         N=config.N, D=config.D, M=2, r=config.r, T=1, epsilon=math.inf, delta=0.5
     )
-    built = sweep.mechanism_for(memory.FAMILY, config, problem)
+    built = sweep.mechanism_for(FAMILY, config, problem)
     return sweep.Setup((traceable(built), config.r, config.move))
 
 
@@ -49,7 +50,7 @@ def judge(results: Any) -> falsify.Check:
 
 experiment = sweep.Experiment(
     config=Config,
-    family=memory.FAMILY,
+    family=FAMILY,
     prepare=prepare,
     data=lambda key, config: jax.random.normal(key, (config.N, config.D)),
     data_keys=("N", "D"),
@@ -67,7 +68,7 @@ claim = falsify.Claim(
     ),
     trials=400,
     grid={"move": [1e-5, 1e-4, 1e-3, 1e-2, 1e-1]},
-    control={"method": "lse"},
+    control={"method": "mean"},
     judge=judge,
     draw=lambda figure, results: falsify.plot(
         figure.subplots(), results.points, "move", "jump", yscale="linear", ylim=(0, None)

@@ -22,12 +22,14 @@ METRICS = ("error", "coverage", "path_coverage")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """Options of `memory.mechanism`."""
-
+class Config(sweep.Config):
+    method: str = "ratio"
+    epsilon: float = 1.0
+    delta: float = 1e-5
     beta: float | None = None
     r: float | None = None
     T: int = 3
+    # The options that have a column in the results.
     kappa: float = 128.0
     gamma: float | None = None
     options: str | None = None
@@ -36,13 +38,6 @@ class Options:
         if self.beta is not None and self.r is not None:
             raise InputError("beta and r both set the gate; turn one off with beta=null or r=null")
         return radius(self.beta, default_r if self.beta is None and self.r is None else self.r)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(Options, sweep.Config):
-    method: str = "ratio"
-    epsilon: float = 1.0
-    delta: float = 1e-5
 
 
 class Args(NamedTuple):
@@ -76,12 +71,15 @@ def setup(
     M: int,
     default_r: float,
     family: Family = FAMILY,
-    **presets: Any,
+    **defaults: Any,
 ) -> sweep.Setup:
     r, facts = config.gate_radius(default_r), {"epsilon": config.epsilon, "delta": config.delta}
-    single = memory.Problem(N=N, D=D, r=r, T=config.T, presets=presets, **facts)  # type: ignore[arg-type]
+    single = memory.Problem(N=N, D=D, r=r, T=config.T, **facts)  # type: ignore[arg-type]
     many = dataclasses.replace(single, M=M, per_query=True)
-    one, batch = (sweep.mechanism_for(family, config, problem) for problem in (single, many))
+    one, batch = (
+        sweep.mechanism_for(family, config, problem, defaults=defaults)
+        for problem in (single, many)
+    )
     run = traceable(batch)
     shared = (
         one.guarantee

@@ -1,33 +1,13 @@
 """The config keys that NoisyHead's experiments share."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from dpjax import noisyhead, sweep
 from dpjax.experiments.methods import setup_of
 from dpjax.noisyhead.detail import reads_of
 from dpjax.privacy import Family
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """Our methods' options. None leaves one to the method."""
-
-    T: int | None = None
-    lam: float | None = None
-    label_bound: float | None = None
-    feature_bound: float | None = None
-    radius: float | None = None
-    step_size: float | None = None
-    step_factor: float | None = None
-    residual_bound: float | None = None
-    gradient_bound: float | None = None
-    layers: int | None = None
-    heads: int | None = None
-    attention: str | None = None
-    batch_size: int | None = None
-    adjacency: str | None = None
-    options: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,20 +25,47 @@ class Shape:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(sweep.Config, Options, Shape, Budget):
+class Config(sweep.Config, Shape, Budget):
     """Every NoisyHead experiment's keys. The fields come in reverse order of the bases."""
 
+    # The options that have a column in the results. None leaves one to the method.
+    T: int | None = None
+    lam: float | None = None
+    label_bound: float | None = None
+    feature_bound: float | None = None
+    radius: float | None = None
+    step_size: float | None = None
+    step_factor: float | None = None
+    residual_bound: float | None = None
+    gradient_bound: float | None = None
+    layers: int | None = None
+    heads: int | None = None
+    attention: str | None = None
+    batch_size: int | None = None
+    adjacency: str | None = None
+    options: str | None = None
     reads: str | None = None  # what is kept of each prompt; by default what the method asks for
 
 
-def setup(config: Config, family: Family = noisyhead.FAMILY, **facts: Any) -> sweep.Setup:
-    """The point's method, for the problem with these facts."""
+def setup(
+    config: Config,
+    family: Family = noisyhead.FAMILY,
+    defaults: Mapping[str, Any] | None = None,
+    **facts: Any,
+) -> sweep.Setup:
+    """Set up the point's method, for the problem with these facts."""
     problem = noisyhead.Problem(epsilon=config.epsilon, delta=config.delta, **facts)
-    return setup_for(config, problem, family)
+    return setup_for(config, problem, family, defaults)
 
 
-def setup_for(config: Config, problem: Any, family: Family = noisyhead.FAMILY) -> sweep.Setup:
-    mechanism = sweep.mechanism_for(family, config, problem)
+def setup_for(
+    config: Config,
+    problem: noisyhead.Problem,
+    family: Family = noisyhead.FAMILY,
+    defaults: Mapping[str, Any] | None = None,
+) -> sweep.Setup:
+    """Set up the point's method, with `defaults` for the options that the point leaves open."""
+    mechanism = sweep.mechanism_for(family, config, problem, defaults=defaults)
     made = setup_of(family, config, mechanism, reads=reads_of(mechanism, config.reads))
     # A method may fix what the point asked for, and the rows must say what ran.
     fixed = {k: v for k, v in made.derived.items() if None not in (v, getattr(config, k))}

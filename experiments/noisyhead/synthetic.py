@@ -58,9 +58,11 @@ def setup(config: Config, shared: Mapping[str, Any], paper: Mapping[str, Any]) -
     given = {key: value for key, value in vars(config).items() if value is not None}
     values = {"L": math.isqrt(config.N), **shared} | given
     shape = {key: values[key] for key in ("N", "L", "D")}
-    presets = {"lam": values["lam"]} if "lam" in values else {}
     lam = positive("reference_lam", values.setdefault("reference_lam", values.get("lam")))
-    made = common.setup(config, **shape, paper=paper, presets=presets, reference_lam=lam)
+    defaults = {"published": paper, "ridge": {"lam": lam}}.get(config.method, {})
+    if "lam" in values:
+        defaults = {**defaults, "lam": values["lam"]}
+    made = common.setup(config, defaults=defaults, **shape)
     for name in (config.tasks, config.test_tasks or config.tasks):
         distribution(name)
     count("test_L", shape["L"] if config.test_L is None else config.test_L)
@@ -72,7 +74,7 @@ def setup(config: Config, shared: Mapping[str, Any], paper: Mapping[str, Any]) -
 
 def run_by(method: str, config: Any) -> Any:
     """The point with one of our methods, to compare with. A user's options are not for it."""
-    options = config.options if config.method in noisyhead.METHODS else None
+    options = config.options if config.method in noisyhead.FAMILY.methods else None
     return dataclasses.replace(config, method=method, options=options)
 
 

@@ -50,7 +50,7 @@ class Noise(sweep.Config):
     def setup(self, **replaced: Any) -> sweep.Setup:
         """A cap that one of ours does not read makes no other point."""
         built = self.built()
-        cap = built.settings.get("cap", None if self.mechanism in text.METHODS else self.cap)
+        cap = built.settings.get("cap", None if self.mechanism in text.FAMILY.methods else self.cap)
         folders = ["embeddings", *(vars(self).keys() & {"model"})]
         args = dataclasses.replace(self, cap=cap)
         return sweep.Setup(args, built.guarantee, {}, folders, replaced | {"cap": cap})

@@ -66,11 +66,9 @@ def peer(prompts: noisyhead.Prompts, steps: int) -> Any:
 
 def training(shortcut: bool, L: int, target: float, steps: int) -> Work:
     prompts = noisyhead.sample_prompts(fixed_key(), N, L, D)
-    problem = noisyhead.Problem(
-        N=N, L=L, D=D, epsilon=1, delta=1e-5, presets={"T": steps, "batch_size": BATCH}
-    )
+    problem = noisyhead.Problem(N=N, L=L, D=D, epsilon=1, delta=1e-5)
     if shortcut:
-        ours = noisyhead.FAMILY.build("transformer", problem)
+        ours = noisyhead.FAMILY.build("transformer", problem, T=steps, batch_size=BATCH)
     else:
         ours = noisyhead.train(problem, flax_model())
     baseline = Baseline("jax-privacy", timed(peer(prompts, steps)), target)

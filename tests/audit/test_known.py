@@ -83,6 +83,6 @@ def test_a_search_finds_what_a_familys_pairs_miss():
 
 
 def test_the_command_adds_a_search_to_ours(dpjax):
-    outcome = dpjax("audit", f"{noisyhead.FAMILY.name}.moments", "--runs", 2e4, "--seconds", 30)
+    outcome = dpjax("audit", f"{noisyhead.FAMILY.name}.noisyhead", "--runs", 2e4, "--seconds", 30)
     assert outcome.status == 0
     assert SEARCHED in outcome.out

@@ -75,7 +75,7 @@ def test_a_batch_has_one_guarantee(method, epsilon):
     assert 2 * epsilon < each.epsilon <= compose(*[one] * 20).epsilon * (1 + 1e-9)
 
 
-@pytest.mark.parametrize("method", memory.METHODS)
+@pytest.mark.parametrize("method", memory.FAMILY.methods)
 def test_no_guarantee_without_noise_or_proof(method):
     assert build(method, epsilon=math.inf).guarantee is None
-    assert (build(method, epsilon=1).guarantee is None) == (method in ("naive", "clean", "lse"))
+    assert (build(method, epsilon=1).guarantee is None) == (method in ("naive", "clean"))

@@ -5,7 +5,6 @@ import math
 import jax
 import numpy as np
 import pytest
-import scipy.special
 
 from dpjax import InputError, memory
 from dpjax.experiments.memory.banks import chain, normal_path
@@ -28,29 +27,14 @@ def phi(bank, y, r):
 
 
 @pytest.mark.parametrize(("N", "D", "r"), [(300, 2, 0.7), (2500, 37, 8)])
-def test_clean_and_lse_match_numpy(N, D, r):
+def test_clean_matches_numpy(N, D, r):
     bank, queries = bank_and_queries(N, D)
-    hard = soft = queries.astype(float)
+    expected = queries.astype(float)
     for _ in range(3):
-        hard = np.array([phi(bank, y, r) for y in hard])
-        soft = scipy.special.softmax(-np.sum((soft[:, None] - bank) ** 2, -1) / r**2, 1) @ bank
-    for method, expected in (("clean", hard), ("lse", soft)):
-        found = memory.retrieve(KEY, bank, queries, method=method, beta=2 / r**2)
-        np.testing.assert_allclose(found.answers, expected, atol=1e-5)
-        np.testing.assert_array_equal(found.trajectory[:, 0], queries)
-
-
-@pytest.mark.slow
-def test_retrieval_descends_the_energies():
-    bank, queries = bank_and_queries()
-    for method, energy in (("clean", memory.lsr_energy), ("lse", memory.lse_energy)):
-        path = memory.retrieve(KEY, bank, queries, method=method, beta=2).trajectory
-        assert (np.diff(energy(bank, path, beta=2)) <= 1e-6).all()
-        gradient = jax.grad(lambda y, energy=energy: energy(bank, y, beta=2).sum())(queries)
-        if method == "clean":
-            weights = np.maximum(1 - np.sum((queries[:, None] - bank) ** 2, -1), 0)
-            gradient *= (weights.sum(1) / np.sum(weights > 0, 1))[:, None]
-        np.testing.assert_allclose(path[:, 1], queries - gradient, atol=1e-5)
+        expected = np.array([phi(bank, y, r) for y in expected])
+    found = memory.retrieve(KEY, bank, queries, method="clean", beta=2 / r**2)
+    np.testing.assert_allclose(found.answers, expected, atol=1e-5)
+    np.testing.assert_array_equal(found.trajectory[:, 0], queries)
 
 
 def test_a_gate_sums_exactly_far_from_the_origin():
@@ -64,18 +48,17 @@ def test_a_gate_sums_exactly_far_from_the_origin():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ratio", "brace", "endpoint", "naive", "lse"])
+@pytest.mark.parametrize("method", ["ratio", "brace", "endpoint", "naive"])
 def test_awkward_banks(method):
     """One memory, duplicates, the edge, an empty gate, and rows that are not numbers."""
-    run = functools.partial(memory.retrieve, KEY, method=method, r=5, kappa=0.01, delta=1e-5)
+    fires = {"kappa": 0.01} if method == "brace" else {}
+    run = functools.partial(memory.retrieve, KEY, method=method, r=5, delta=1e-5, **fires)
     queries = np.array([[0, 0], [100, 100]])
     for bank in ([[3, 4]], [[3, 4]] * 3 + [[np.nan, 0], [np.inf, 0], [3e38, -3e38]]):
-        far = [3, 4] if method == "lse" else [100, 100]
         exact = run(np.array(bank), queries, epsilon=math.inf)
-        np.testing.assert_allclose(exact.answers, [[3, 4], far], atol=1e-4)
+        np.testing.assert_allclose(exact.answers, [[3, 4], [100, 100]], atol=1e-4)
     noisy = run(np.array(bank), queries, epsilon=8).trajectory
-    if method != "lse":
-        assert (np.linalg.norm(noisy - queries[:, None], axis=-1) <= 20.001).all()
+    assert (np.linalg.norm(noisy - queries[:, None], axis=-1) <= 20.001).all()
 
 
 def repeated(method, bank, query, M=20_000, **options):

@@ -4,14 +4,16 @@ import pytest
 from support import blocks
 
 WRAPPERS = """
+import functools
+
 import dpjax.attention.sums
 from dpjax import attention, memory, noisyhead, text
 
-def head(problem): return noisyhead.FAMILY.methods["published"](problem)
-def sketch(problem): return attention.FAMILY.methods["sketch"](problem)
-def tree(problem): return dpjax.attention.sums.FAMILY.methods["range_tree"](problem)
-def brace(problem): return memory.FAMILY.methods["brace"](problem)
-def exponential(problem): return text.FAMILY.methods["exponential"](problem)
+head = functools.partial(noisyhead.FAMILY.methods["noisyhead"])
+sketch = functools.partial(attention.FAMILY.methods["sketch"])
+tree = functools.partial(dpjax.attention.sums.FAMILY.methods["range_tree"])
+brace = functools.partial(memory.FAMILY.methods["brace"])
+exponential = functools.partial(text.FAMILY.methods["exponential"])
 """
 
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 # By family: a method of ours, its wrapper, and the manual's method.
 METHODS = {
-    "noisyhead": ("published", "wrap:head", "head:scalar"),
+    "noisyhead": ("noisyhead", "wrap:head", "head:scalar"),
     "attention": ("sketch", "wrap:sketch", "attend:noisy_mean"),
     "memory": ("brace", "wrap:brace", "recall:one_step"),
     "text": ("exponential", "wrap:exponential", "noise:common_only"),

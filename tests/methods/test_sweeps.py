@@ -63,12 +63,10 @@ def test_joining_a_finished_folder_and_being_edited(mine):
 
 
 def test_a_point_keeps_only_the_options_that_its_method_reads(mine):
-    points = points_of(
-        "method=zero,moments,dpsgd,head:scalar", "options.T=5,1e1", "options.bound=2"
-    )
+    points = points_of("method=zero,scalar,dpsgd,head:scalar", "options.T=5,1e1", "options.bound=2")
     assert [(p.config.method, p.config.options, p.config.T) for p in points] == [
         ("zero", None, None),
-        ("moments", None, None),
+        ("scalar", None, None),
         ("dpsgd", '{"T": 5}', 5),
         ("dpsgd", '{"T": 10}', 10),
         ("head:scalar", '{"bound": 2.0}', None),
@@ -104,18 +102,14 @@ def test_which_value_a_shared_name_takes(mine, default, words, used):
         ("method=zero options.bound=1", "zero takes no options"),
         ("method=head:scalar options.bound=wide", "options.bound must be a number"),
         ("method=head:Scalar", "must return a privacy.Mechanism, got Scalar"),
+        ("method=zero radius=1", "zero has no option radius"),
+        ("method=shrunk,head:scalar options.lam=1", "has no option lam"),
         ("options={}", "unknown key 'options'"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(mine, words, cause):
     assert_refused(mine("run", *SMALL, *words.split()), cause)
     assert not Path("out").exists()
-
-
-def test_a_key_that_no_method_reads_is_pointed_out(mine):
-    assert (
-        "radius changes nothing" in mine("run", *SMALL, "method=zero", "radius=1", "--dry-run").err
-    )
 
 
 def test_list_reads_the_docstrings(mine):

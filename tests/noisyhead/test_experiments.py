@@ -55,12 +55,11 @@ def test_rates_vary_one_key_at_a_time():
 
 @pytest.mark.slow
 def test_low_dim_at_the_headline_point(dpjax):
-    words = ["method=published,noisyhead,moments", "N=1e3", "epsilon=1", "trials=200", "out=out"]
+    words = ["method=published,noisyhead", "N=1e3", "epsilon=1", "trials=200", "out=out"]
     assert dpjax("run", "experiment=noisyhead_low_dim", *words, "wandb.mode=disabled").status == 0
     risk = rows_of("out").groupby("method").excess_risk.mean()
     assert risk["published"] == pytest.approx(0.7407, rel=0.1)
     assert risk["noisyhead"] <= 2e-4
-    assert risk["moments"] <= 6e-5
 
 
 def test_ridge_with_a_poisoned_prompt_matches_exact_arithmetic():

@@ -13,6 +13,7 @@ from flax import nnx
 from dpjax import InputError, noisyhead
 from dpjax.noisyhead.layer import LinearAttention
 from dpjax.privacy import seeded_key
+from dpjax.privacy.family import options_for
 
 NOISELESS = {"epsilon": math.inf, "delta": 1e-5}
 
@@ -38,7 +39,6 @@ def numpy_ridge(data, lam):
     [
         ("ridge", 3, {}),
         ("ridge", 14, {}),
-        ("moments", 3, {}),
         ("noisyhead", 3, {"T": 5000, "residual_bound": 99}),
         ("noisyhead", 3, {"T": 5000, "radius": 15}),
         ("dpsgd", 3, {"T": 2000, "gradient_bound": 99}),
@@ -98,23 +98,11 @@ def test_layer_is_linear_attention_with_zero_off_diagonal_blocks():
     assert answer == pytest.approx(attended[-1, -1], rel=1e-5)
 
 
-def test_refit_solves_the_released_moments_at_another_lam():
-    budget = {"method": "moments", "epsilon": 1, "delta": 1e-5}
-    head = noisyhead.fit(seeded_key(0), prompts(), **budget, lam=1)
-    values, vectors = np.linalg.eigh(np.asarray(head.gram, float))
-    assert values.min() < 0
-    clipped = vectors * np.maximum(values, 0) @ vectors.T + 0.05 * np.eye(9)
-    again = noisyhead.refit(head, 0.05)
-    np.testing.assert_allclose(
-        again.gamma.ravel(), np.linalg.solve(clipped, head.cross.ravel()), atol=1e-4
-    )
-    assert again.guarantee == head.guarantee
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("method", noisyhead.METHODS)
+@pytest.mark.parametrize("method", noisyhead.FAMILY.methods)
 def test_jit_and_vmap_change_nothing(method):
-    fit = functools.partial(noisyhead.fit, method=method, epsilon=1, delta=1e-5, T=4)
+    few = options_for(noisyhead.FAMILY.methods[method], {"T": 4})
+    fit = functools.partial(noisyhead.fit, method=method, epsilon=1, delta=1e-5, **few)
     keys = jax.random.split(seeded_key(0), 2)
     heads = jax.jit(jax.vmap(fit, (0, None)))(keys, prompts())
     alone = fit(keys[1], prompts())
@@ -124,7 +112,7 @@ def test_jit_and_vmap_change_nothing(method):
     assert (alone.guarantee is None) == (method in ("ridge", "least_squares", "zero"))
 
 
-@pytest.mark.parametrize("method", ["noisyhead", "moments", "dpsgd", "published"])
+@pytest.mark.parametrize("method", ["noisyhead", "dpsgd", "published"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_works_with_x64_on(method, dtype):
     data = jax.tree.map(lambda leaf: np.asarray(leaf, dtype), prompts())
@@ -136,10 +124,12 @@ def test_works_with_x64_on(method, dtype):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "moment"}, "did you mean 'moments'"),
-        ({"lamb": 1}, "did you mean 'lam'"),
-        ({"lam": math.nan}, "lam must be above 0"),
-        ({"T": 2.5}, "T must be a whole number"),
+        ({"method": "shrink"}, "did you mean 'shrunk'"),
+        ({"method": "noisyhead", "lamb": 1}, "did you mean 'lam'"),
+        ({"method": "noisyhead", "lam": math.nan}, "lam must be above 0"),
+        ({"method": "dpsgd", "T": 2.5}, "T must be a whole number"),
+        ({"lam": 1}, "shrunk has no option lam; .* noisyhead, dpsgd"),
+        ({"adjacency": "replace-one"}, "shrunk has no option adjacency"),
         ({"method": "published", "lam": 1e-9}, "give T"),
     ],
 )

@@ -16,20 +16,16 @@ from dpjax import InputError, noisyhead
 from dpjax.noisyhead import Features
 from dpjax.noisyhead.descent import gradient_sum, sensitivity
 from dpjax.noisyhead.layer import LinearAttention, clipped_gradient_sum
-from dpjax.noisyhead.methods.moments import sensitivities
 from dpjax.noisyhead.prompts import clip_features, second_moments
 from dpjax.privacy import clip_norm, gaussian_multiplier, seeded_key
+from dpjax.privacy.summation import rounding_allowance
 
-PRIVATE = ["noisyhead", "moments", "dpsgd", "published"]
+PRIVATE = ["noisyhead", "dpsgd", "published"]
 C, G, R = 1.5, 0.5, 2.0
 SHAPE = {"N": 1, "L": 4, "D": 2, "delta": 1e-5, "label_bound": C, "feature_bound": G}
 CLIPS = [{}, {"residual_bound": 0.4}, {"gradient_bound": 0.1}]
 NUMBERS = st.floats(width=32) | st.floats(-3, 3, width=32)
 RECORDS = arrays(np.float32, 5, elements=NUMBERS)
-
-
-def steps(method):
-    return {} if method == "moments" else {"T": 3}
 
 
 def one(record):
@@ -53,7 +49,7 @@ def statistics(gamma, record):
 
 
 def shares_of_sensitivity(gamma, first, second):
-    bounds = [*(sensitivity(C, G, R, **clip) for clip in CLIPS), *sensitivities(C, G), 0.2]
+    bounds = [*(sensitivity(C, G, R, **clip) for clip in CLIPS), 2**0.5 * G**2, 2 * C * G, 0.2]
     pairs = zip(statistics(gamma, first), statistics(gamma, second), strict=True)
     return np.array([np.linalg.norm(np.float64(a) - np.float64(b)) for a, b in pairs]) / bounds
 
@@ -96,11 +92,10 @@ def noise_log(monkeypatch):
         ("noisyhead", {"residual_bound": 0.4}, [2 * G * 0.4] * 3),
         ("published", {"radius": R}, [2 * G * (C + R * G)] * 3),
         ("dpsgd", {"gradient_bound": 0.1}, [0.2] * 3),
-        ("moments", {}, [2**0.5 * G**2, 2 * C * G]),
     ],
 )
 def test_guarantee_is_that_of_the_noise_added(noise_log, method, options, expected):
-    mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, **steps(method), **options)
+    mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, T=3, **options)
     jax.block_until_ready(mechanism(seeded_key(0), one(np.ones(5))))
     jax.effects_barrier()
     mu = math.hypot(*np.array(sorted(expected)) / sorted(noise_log))
@@ -134,7 +129,7 @@ def test_one_bad_record_does_not_show(method, part):
 
 @pytest.mark.parametrize("method", PRIVATE)
 def test_no_key_is_used_twice_and_products_are_exact(method):
-    mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, **steps(method))
+    mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, T=3)
     data = noisyhead.sample_prompts(seeded_key(0), 1, 4, 2)
     with jax.debug_key_reuse(True):
         key = seeded_key(0)
@@ -152,11 +147,11 @@ def test_the_noise_covers_float32_rounding(N):
     """Past 4096 a running sum would round these targets up, and just below it down."""
     target = np.r_[np.ones(4096), 0.5, np.resize([0.51, -0.49], N - 4097) * 2.0**-11]
     ones, flipped = np.ones((N, 1)), np.r_[-1, target[1:]]
-    options = {"method": "moments", "N": N, "L": 1, "D": 1, "label_bound": 1, "feature_bound": 1}
-    exact = noisyhead.mechanism(**options, epsilon=math.inf, delta=1e-5)
-    a, b = (exact(seeded_key(0), Features(ones, ones, y)).cross.item() for y in (target, flipped))
-    std = noisyhead.mechanism(**options, epsilon=1, delta=1e-5).kernel.args[-1][1]
-    assert 1.99 < N * (a - b) <= std / gaussian_multiplier(1, 1e-5, steps=2)
+    a, b = (
+        second_moments(Features(*map(jnp.float32, (ones, ones, y))))[1].item()
+        for y in (target, flipped)
+    )
+    assert 1.99 < a - b <= 2 * rounding_allowance(N)
 
 
 def test_padding_does_not_set_the_noise():

@@ -83,11 +83,11 @@ def test_a_method_that_overspends_is_not_saved(release):
 
 def test_saving_keeps_everything_and_needs_a_guarantee(strong_key, tmp_path):
     prompts = noisyhead.sample_prompts(seeded_key(0), 200, 8, 3)
-    head = noisyhead.fit(strong_key(), prompts, method="moments", epsilon=1, delta=1e-5)
+    head = noisyhead.fit(strong_key(), prompts, method="scalar", epsilon=1, delta=1e-5)
     noisyhead.save(tmp_path / "head", head)
     loaded = noisyhead.load(tmp_path / "head")
     assert loaded.guarantee == head.guarantee
-    np.testing.assert_array_equal(noisyhead.refit(loaded, 2).gamma, noisyhead.refit(head, 2).gamma)
+    np.testing.assert_array_equal(loaded.gamma, head.gamma)
     with pytest.raises(InputError, match="no privacy guarantee"):
         noisyhead.save(tmp_path / "ridge", noisyhead.Head(head.gamma))
 

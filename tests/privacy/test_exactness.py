@@ -202,7 +202,7 @@ ROWS = np.ones((40, 3, 2), np.float32)
 PROMPTS = noisyhead.Prompts(ROWS[:, 1:], ROWS[:, 1:, 0], ROWS[:, 0], ROWS[:, 0, 0])
 
 
-@pytest.mark.parametrize("method", noisyhead.METHODS[:-3])
+@pytest.mark.parametrize("method", list(noisyhead.FAMILY.methods)[:-3])
 def test_our_heads_earn_the_label(strong_key, method):
     options = {"batch_size": 40} if method == "transformer" else {}
     built = noisyhead.mechanism(method, N=40, L=2, D=2, **BUDGET, **options)
@@ -243,7 +243,7 @@ def test_our_retrievals_earn_the_label(strong_key, method):
     assert flaw_of(built, strong_key(), (ROWS[:, 0], ROWS[0, :1])) is None
 
 
-@pytest.mark.parametrize("method", text.METHODS)
+@pytest.mark.parametrize("method", text.FAMILY.methods)
 @pytest.mark.parametrize(("epsilon", "flaw"), [(2, None), (np.inf, Flaw.BYPASS)])
 def test_a_method_built_on_our_text_noise_earns_the_label(strong_key, method, epsilon, flaw):
     ours = text.mechanism(method, embeddings=[[0.0], [1.0], [3.0]], epsilon=epsilon)

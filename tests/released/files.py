@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 from released import inputs
 from released.record import columns, succeed
@@ -70,8 +71,10 @@ def read_head(head):
     said |= {"guarantee": head.guarantee}
     if head.columns is not None:
         return said | {"predicted": noisyhead.predict_table(head, inputs.TABLE)[:8] - 120}
-    if head.gram is not None:
-        said["refitted"] = noisyhead.refit(head, 0.5).gamma
+    if head.gram is not None:  # the changelog's recipe for what `refit` did
+        values, vectors = np.linalg.eigh(head.gram)
+        solved = vectors @ (vectors.T @ head.cross.ravel() / (np.maximum(values, 0) + 0.5))
+        said["refitted"] = solved.reshape(head.cross.shape)
     prompts = noisyhead.sample_prompts(seeded_key(0), 32, 4, 2, 0.1)
     return said | {"predicted": noisyhead.predict(head, prompts)[:8]}
 
@@ -145,7 +148,7 @@ def by_claim(path):
 
 def audit(dpjax):
     """audit.json by pair of neighbours. Rounding can move a count, so those are only named."""
-    succeed(dpjax, "audit", "noisyhead.moments", "--runs", "2000", "--out", "audit")
+    succeed(dpjax, "audit", "noisyhead.noisyhead", "--runs", "2000", "--out", "audit")
     content = json.loads(Path("audit/audit.json").read_bytes())
     kept = ("verdict", "epsilon", "delta", "confidence", "gaussian")
     return content | {

@@ -9,7 +9,7 @@ from dpjax.sweep.charts import beside_paper, matched_reference
 from dpjax.sweep.results import Results
 
 pytestmark = pytest.mark.slow
-HEADS = "noisyhead,moments,dpsgd,ridge,zero"
+HEADS = "noisyhead,dpsgd,ridge,zero"
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_utility(run):
         "noisyhead_utility", "N=16000", "epsilon=1", "trials=16", "lam=0.002", f"method={HEADS}"
     )
     risk = rows.groupby("method").test_risk.mean()
-    assert risk[["noisyhead", "moments", "dpsgd"]].max() <= 0.11
+    assert risk[["noisyhead", "dpsgd"]].max() <= 0.11
     assert risk[["ridge", "zero"]].tolist() == pytest.approx([0.067, 1], rel=0.1)
 
 
@@ -50,8 +50,8 @@ def test_mnist(run):
         .groupby("method")
         .test_risk.mean()
     )
-    assert risk["ridge"] < risk[["noisyhead", "moments", "dpsgd"]].min()
-    assert risk[["noisyhead", "moments", "dpsgd"]].max() < risk["mean"]
+    assert risk["ridge"] < risk[["noisyhead", "dpsgd"]].min()
+    assert risk[["noisyhead", "dpsgd"]].max() < risk["mean"]
     assert risk[["mean", "zero"]].tolist() == pytest.approx([0.093, 0.111], rel=0.03)
 
 

@@ -118,7 +118,7 @@ def test_wandbs_variables_and_an_agents_flags(cfg, monkeypatch):
         ("dpjax tu", ["tune"]),
         ("dpjax run experiment=noisyhead_ut", ["noisyhead_utility"]),
         ("dpjax run experiment=noisyhead_utility eps", ["epsilon="]),
-        ("dpjax run experiment=noisyhead_utility method=zero,mo", ["zero,moments"]),
+        ("dpjax run experiment=noisyhead_utility method=zero,mi", ["zero,mixed"]),
         ("dpjax run experiment=nothing eps", []),
         ("dpjax report out --style ", ["screen", "paper"]),
     ],

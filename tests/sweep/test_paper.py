@@ -74,7 +74,7 @@ def test_methods_share_a_panel_and_panels_share_their_axes_and_legend(toy):
 
 
 def test_a_method_keeps_its_colour_and_differs_from_the_rest_in_grey():
-    names = ["mine:a", "noisyhead", "sketch", "b", "moments", "ridge", "zero", "c"]
+    names = ["mine:a", "noisyhead", "sketch", "b", "per_query", "ridge", "zero", "c"]
     together = method_looks((name, name, False) for name in names)
     for name in names:
         assert together[name]["color"] == method_looks([(name, name, False)])[name]["color"]

@@ -108,14 +108,14 @@ def test_python_gives_the_commands_rows(toy, toy_dir):
 def test_a_function_is_a_method_beside_ours():
     def zero(problem, *, share: float = 1.0):
         smaller = dataclasses.replace(problem, epsilon=share * problem.epsilon)
-        return noisyhead.FAMILY.methods["moments"](smaller)
+        return noisyhead.FAMILY.methods["scalar"](smaller)
 
     small = {"N": 60, "D": 2, "epsilon": 1, "trials": 2, **OFF}
-    methods = [noisyhead.FAMILY.methods["moments"], zero]
+    methods = [noisyhead.FAMILY.methods["scalar"], zero]
     results = sweep.run("noisyhead_utility", method=methods, options={"share": [0.5, 1]}, **small)
     risks = results.points.test_risk.set_axis(results.variants)
-    assert risks["moments"] == pytest.approx(risks["my_zero, share=1.0"], rel=1e-4)
-    assert risks["moments"] != pytest.approx(risks["my_zero, share=0.5"], rel=1e-4)
+    assert risks["scalar"] == pytest.approx(risks["my_zero, share=1.0"], rel=1e-4)
+    assert risks["scalar"] != pytest.approx(risks["my_zero, share=0.5"], rel=1e-4)
     assert "For my_zero it is what" in Path("runs/noisyhead_utility/report.html").read_text()
 
 

@@ -60,7 +60,7 @@ def slots_for(bound):
     return int(float(bound) * exact_samplers.HEADROOM / UNIT) + 1
 
 
-@pytest.mark.parametrize("method", text.METHODS)
+@pytest.mark.parametrize("method", text.FAMILY.methods)
 def test_the_guarantee_has_no_delta(method):
     built = text.mechanism(method, embeddings=POINTS, epsilon=7)
     assert built.guarantee == text.Problem(table=POINTS, epsilon=7).guarantee
@@ -149,7 +149,7 @@ def test_loose_bounds_do_not_change_the_law(method, cap, strong_key, monkeypatch
     assert scipy.stats.chisquare(counts, expected, axis=1).pvalue.min() > 1e-4
 
 
-@pytest.mark.parametrize("method", text.METHODS)
+@pytest.mark.parametrize("method", text.FAMILY.methods)
 def test_a_fresh_key_draws_the_same_under_jit_and_only_once(method, strong_key):
     built, key, tokens = (
         text.mechanism(method, embeddings=POINTS, epsilon=2),

@@ -112,7 +112,7 @@ def test_laplace_on_a_line_flips_with_the_closed_forms_chance():
     assert np.mean(built(KEY, np.zeros(20_001, int))) == pytest.approx(np.exp(-1) / 2, abs=0.008)
 
 
-@pytest.mark.parametrize("method", text.METHODS)
+@pytest.mark.parametrize("method", text.FAMILY.methods)
 def test_special_and_padding_rows_are_never_drawn(tiny, method):
     vocabulary = text.load_vocabulary(tiny)
     assert vocabulary.encode("<|im_start|><|im_end|>").tolist() == list(b"<|im_start|><|im_end|>")
@@ -123,7 +123,7 @@ def test_special_and_padding_rows_are_never_drawn(tiny, method):
     assert len(set(noisy)) > 200
 
 
-@pytest.mark.parametrize("method", text.METHODS)
+@pytest.mark.parametrize("method", text.FAMILY.methods)
 def test_a_share_is_calibrated_on_public_text(tiny, method):
     vocabulary, sample = text.load_vocabulary(tiny), public_prose()[:8000]
     epsilon = text.epsilon_for(0.7, vocabulary, method=method)

@@ -24,7 +24,7 @@ from dpjax.attention.spec import Spec, check_context
 from dpjax.errors import InputError
 from dpjax.privacy import Guarantee, Mechanism, calibrate
 from dpjax.privacy.checks import as_pair, check_key
-from dpjax.privacy.family import only
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.flow import mark_exact
 from dpjax.privacy.mechanism import EXACT, SEEDED, bind_key
 from dpjax.privacy.noise import with_noise
@@ -51,7 +51,7 @@ class Stream:
     terms: jax.Array | None = None
 
 
-@only(neighbours, "opposite values")
+@with_neighbours(neighbours, "opposite values")
 def causal(
     problem: Problem,
     *,

@@ -11,13 +11,13 @@ from dpjax.attention.spec import Spec
 from dpjax.errors import InputError
 from dpjax.privacy import Mechanism
 from dpjax.privacy.clipping import polar
-from dpjax.privacy.family import brings
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.sampling import REPLACE
 
 _SHARPNESS = 20.0  # it shapes the probabilities, and never changes which label wins
 
 
-@brings(neighbours=labelled)
+@with_neighbours(labelled)
 def centroids(problem: Problem, *, adjacency: str = REPLACE) -> Mechanism:
     """Release one slot for each label, whose key is the noisy mean of its centred keys.
 

@@ -24,7 +24,7 @@ from dpjax.errors import InputError, count
 from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.advice import swamped, warn
 from dpjax.privacy.checks import Sizes, as_pair, check_key
-from dpjax.privacy.family import only
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import EXACT
 from dpjax.privacy.noise import with_gaussian_noise
 from dpjax.privacy.precision import as_float, einsum
@@ -35,7 +35,7 @@ from dpjax.pytrees import Static, is_compiling, is_known
 _NO_RELEASE = "per_query answers given queries and has no release; use attention.Session"
 
 
-@only(neighbours, "opposite values among many")
+@with_neighbours(neighbours, "opposite values among many")
 def per_query(
     problem: Problem,
     *,

@@ -23,7 +23,7 @@ from dpjax.errors import InputError
 from dpjax.privacy import Guarantee, Mechanism, calibrate
 from dpjax.privacy.advice import swamped
 from dpjax.privacy.checks import as_array, as_pair
-from dpjax.privacy.family import only
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import EXACT, noise_field
 from dpjax.privacy.noise import with_gaussian_noise
 from dpjax.privacy.precision import as_float, einsum, matmul
@@ -61,7 +61,7 @@ class Sketch:
         return attend_sketch(self, within_reach(self.spec, Q, outside))
 
 
-@only(neighbours, "opposite values")
+@with_neighbours(neighbours, "opposite values")
 def sketch(problem: Problem, *, degree: int | None = None, tolerance: float = 0.01) -> Mechanism:
     """Release S = Σ P(k)[v, 1]ᵀ once with Gaussian noise, where P is a polynomial's features.
 

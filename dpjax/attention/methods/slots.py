@@ -14,7 +14,7 @@ from dpjax.attention.short import short_mechanism
 from dpjax.errors import count, positive
 from dpjax.limits import check_limit
 from dpjax.privacy import Mechanism, Neighbours
-from dpjax.privacy.family import brings
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.sampling import REPLACE
 
 _scheduled = functools.cache(functools.partial)  # equal settings share their compiled code
@@ -26,10 +26,10 @@ def _hardest(epsilon: float, delta: float) -> dict[str, Neighbours]:
     problem = dataclasses.replace(pairs["opposite keys"].problem, D=NARROW + 1, Dv=1, labels=False)
     K, V = np.eye(4, 1) * np.eye(1, problem.D), 1e3 * np.eye(4, 1)
     a, b = (Context.of(K, sign * V, K[:1]) for sign in (1, -1))
-    return pairs | {"opposite values": Neighbours(problem, a, b)}
+    return pairs | {"opposite values": pairs["opposite keys"]._replace(problem=problem, a=a, b=b)}
 
 
-@brings(neighbours=_hardest)
+@with_neighbours(_hardest)
 def slots(
     problem: Problem,
     *,

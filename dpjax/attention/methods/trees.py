@@ -34,7 +34,7 @@ from dpjax.attention.tree import level_sizes
 from dpjax.errors import InputError
 from dpjax.privacy import Guarantee, Mechanism, Method
 from dpjax.privacy.checks import as_pair
-from dpjax.privacy.family import only
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import EXACT, noise_field
 from dpjax.pytrees import Static, static_field
 
@@ -131,8 +131,9 @@ def _trees(
     return Mechanism(kernel, guarantee, settings, noise=EXACT)
 
 
-tree: Method = only(neighbours, "opposite values")(functools.partial(_trees, False))
-published: Method = only(neighbours, "opposite values")(functools.partial(_trees, True))
+_hardest = with_neighbours(neighbours, "opposite values")
+tree: Method = _hardest(functools.partial(_trees, False))
+published: Method = _hardest(functools.partial(_trees, True))
 
 
 @jax.jit

@@ -7,19 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, positive, real
 from dpjax.memory import accountant, certificate, kernel
 from dpjax.memory.neighbours import ANY, FIRES, LONE, SMALL, neighbours
 from dpjax.memory.plan import UNIT, Plan
 from dpjax.memory.problem import Problem, budget_of, plan_for
 from dpjax.privacy import Guarantee, Mechanism, gaussian_multiplier
-from dpjax.privacy.family import only
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import certify
 
 _MOST_EPSILON = 1e12
+_LEAST_COUNT = 1e-6  # so that the largest Δ fits float32
 
 
-@only(neighbours, *ANY, *SMALL, FIRES)
+@with_neighbours(neighbours, *ANY, *SMALL, FIRES)
 def brace(
     problem: Problem,
     *,
@@ -38,6 +39,7 @@ def brace(
         max_count: Caps the effective count 2r/Δ, which only adds noise; N by default.
     """
     epsilon, delta, queries = budget_of(problem)
+    kappa, gamma = _checked_kappa(kappa), None if gamma is None else _checked_gamma(gamma)
     if epsilon == math.inf:
         return kernel.planned(_plan(problem, "brace", certificate.resting_bound, max_count), None)
     epsilon, steps = min(epsilon, _MOST_EPSILON), problem.T * queries
@@ -46,7 +48,7 @@ def brace(
     return _certified(problem, "brace", z, gamma, kappa, max_count)
 
 
-@only(neighbours, *ANY, *SMALL, FIRES)
+@with_neighbours(neighbours, *ANY, *SMALL, FIRES)
 def published(
     problem: Problem, *, kappa: float = 128.0, gamma: float = 0.25, max_count: float | None = None
 ) -> Mechanism:
@@ -61,6 +63,7 @@ def published(
         max_count: Caps the effective count 2r/Δ, which only adds noise; N by default.
     """
     epsilon, delta, queries = budget_of(problem)
+    kappa, gamma = _checked_kappa(kappa), _checked_gamma(gamma)
     if epsilon == math.inf:
         plan = _plan(problem, "published", certificate.resting_bound, max_count)
         return kernel.planned(plan, None)
@@ -68,7 +71,7 @@ def published(
     return _certified(problem, "published", z, gamma, kappa, max_count)
 
 
-@only(neighbours, *ANY, FIRES, LONE)
+@with_neighbours(neighbours, *ANY, FIRES, LONE)
 def global_bound(
     problem: Problem, *, kappa: float = 128.0, max_count: float | None = None
 ) -> Mechanism:
@@ -86,7 +89,7 @@ def global_bound(
     return kernel.planned(plan, guarantee, z=z)
 
 
-@only(neighbours, *ANY, *SMALL)
+@with_neighbours(neighbours, *ANY, *SMALL)
 def naive(problem: Problem, *, max_count: float | None = None) -> Mechanism:
     """The paper's baseline: Δ = 2r/m, from the gate's own count m. It is not private.
 
@@ -104,9 +107,21 @@ def naive(problem: Problem, *, max_count: float | None = None) -> Mechanism:
 
 def correction(problem: Problem, kappa: float) -> dict[str, Any]:
     """The parts of a plan that turn the correction on, if it can fire at all."""
-    T = problem.T
+    T, kappa = problem.T, _checked_kappa(kappa)
     tau = np.float32(problem.r * min(math.sqrt(kappa * T), 4 * T))
     return {"corrects": T > 1 and kappa * T < (2 * T + 1) ** 2, "tau": tau}
+
+
+def _checked_kappa(kappa: float) -> float:
+    if not real("kappa", kappa) >= 0:
+        raise InputError(f"kappa must be at least 0, got {kappa}")
+    return float(kappa)
+
+
+def _checked_gamma(gamma: float) -> float:
+    if positive("gamma", gamma) > 4:
+        raise InputError(f"gamma must be at most 4, got {gamma}")
+    return max(float(gamma), accountant.LEAST_GAMMA)
 
 
 def _certified(
@@ -124,7 +139,8 @@ def _certified(
 
 
 def _plan(problem: Problem, name: str, bound: Any, max_count: float | None, **more: Any) -> Plan:
-    floor = np.float32(2 * problem.r / min(problem.N, max_count or problem.N))
+    most = problem.N if max_count is None else min(problem.N, positive("max_count", max_count))
+    floor = np.float32(2 * problem.r / max(most, _LEAST_COUNT))
     return plan_for(problem, method=name, run=_run, bound=bound, floor=floor, **more)
 
 

@@ -17,7 +17,7 @@ from dpjax.memory.plan import UNIT, Plan, Retrieval
 from dpjax.memory.problem import Problem, budget_of, plan_for
 from dpjax.privacy import Mechanism, clip_norm, gaussian_multiplier
 from dpjax.privacy.advice import swamped
-from dpjax.privacy.family import only
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import certify
 from dpjax.privacy.noise import draws, with_noise
 from dpjax.privacy.split import from_grid
@@ -25,7 +25,7 @@ from dpjax.privacy.split import from_grid
 _TARGETS = ("step", "path")
 
 
-@only(neighbours, *ANY, *SMALL, f"{LONE}, three steps")
+@with_neighbours(neighbours, *ANY, *SMALL, f"{LONE}, three steps")
 def ratio(problem: Problem) -> Mechanism:
     """Release each step's sum and count with Gaussian noise, and move by their ratio."""
     (epsilon, delta, queries), T = budget_of(problem), problem.T

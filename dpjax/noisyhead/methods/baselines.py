@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from dpjax.noisyhead.detail import GRAM, gram_of
 from dpjax.noisyhead.head import Head
 from dpjax.noisyhead.neighbours import neighbours
-from dpjax.noisyhead.problem import Problem, penalty
+from dpjax.noisyhead.problem import Problem, checked_scale, penalty
 from dpjax.noisyhead.prompts import (
     Features,
     Prompts,
@@ -24,32 +24,32 @@ from dpjax.noisyhead.prompts import (
 )
 from dpjax.privacy import Mechanism
 from dpjax.privacy.clipping import polar
-from dpjax.privacy.family import only
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.precision import einsum, matmul
 
 _DIRECT_UP_TO = 12  # dimensions
 
 
-@only(neighbours, "opposite targets")
+@with_neighbours(neighbours, "opposite targets")
 def ridge(problem: Problem, *, lam: float | None = None) -> Mechanism:
     """Ridge regression on the unclipped prompts, without noise: the reference.
 
     Args:
         problem: The public sizes.
-        lam: The ridge penalty λ; by default the problem's `reference_lam`, or next to none.
+        lam: The ridge penalty λ; by default next to none.
     """
     noiseless = Problem(N=problem.N, L=problem.L, D=problem.D, epsilon=math.inf, delta=0.5)
-    lam = lam or problem.reference_lam or penalty(noiseless, noiseless.bounds()[1])
+    lam = checked_scale("lam", lam) or penalty(noiseless, noiseless.bounds()[1])
     return Mechanism(Partial(_ridge, problem.shape, lam), None, {"lam": lam})
 
 
-@only(neighbours, "opposite targets")
+@with_neighbours(neighbours, "opposite targets")
 def zero(problem: Problem) -> Mechanism:
     """Predict zero: what every method has to beat."""
     return Mechanism(Partial(_zero, problem.shape), None)
 
 
-@only(neighbours, "opposite targets")
+@with_neighbours(neighbours, "opposite targets")
 def least_squares(problem: Problem) -> Mechanism:
     """Solve each prompt's own examples for a slope. It uses no training prompts at all."""
     return Mechanism(Partial(_least_squares, problem.shape), None, {"reads": GRAM})

@@ -9,16 +9,16 @@ from jax.typing import ArrayLike
 
 from dpjax.noisyhead.head import Head
 from dpjax.noisyhead.neighbours import neighbours
-from dpjax.noisyhead.problem import Problem, penalty
+from dpjax.noisyhead.problem import Problem, checked_count, checked_scale, penalty
 from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
 from dpjax.privacy import Mechanism, calibrate
-from dpjax.privacy.family import only
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import EXACT
 from dpjax.privacy.noise import noisy_sums
 from dpjax.privacy.summation import rounding_allowance
 
 
-@only(neighbours, "opposite targets")
+@with_neighbours(neighbours, "opposite targets")
 def dpsgd(
     problem: Problem,
     *,
@@ -41,10 +41,12 @@ def dpsgd(
         step_size: Adam's first learning rate, which falls along a cosine.
     """
     C, G = problem.bounds(label_bound, feature_bound)
-    lam, T = lam or penalty(problem, G), T or 100
-    clip = gradient_bound or C * G / 3  # twice a typical gradient at the start
+    lam = checked_scale("lam", lam) or penalty(problem, G)
+    T = checked_count("T", T) or 100
+    # By default, twice a typical gradient at the start.
+    clip = checked_scale("gradient_bound", gradient_bound) or C * G / 3
     # Adam moves an entry by about this a step; the optimum's entries are below C/G or CG/λ.
-    rate = step_size or 10 / T * C * G / (G**2 + lam)
+    rate = checked_scale("step_size", step_size) or 10 / T * C * G / (G**2 + lam)
     # Replacing a prompt removes one clipped gradient and adds another.
     bound = 2 * clip * rounding_allowance(problem.N)
     std, guarantee = calibrate(bound, problem.epsilon, problem.delta, unit=problem.unit, steps=T)

@@ -20,7 +20,7 @@ from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
 from dpjax.noisyhead.sizes import find_sizes, sizes_share
 from dpjax.noisyhead.slopes import Mixed, head_inputs, inverse, leftover
 from dpjax.privacy import Mechanism, clip_norm, gaussian_multiplier
-from dpjax.privacy.family import brings
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import EXACT
 from dpjax.privacy.noise import noisy_sums
 from dpjax.privacy.precision import matmul
@@ -28,7 +28,7 @@ from dpjax.privacy.strong import for_one_run
 from dpjax.privacy.summation import in_blocks, pairwise_sum
 
 
-@brings(neighbours=among_others)
+@with_neighbours(among_others)
 def pooled(problem: Problem) -> Mechanism:
     """One slope for all prompts, by private least squares on their examples.
 
@@ -37,7 +37,7 @@ def pooled(problem: Problem) -> Mechanism:
     return _mechanism(problem, 0)
 
 
-@brings(neighbours=among_others)
+@with_neighbours(among_others)
 def mixed(problem: Problem) -> Mechanism:
     """A slope that all tasks share, and a head that learns from a task's rows how it differs.
 

@@ -6,15 +6,15 @@ from jax.tree_util import Partial
 
 from dpjax.noisyhead.descent import Descent, allowance, descend, gram_pays, sensitivity
 from dpjax.noisyhead.neighbours import neighbours
-from dpjax.noisyhead.problem import Problem, penalty
+from dpjax.noisyhead.problem import Problem, checked_count, checked_scale, penalty
 from dpjax.privacy import Mechanism, calibrate
-from dpjax.privacy.family import only
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import EXACT
 
 _MOST_DERIVED_STEPS = 1000
 
 
-@only(neighbours, "opposite targets", "clipped residuals")
+@with_neighbours(neighbours, "opposite targets", "clipped residuals")
 def noisyhead(
     problem: Problem,
     *,
@@ -44,9 +44,13 @@ def noisyhead(
         gradient_bound: Each prompt's gradient is clipped to this norm.
     """
     C, G = problem.bounds(label_bound, feature_bound)
-    lam = lam or penalty(problem, G)
-    R = radius or min(C * G / lam, C / math.sqrt(lam))  # both hold the optimum
-    eta = step_size or 1 / (lam + G**2)
+    lam = checked_scale("lam", lam) or penalty(problem, G)
+    # Both of these radii hold the optimum.
+    R = checked_scale("radius", radius) or min(C * G / lam, C / math.sqrt(lam))
+    eta = checked_scale("step_size", step_size) or 1 / (lam + G**2)
+    T = checked_count("T", T)
+    residual_bound = checked_scale("residual_bound", residual_bound)
+    gradient_bound = checked_scale("gradient_bound", gradient_bound)
     if T is None:
         # Until the start is forgotten to 1/√N, if ‖Z‖ ≈ G/2 spreads over all D² directions.
         curvature = lam + (G / 2 / problem.D) ** 2

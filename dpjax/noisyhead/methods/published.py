@@ -7,8 +7,8 @@ from jax.tree_util import Partial
 from dpjax.errors import InputError
 from dpjax.noisyhead.descent import Descent, allowance, descend, gram_pays, sensitivity
 from dpjax.noisyhead.neighbours import after_one_step
-from dpjax.noisyhead.problem import Problem
-from dpjax.privacy.family import brings
+from dpjax.noisyhead.problem import Problem, checked_count, checked_scale
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import EXACT, Mechanism, certify
 
 _MOST_DERIVED_STEPS = 100_000
@@ -19,7 +19,7 @@ def paper_label_bound(N: int, L: int) -> float:
     return math.sqrt(2 * math.log(max(N * L, 2)))
 
 
-@brings(neighbours=after_one_step)
+@with_neighbours(after_one_step)
 def published(
     problem: Problem,
     *,
@@ -34,7 +34,7 @@ def published(
     """The descent of arXiv 2504.16000, with the noise and the constants that its authors ran.
 
     Its guarantee is what that noise really gives, which is usually far below the asked ε. An
-    option that is left out comes from `problem.paper`, or else from the paper's rule.
+    option that is left out follows the paper's rule.
 
     Args:
         problem: The public sizes and budget.
@@ -49,12 +49,14 @@ def published(
     N, L, D = problem.N, problem.L, problem.D
     if L is None:
         raise InputError("method published takes its constants from a public length; give L")
-    lam, f = lam or 5.0, step_factor or problem.paper.get("step_factor", 0.95)
-    C = label_bound or paper_label_bound(N, L)
-    G = feature_bound or C / math.sqrt(L) * (1 + (math.log(N) / D**2) ** 0.25)
-    R = radius or problem.paper.get("radius") or C**2 * math.sqrt(N / L) / lam
-    eta = step_size or f * 2 * lam / (3 * (lam + G**2) ** 2)
-    T = T or problem.paper.get("T") or _paper_steps(N, eta * lam)
+    lam = checked_scale("lam", lam) or 5.0
+    f = checked_scale("step_factor", step_factor) or 0.95
+    C = checked_scale("label_bound", label_bound) or paper_label_bound(N, L)
+    usual_G = C / math.sqrt(L) * (1 + (math.log(N) / D**2) ** 0.25)
+    G = checked_scale("feature_bound", feature_bound) or usual_G
+    R = checked_scale("radius", radius) or C**2 * math.sqrt(N / L) / lam
+    eta = checked_scale("step_size", step_size) or f * 2 * lam / (3 * (lam + G**2) ** 2)
+    T = checked_count("T", T) or _paper_steps(N, eta * lam)
 
     multiplier = T * math.sqrt(2 * math.log(1.25 * T / problem.delta)) / problem.epsilon
     use_gram = gram_pays(problem.shape, T)

@@ -16,14 +16,14 @@ from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
 from dpjax.noisyhead.sizes import find_sizes, sizes_share
 from dpjax.privacy import Mechanism
-from dpjax.privacy.family import brings
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import EXACT
 from dpjax.privacy.strong import for_one_run
 
 _UNITS = np.array([2, 3, 2.5, 2.5], np.float32)  # usual sizes; longer tails need more room
 
 
-@brings(neighbours=among_others)
+@with_neighbours(among_others)
 def scalar(
     problem: Problem, *, label_bound: float | None = None, feature_bound: float | None = None
 ) -> Mechanism:
@@ -40,7 +40,7 @@ def scalar(
     return Mechanism(kernel, guarantee, {"label_bound": C, "feature_bound": G}, noise=EXACT)
 
 
-@brings(neighbours=among_others)
+@with_neighbours(among_others)
 def shrunk(
     problem: Problem, *, label_bound: float | None = None, feature_bound: float | None = None
 ) -> Mechanism:

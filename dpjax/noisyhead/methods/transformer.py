@@ -12,13 +12,13 @@ from dpjax.noisyhead import network
 from dpjax.noisyhead.detail import EXAMPLES, GRAM
 from dpjax.noisyhead.neighbours import canary
 from dpjax.noisyhead.network import LINEAR, SOFTMAX, Transformer
-from dpjax.noisyhead.problem import Problem
+from dpjax.noisyhead.problem import Problem, checked_count, checked_scale
 from dpjax.noisyhead.training import Learner, train_learner
 from dpjax.privacy import Mechanism
-from dpjax.privacy.family import brings
+from dpjax.privacy.family import with_neighbours
 
 
-@brings(neighbours=canary)
+@with_neighbours(canary)
 def transformer(
     problem: Problem,
     *,
@@ -48,7 +48,8 @@ def transformer(
         label_bound: Three times the labels' usual size. It sets their unit, and clips nothing.
         adjacency: "replace-one", the default, or "add_remove".
     """
-    layers, heads, attention, D = layers or 3, heads or 1, attention or LINEAR, problem.D
+    layers, heads = checked_count("layers", layers) or 3, checked_count("heads", heads) or 1
+    attention, D = LINEAR if attention is None else attention, problem.D
     if attention not in (LINEAR, SOFTMAX):
         raise unknown("attention", attention, (LINEAR, SOFTMAX))
     C, _ = problem.bounds(label_bound)
@@ -61,9 +62,9 @@ def transformer(
         GRAM if attention == LINEAR else EXAMPLES,
         0.1 / math.sqrt(D + 1),
         T=T,
-        batch_size=batch_size,
-        gradient_bound=gradient_bound or 0.3,
-        step_size=step_size,
+        batch_size=checked_count("batch_size", batch_size),
+        gradient_bound=checked_scale("gradient_bound", gradient_bound) or 0.3,
+        step_size=checked_scale("step_size", step_size),
         adjacency=adjacency,
     )
     own = {"layers": layers, "heads": heads, "attention": attention, "label_bound": C}
