@@ -75,5 +75,6 @@ text:
       plot: {x: chunk, y: sub_em, by: method}
       notes: In the paper, chunks of 5,000 to 10,000 tokens did best.
     - title: What each part adds
-      run: experiment=text_policy_ablation method=chunks,clean,noisy
+      run: experiment=text_policy method=chunks,clean,noisy lam=0,0.25 trials=8
+      quick: trials=1 T=30
       summary: Ablation

@@ -16,7 +16,6 @@ SMALL = {
     "noisyhead_panels": "panel=Males L=4",
     "noisyhead_transformer": "N=100 layers=1 attention=linear T=5",
     "noisyhead_utility": "N=100",
-    "attention_clipping": "N=256 clip=1 degree=2",
     "attention_file": "data=qkv.npz",
     "attention_intents": "data=labelled.csv text=null N=null M=null degree=1 scale=1",
     "attention_llm": "L=128 layer=0 M=2",

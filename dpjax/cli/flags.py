@@ -51,7 +51,7 @@ _FALSIFY_HELP = """\
 examples:
   dpjax falsify noisyhead.feature_norm out=runs/claims
   dpjax falsify memory attention.adaptive seed=1
-  dpjax falsify memory.naive_private control=true out=runs/controls
+  dpjax falsify memory.published_private control=true out=runs/controls
 
 Without a claim or family it runs them all. It takes out, seed, trials, quick, control, wandb.mode,
 hydra/launcher and the claims' own keys. A refuted claim is a result, so the exit status is 0."""

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from dpjax import attention, lm, noisyhead
+from dpjax.attention.files import Layout, cells
 from dpjax.errors import InputError
-from dpjax.experiments.attention.examples import Layout, cells
 from dpjax.io.atomic import check_writable, refuse_existing, write_new
 from dpjax.io.tables.matrix import Wanted, aligned, read_matrix
 from dpjax.io.tables.table import Options

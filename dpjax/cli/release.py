@@ -17,10 +17,10 @@ from dpjax.cli.release_attention import (
     with_method,
 )
 from dpjax.errors import InputError, unknown
-from dpjax.experiments.memory import file as memory_file
-from dpjax.experiments.noisyhead.table import TableKeys
 from dpjax.io.atomic import check_writable, refuse_existing
+from dpjax.memory import files as memory_file
 from dpjax.memory.plan import radius
+from dpjax.noisyhead.files import TableKeys
 from dpjax.noisyhead.tables import fit_tasks
 from dpjax.noisyhead.tasks import read_tasks
 from dpjax.privacy import Family, Mechanism, Method, fresh_key

@@ -11,11 +11,10 @@ import numpy as np
 
 from dpjax import attention, lm, settings
 from dpjax.attention.family import default_method
+from dpjax.attention.files import FileKeys, Layout, note_clipping
 from dpjax.attention.labels import PRIVATE, public_set, unused
 from dpjax.attention.methods.sketch import Sketch
 from dpjax.errors import InputError
-from dpjax.experiments.attention.examples import Layout
-from dpjax.experiments.attention.file import FileKeys, note_clipping
 from dpjax.io.documents import read_text
 from dpjax.io.tables.table import listed
 from dpjax.privacy import Method, fresh_key

@@ -13,7 +13,7 @@ examples:
   dpjax run experiment=noisyhead_low_dim method=published epsilon=0.2,1 N=1000,4000 trials=100
   dpjax run experiment=noisyhead_table data=visits.csv task=patient target=pressure
   dpjax run --config-dir . experiment=noisyhead_mnist method=noisyhead,mine:fit options.clip=1,2
-  dpjax run experiment=noisyhead_rates hydra/launcher=slurm_gpu launch.tasks=16
+  dpjax run experiment=noisyhead_low_dim hydra/launcher=slurm_gpu launch.tasks=16
 
 Every run takes experiment, trials, seed, out, quick, wandb.mode, hydra/launcher and launch.tasks.
 `dpjax list NAME` shows an experiment's own keys. Run the same command again to resume."""

@@ -1,6 +1,7 @@
 """Finding claims, ours and a user's, and the sweep that each one asks for."""
 
 import dataclasses
+import importlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.falsify.claim import OURS, Claim
-from dpjax.io.code import PACKAGE
+from dpjax.io.code import import_file
 from dpjax.sweep import Experiment
 from dpjax.sweep.engine import Engine
-from dpjax.sweep.experiment import load_module
+from dpjax.sweep.experiment import OUR_EXPERIMENTS, load_ours
 from dpjax.sweep.grid import Request, build_request, check_spec, config_keys, read_spec
 from dpjax.sweep.options import is_option
 
@@ -25,6 +26,7 @@ class Case:
     claim: Claim
     experiment: Experiment
     source: Path
+    module: str  # by which a launched process finds the experiment
 
     @property
     def keys(self) -> list[str]:
@@ -49,25 +51,6 @@ def is_on(switch: str, given: Mapping[str, str]) -> bool:
     return bool(settings.coerce(switch, given.get(switch, False), bool))
 
 
-def find_cases(words: Sequence[str], config_dir: Path | None) -> list[Case]:
-    """Load the named claims and families, or else all. claims/a_b_c.py is the claim a.b_c."""
-    folders = [PACKAGE / "experiments", *filter(None, [config_dir])]
-    stems: dict[str, str] = {}
-    for folder in folders:
-        for path in sorted(folder.glob("claims/[!._]*.py")):
-            if (name := path.stem.replace("_", ".", 1)) in stems:
-                raise InputError(f"{path} has the name of a built-in claim; rename it")
-            stems[name] = path.stem
-    names = []
-    for word in words:
-        if not (found := [name for name in stems if word in (name, name.partition(".")[0])]):
-            families = dict.fromkeys(name.partition(".")[0] for name in stems)
-            error = unknown("claim", word, [*families, *stems])
-            raise InputError(f"{error} (your own is claims/FAMILY_NAME.py, under --config-dir)")
-        names += found
-    return [_load(name, stems[name], config_dir) for name in dict.fromkeys(names or stems)]
-
-
 def request_for(
     case: Case, config_dir: Path | None, engine: Engine, given: Mapping[str, str], out: Path
 ) -> Request:
@@ -75,7 +58,7 @@ def request_for(
     claim, where = case.claim, str(case.source)
     content: dict[str, Any] = {
         "description": claim.statement,
-        "module": f"claims/{case.source.stem}",
+        "module": case.module,
         "trials": claim.trials,
         **{name: dict(getattr(claim, name)) for name in ("grid", "vary")},
         "quick": {},
@@ -93,12 +76,42 @@ def request_for(
     return dataclasses.replace(request, quick=is_on("quick", given))
 
 
-def _load(name: str, stem: str, config_dir: Path | None) -> Case:
-    module, source = load_module(f"claims/{stem}", config_dir)
-    claim, experiment = (getattr(module, part, None) for part in ("claim", "experiment"))
+def find_cases(words: Sequence[str], config_dir: Path | None) -> list[Case]:
+    """Load the claims that `words` name singly or by family, or else all of them."""
+    ours: dict[str, str] = importlib.import_module(OUR_EXPERIMENTS).CLAIMS
+    theirs: dict[str, Path] = {}
+    for path in sorted(config_dir.absolute().glob("claims/[!._]*.py")) if config_dir else []:
+        name = path.stem.replace("_", ".", 1)  # claims/a_b_c.py is the claim a.b_c
+        if name in ours:
+            raise InputError(f"{path} has the name of a built-in claim; rename it")
+        theirs[name] = path
+    known, names = [*ours, *theirs], []
+    for word in words:
+        found = [name for name in known if word in (name, name.partition(".")[0])]
+        if not found:
+            families = dict.fromkeys(name.partition(".")[0] for name in known)
+            error = unknown("claim", word, [*families, *known])
+            raise InputError(f"{error} (your own is claims/FAMILY_NAME.py, under --config-dir)")
+        names += found
+    return [
+        _our_case(name, ours[name]) if name in ours else _users_case(name, theirs[name])
+        for name in dict.fromkeys(names or known)
+    ]
+
+
+def _our_case(name: str, place: str) -> Case:
+    claim, source = load_ours(place)
+    return Case(name, claim, claim.experiment, source, module=name)
+
+
+def _users_case(name: str, source: Path) -> Case:
+    code = import_file(source)
+    claim, experiment = getattr(code, "claim", None), getattr(code, "experiment", None)
     if not (isinstance(claim, Claim) and isinstance(experiment, Experiment)):
         raise InputError(
             f"{source} must define experiment = dpjax.sweep.Experiment(...) "
             "and claim = dpjax.falsify.Claim(...)"
         )
-    return Case(name, claim, experiment, source)
+    if claim.experiment not in (None, experiment):
+        raise InputError(f"{source}: its claim names another experiment than the file's own")
+    return Case(name, claim, experiment, source, module=f"claims/{source.stem}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dpjax.errors import InputError, unknown
+from dpjax.sweep import Experiment
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -90,7 +91,7 @@ def deciding(checks: Sequence[Check]) -> Check:
 class Claim:
     """A statement to put on trial, with the rule that would refute it.
 
-    A claim's file names one `claim`, and the `experiment` that tests it.
+    A user's file names one `claim`, and the `experiment` that tests it.
 
     Attributes:
         statement: What is claimed.
@@ -109,6 +110,7 @@ class Claim:
         grid: A value or a list for each key; every combination runs.
         vary: Lists for keys to vary one at a time around `grid`.
         quick: What `quick=true` sets.
+        experiment: The one that tests it. For a user's claim this is its file's `experiment`.
     """
 
     statement: str
@@ -124,6 +126,7 @@ class Claim:
     grid: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     vary: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     quick: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    experiment: Experiment | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in (PUBLISHED, OURS):

@@ -3,9 +3,9 @@
 import dataclasses
 import importlib
 import json
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dpjax.errors import InputError, unknown
@@ -18,6 +18,7 @@ RUN_KEYS = ("experiment", "trials", "out", "quick")
 ROW_KEYS = ("trial", "epsilon_certified")
 
 CONF = PACKAGE / "conf"
+OUR_EXPERIMENTS = "dpjax.experiments"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -224,22 +225,31 @@ def find_yaml(name: str, config_dir: Path | None) -> Path:
 
 
 def load_experiment(module: str, config_dir: Path | None) -> tuple[Experiment, Path | str]:
-    """Return the experiment in `module`.py and that file, or a passed one and its name."""
+    """Return the experiment that `module` names and its file, or a passed one and its name.
+
+    `module` is a user's file without its .py, or the name of one of our experiments or claims.
+    """
     if passed := provided(module):
         return passed.value, module
-    code, path = load_module(module, config_dir)
-    if not isinstance(experiment := getattr(code, "experiment", None), Experiment):
-        raise InputError(f"{path} must define experiment = dpjax.sweep.Experiment(...)")
-    return experiment, path
-
-
-def load_module(module: str, config_dir: Path | None) -> tuple[ModuleType, Path]:
     folders = [config_dir / sub for sub in ("", "experiment", "experiments")] if config_dir else []
     for path in (folder.absolute() / f"{module}.py" for folder in folders):
         if path.is_file():
-            return import_file(path), path
-    ours = module if "/" in module else module.replace("_", "/", 1)  # FAMILY_NAME, or claims/NAME
-    path = PACKAGE / "experiments" / f"{ours}.py"
-    if not path.is_file():
+            experiment = getattr(import_file(path), "experiment", None)
+            if not isinstance(experiment, Experiment):
+                raise InputError(f"{path} must define experiment = dpjax.sweep.Experiment(...)")
+            return experiment, path
+    ours = importlib.import_module(OUR_EXPERIMENTS)
+    if module in ours.CLAIMS:
+        claim, path = load_ours(ours.CLAIMS[module])
+        return claim.experiment, path
+    if module not in ours.EXPERIMENTS:
         raise InputError(f"cannot find the experiment's code, {module}.py; give its --config-dir")
-    return importlib.import_module(f"dpjax.experiments.{ours.replace('/', '.')}"), path
+    return load_ours(ours.EXPERIMENTS[module])
+
+
+def load_ours(place: str) -> tuple[Any, Path]:
+    """Return the value at `module:name` in our experiments' package, and its file."""
+    file = place.partition(":")[0].replace(".", "/")
+    return pkgutil.resolve_name(
+        f"{OUR_EXPERIMENTS}.{place}"
+    ), PACKAGE / "experiments" / f"{file}.py"

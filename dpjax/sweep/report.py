@@ -175,10 +175,12 @@ def report(out: Path, config_dir: Path | None, style: Style, **asked: str | None
 def _named_summary(results: Results, config_dir: Path | None) -> Summary | None:
     """Return the summary stage to run, or None to show the stored one.
 
-    The folder may be someone else's. So its experiment's name only chooses among ours and those in
-    the folder that the user has just named, and the module and paths that it records are ignored.
+    The folder may be someone else's. So the names that it records only choose among our experiments
+    and those in the folder that the user has just named, and are never imported.
     """
     name = results.manifest["experiment"]
+    if name not in experiment_files(config_dir) and results.spec.module in experiment_files(None):
+        name = results.spec.module  # another grid over one of ours
     if not results.manifest["has_summary"] or name not in experiment_files(config_dir):
         return None
     if config_dir is None and load_summary(results) is not None:

@@ -13,7 +13,7 @@ from dpjax.attention.methods.sketch import Sketch
 from dpjax.attention.methods.trees import Trees
 from dpjax.attention.problem import Context
 from dpjax.errors import InputError
-from dpjax.experiments.methods import setup_of, with_baselines
+from dpjax.experiments.common import setup_of, with_baselines
 from dpjax.privacy import Mechanism
 
 

@@ -11,8 +11,7 @@ from jax.tree_util import Partial
 
 from dpjax import audit, sweep
 from dpjax.errors import InputError, count, positive, unknown
-from dpjax.experiments.audit.libraries import LIBRARIES
-from dpjax.experiments.audit.mechanisms import KNOWN
+from dpjax.experiments.audit.mechanisms import KNOWN, LIBRARIES
 
 _ALL = KNOWN | LIBRARIES
 

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 
 from dpjax import memory, sweep
 from dpjax.errors import InputError
-from dpjax.experiments.methods import setup_of, with_baselines
+from dpjax.experiments.common import setup_of, with_baselines
 from dpjax.memory import kernel
 from dpjax.memory.methods.baselines import clean as clean_method
 from dpjax.memory.plan import Plan, Retrieval, radius

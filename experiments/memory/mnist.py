@@ -4,6 +4,8 @@ A memory is the first D principal components of an image's VAE code. The VAE and
 fitted on 4,000 images that are treated as public; the bank comes from the other 1,000.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -11,12 +13,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
 
 from dpjax import sweep
 from dpjax.errors import InputError, count
+from dpjax.experiments.common import load_mnist
 from dpjax.experiments.memory import common
-from dpjax.experiments.mnist import load_mnist
 from dpjax.privacy import seeded_key
+from dpjax.sweep.style import method_looks
 
 _BANK, _LATENT, _SHOWN = 1000, 10, 10
 
@@ -59,11 +64,11 @@ def prepare(config: Config) -> sweep.Setup:
     return common.setup(config, config.N, config.D, config.M, default_r=2)
 
 
-def load(config: Any) -> np.ndarray:
+def load(config: Config) -> np.ndarray:
     return codec(config.epochs)[0][: config.N, : config.D]
 
 
-def data(key: jax.Array, config: Any, bank: jax.Array) -> common.Recall:
+def data(key: jax.Array, config: Config, bank: jax.Array) -> common.Recall:
     key = key if config.fresh_queries else seeded_key(config.seed)
     return common.corrupt(key, bank, config.M, config.corruption)
 
@@ -74,10 +79,96 @@ def trial(key: jax.Array, drawn: common.Recall, args: common.Args) -> dict[str, 
     return metrics | {"shown": jax.numpy.stack([drawn.sources, drawn.queries, answers])[:, :_SHOWN]}
 
 
-def summary(results: Any) -> dict[str, Any]:
-    from dpjax.experiments.memory.mnist_report import report
+# The report adds each method at its best β, and decoded digits.
 
-    return report(results, codec)
+
+def summary(results: sweep.Results) -> dict[str, Any]:
+    points = results.points.assign(method=results.variants)
+    others = [key for key in results.axes if key not in ("method", "beta", "r", "gamma")]
+    others = [key for key in others if not key.startswith("options.")]
+    best = points.loc[points.groupby(["method", *others]).mse.idxmin()]
+    columns = ["method", "guarantee", *others, "beta", "mse", "mse_low", "mse_high"]
+    items: dict[str, Any] = {}
+    if swept := [key for key in ("T", "epsilon", "D") if key in others]:
+        items["mse at each method's best beta"] = _best_figure(best, swept, others)
+    items["Decoded digits"] = _digits(results, points)
+    items["Each method at its best beta"] = best[columns].reset_index(drop=True)
+    # The paper holds its methods against one that adds noise and has no guarantee.
+    certified = (
+        points[~points.method.isin(results.spec.baselines)]
+        .groupby("method")
+        .epsilon_certified.count()
+    )
+    for reference in certified.index[certified == 0][-1:]:
+        items["Error against the clean path, over the whole grid"] = _against(
+            reference, points, others
+        )
+    return items
+
+
+def _best_figure(best: pd.DataFrame, swept: list[str], others: list[str]) -> Figure:
+    figure = Figure(figsize=(4.2 * len(swept) + 2, 3.8), layout="constrained")
+    looks = method_looks((method, method, False) for method in best.method)
+    for axes, x in zip(figure.subplots(1, len(swept), squeeze=False)[0], swept, strict=True):
+        fixed = {key: best[key].max() if key == "epsilon" else best[key].min() for key in others}
+        del fixed[x]
+        shown = best[(best[list(fixed)] == pd.Series(fixed, dtype=object)).all(axis=1)]
+        for method, line in shown.sort_values(x).groupby("method"):
+            half = line.mse_high - line.mse
+            axes.errorbar(line[x], line.mse, half, label=_name(line), **looks[method])
+        title = ", ".join(f"{key}={value:g}" for key, value in fixed.items())
+        axes.set(
+            xlabel=x, ylabel="mse", title=title, xticks=best[x].dropna().unique(), yscale="log"
+        )
+        axes.grid(alpha=0.25, which="both")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize=8)
+    return figure
+
+
+def _digits(results: sweep.Results, points: pd.DataFrame) -> Figure:
+    """The best β tends to return the bank's mean, so a local gate is shown too."""
+    same = ["N", "D", "M", "corruption", "fresh_queries", "epochs", "seed"]
+    points = points[(points[same] == points[same].iloc[-1]).all(axis=1)]  # one bank and queries
+    misfit = (points.r - points.corruption).abs()
+    choices = {
+        "at the best β": points,
+        "at r nearest the corruption": points[misfit == misfit.min()],
+    }
+    decode = codec(int(points.epochs.iloc[0]))[1]
+    figure = Figure(figsize=(13, 0.5 * points.method.nunique() + 1.4), layout="constrained")
+    for axes, (title, chosen) in zip(figure.subplots(1, 2), choices.items(), strict=True):
+        best = chosen.loc[chosen.groupby("method").mse.idxmin()]
+        sources, queries, _ = results.arrays(best.index[0])["shown"][0]
+        rows = {f"memory, D={best.D.iloc[0]}": sources, "corrupted query": queries}
+        for point, row in best.iterrows():
+            if np.array_equal(answers := results.arrays(point)["shown"][0, 2], queries):
+                continue  # it is shown already
+            label = f"{_name(best.loc[[point]])}\nβ={row.beta:.3g}, T={row['T']}, ε={row.epsilon:g}"
+            rows[label] = answers
+        pixels = np.vstack([np.hstack(list(decode(codes))) for codes in rows.values()])
+        axes.imshow(pixels, "gray_r", aspect="auto")
+        axes.set_yticks(28 * np.arange(len(rows)) + 14, list(rows), fontsize=8)
+        axes.set(xticks=[], title=title)
+    return figure
+
+
+def _against(reference: str, points: pd.DataFrame, others: list[str]) -> pd.DataFrame:
+    """The mean is ruled by the β with the largest errors, so the median ratio stands beside it."""
+    errors = points.pivot_table("error", ["beta", *others], "method").dropna()
+    ratios = errors.div(errors[reference], axis=0)
+    columns = {
+        "mean error": errors.mean(),
+        f"over {reference}'s": errors.mean() / errors[reference].mean(),
+    }
+    table = pd.DataFrame(columns | {"median ratio at a point": ratios.median()})
+    return table.rename(index={name: _name(group) for name, group in points.groupby("method")})
+
+
+def _name(points: pd.DataFrame) -> str:
+    certified, method = points.epsilon_certified, points.method.iloc[0]
+    if certified.isna().any():
+        return f"{method} (not private)"
+    return f"{method} (over the asked epsilon)" if (certified > points.epsilon).any() else method
 
 
 experiment = sweep.Experiment(

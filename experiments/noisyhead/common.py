@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dpjax import noisyhead, sweep
-from dpjax.experiments.methods import setup_of
+from dpjax.experiments.common import setup_of
 from dpjax.noisyhead.detail import reads_of
 from dpjax.privacy import Family
 

@@ -13,8 +13,7 @@ from jax.tree_util import Partial
 
 from dpjax import noisyhead, sweep
 from dpjax.errors import InputError
-from dpjax.experiments.methods import with_baselines
-from dpjax.experiments.mnist import load_mnist
+from dpjax.experiments.common import Kernel, load_mnist, with_baselines
 from dpjax.experiments.noisyhead import common
 from dpjax.noisyhead import Features, Prompts
 from dpjax.noisyhead.detail import kept
@@ -85,7 +84,7 @@ def prepare(config: Config) -> sweep.Setup:
     )
 
 
-def data(key: jax.Array, config: Any, images: jax.Array) -> Data:
+def data(key: jax.Array, config: Config, images: jax.Array) -> Data:
     shuffle_key, orders_key, choice_key = jax.random.split(key, 3)
     images = jax.random.permutation(shuffle_key, images)
     ranks = jnp.broadcast_to(jnp.arange(SIDE**2), (_ORDERS, SIDE**2))
@@ -105,7 +104,7 @@ def data(key: jax.Array, config: Any, images: jax.Array) -> Data:
     )
 
 
-def trial(key: jax.Array, data: Data, kernel: Any) -> dict[str, jax.Array]:
+def trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
     """A method that reads whole prompts is asked for two held-out pixels an image, and not all."""
     release, (images, held_out, x) = kernel(key, data.train), data[3:]
 

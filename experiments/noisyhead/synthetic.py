@@ -1,6 +1,7 @@
-"""Risk on the paper's synthetic prompts: the stages that its experiments share."""
+"""NoisyHead on synthetic prompts: the paper's four experiments, utility and depth."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,8 +11,10 @@ import jax.numpy as jnp
 
 from dpjax import noisyhead, sweep
 from dpjax.errors import InputError, count, positive
+from dpjax.experiments.common import Kernel
 from dpjax.experiments.noisyhead import common
-from dpjax.noisyhead import Features
+from dpjax.limits import check_limit
+from dpjax.noisyhead import Features, Prompts
 from dpjax.noisyhead.detail import kept
 from dpjax.noisyhead.distributions import distribution, draw_tasks
 from dpjax.noisyhead.head import answers
@@ -72,13 +75,13 @@ def setup(config: Config, shared: Mapping[str, Any], paper: Mapping[str, Any]) -
     return dataclasses.replace(made, derived={**made.derived, **values})
 
 
-def run_by(method: str, config: Any) -> Any:
+def run_by(method: str, config: Config) -> Any:
     """The point with one of our methods, to compare with. A user's options are not for it."""
     options = config.options if config.method in noisyhead.FAMILY.methods else None
     return dataclasses.replace(config, method=method, options=options)
 
 
-def data(key: jax.Array, config: Any, tests: int = TEST_PROMPTS) -> Data:
+def data(key: jax.Array, config: Config, tests: int = TEST_PROMPTS) -> Data:
     """Every method sees the same prompts, however much of them it reads."""
     N, test_key = config.N, jax.random.fold_in(key, 1)
     both = _draw(config.tasks, key, N + tests, config.L, config)
@@ -97,7 +100,7 @@ def prompts_of(tasks: str, key: jax.Array, *sizes: Any) -> noisyhead.Prompts:
     return sample_prompts(key, *sizes) if tasks == _PAPERS else draw_tasks(tasks, key, *sizes)
 
 
-def _draw(tasks: str, key: jax.Array, N: int, L: int, config: Any) -> Features:
+def _draw(tasks: str, key: jax.Array, N: int, L: int, config: Config) -> Features:
     sizes, bound = (N, L, config.D, config.tau), config.context_bound
     if tasks == _PAPERS and not config.reads:
         raw, clipped = sample_clipped(key, *sizes, (math.inf, bound))
@@ -114,7 +117,11 @@ def risk_of(predicted: jax.Array, target: jax.Array) -> jax.Array:
     return jnp.where(risk < 1e-8 * jnp.mean(target**2), 0, risk)
 
 
-def trial(key: jax.Array, data: Data, kernel: Any) -> dict[str, jax.Array]:
+def over_zero(test_risk: jax.Array, data: Data) -> jax.Array:
+    return test_risk / jnp.mean(data.test.target**2)
+
+
+def trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
     predicted, best = answers(kernel(key, data.train), data.test), apply(data.reference, data.test)
     excess = jnp.mean((predicted - best) ** 2)
     return {
@@ -134,3 +141,147 @@ def risk_experiment(prepare: Callable[[Config], sweep.Setup]) -> sweep.Experimen
         trial=trial,
         metrics=("excess_risk", "test_risk"),
     )
+
+
+# The paper's low-dimensional setting: D = 5, L = ⌊√N⌋, λ = 5.
+
+
+def prepare_low_dim(config: Config) -> sweep.Setup:
+    return setup(config, {"D": 5, "lam": 5.0}, paper={"step_factor": 0.95})
+
+
+low_dim = risk_experiment(prepare_low_dim)
+
+
+# The paper's high-dimensional setting: D = L = ⌊√N⌋, λ = N/D.
+
+
+def prepare_high_dim(config: Config, step_factor: float = 0.1) -> sweep.Setup:
+    D = config.D or check_limit("noisyhead", "D", math.isqrt(config.N))
+    return setup(config, {"D": D, "lam": config.N / D}, paper={"step_factor": step_factor, "T": 5})
+
+
+high_dim = risk_experiment(prepare_high_dim)
+
+
+# The high-dimensional setting with a tenth of its step, so that risk can be followed over T.
+
+early_stopping = risk_experiment(functools.partial(prepare_high_dim, step_factor=0.01))
+
+
+# The low-dimensional setting, with each method at its own defaults.
+
+
+def prepare_utility(config: Config) -> sweep.Setup:
+    # At a small λ the paper's rule would take millions of steps; 40 is what it takes at its own.
+    return setup(config, {"D": 5, "reference_lam": config.lam or 1e-5}, paper={"T": 40})
+
+
+utility = risk_experiment(prepare_utility)
+
+
+# Deeper and softmax models on short prompts, where one head has a floor.
+
+_TRANSFORMER_TESTS = 4000  # a deep model's errors have long tails
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransformerConfig(Config):
+    method: str = "transformer"
+    N: int = 16000
+    L: int = 20
+    D: int = 5
+
+
+def prepare_transformer(config: TransformerConfig) -> sweep.Setup:
+    return setup(config, {"reference_lam": config.lam or 1e-5}, paper={})
+
+
+def transformer_trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
+    predicted = answers(kernel(key, data.train), data.test)
+    return {"test_risk": risk_of(predicted, data.test.target)}
+
+
+transformer = sweep.Experiment(
+    config=TransformerConfig,
+    family=noisyhead.FAMILY,
+    prepare=prepare_transformer,
+    data=functools.partial(data, tests=_TRANSFORMER_TESTS),
+    data_keys=DATA_KEYS,
+    trial=transformer_trial,
+    metrics=("test_risk",),
+)
+
+
+# How far one bad prompt moves the predictions: it gets +1 on every x and +c·N^p on every y.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PoisoningConfig(Config):
+    N: int = 5000
+    c: float = 2.0
+    p: float = 2.0
+
+
+class Attack(NamedTuple):
+    kernel: Kernel
+    shift: float
+    context_bound: float
+    reads: str | None
+
+
+def prepare_poisoning(config: PoisoningConfig) -> sweep.Setup:
+    N, L = config.N, config.L or 500
+    if N < 2 or not (config.c > 0 and abs(math.log(config.c) + config.p * math.log(N)) < 35):
+        raise InputError("poisoning needs N of at least 2, and c·N^p from 1e-15 to 1e15")
+    radius = 0.1 * (config.label_bound or paper_label_bound(N, L)) ** 2 * math.sqrt(N / L)
+    paper = {"step_factor": 1.0, "T": 8, "radius": radius}
+    made = setup(config, {"L": L, "D": 5, "lam": 0.01}, paper)
+    attack = Attack(
+        made.args, config.c * N**config.p, made.derived["context_bound"], made.derived["reads"]
+    )
+    return dataclasses.replace(made, args=attack)
+
+
+def poisoning_data(key: jax.Array, config: PoisoningConfig) -> tuple[Data, Prompts]:
+    """The prompts, and one in full to take the first one's place."""
+    others_key, victim_key = jax.random.split(key)
+    victim = prompts_of(config.tasks, victim_key, 1, config.L, config.D, config.tau)
+    return data(others_key, config), victim
+
+
+def poisoning_trial(
+    key: jax.Array, drawn: tuple[Data, Any], attack: Attack
+) -> dict[str, jax.Array]:
+    prompts, victim = drawn
+    shift = attack.shift
+    poisoned = Prompts(
+        victim.x + 1, victim.y + shift, victim.query + 1, victim.target + shift, victim.mask
+    )
+    others = prompts.train.take(slice(1, None))
+
+    def fit(key: jax.Array, prompt: Prompts) -> jax.Array:
+        clipped = noisyhead.featurize(prompt, attack.context_bound).context
+        one = dataclasses.replace(kept(prompt, attack.reads), clipped=clipped)
+        together = jax.tree.map(lambda *parts: jnp.concatenate(parts), one, others)
+        return answers(attack.kernel(key, together), prompts.test)
+
+    # The clean fit, the poisoned one with fresh noise, and the poisoned one with the same noise.
+    keys = jax.vmap(lambda i: jax.random.fold_in(key, i))(jnp.array([0, 1, 0]))
+    versions = jax.tree.map(lambda clean, bad: jnp.stack([clean, bad, bad]), victim, poisoned)
+    clean, fresh, shared = jax.vmap(fit)(keys, versions)
+    return {
+        "change": jnp.mean((fresh - clean) ** 2),
+        "change_shared_noise": jnp.mean((shared - clean) ** 2),
+    }
+
+
+poisoning = sweep.Experiment(
+    config=PoisoningConfig,
+    family=noisyhead.FAMILY,
+    prepare=prepare_poisoning,
+    data=poisoning_data,
+    data_keys=DATA_KEYS,
+    trial=poisoning_trial,
+    metrics=("change", "change_shared_noise"),
+)

@@ -1,19 +1,38 @@
 """Needles in a haystack: sentences that give a key's value, hidden in prose or filler."""
 
+import dataclasses
+import functools
 import itertools
 import re
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from dpjax import text
-from dpjax.errors import InputError, unknown
+from dpjax import sweep, text
+from dpjax.errors import InputError, count, unknown
+from dpjax.experiments.text import common
 from dpjax.experiments.text.common import Example
 from dpjax.io.cache import until_edited
 from dpjax.io.documents import read_text
+from dpjax.privacy.keys import numpy_generator
 from dpjax.text.calibration import public_prose
+from dpjax.text.scores import majority
+
+DATA_KEYS = ("L", "examples", "embeddings", "task", "value", "haystack", "data")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(common.Config):
+    L: int = 32768
+    task: str = "single"
+    value: str = "number"
+    haystack: str = "prose"
+    data: Path | None = None
+
 
 TASKS = {"single": (1, 1), "multi_key": (4, 1), "multi_query": (4, 4)}  # needles, and those asked
 VALUES = {"number": "number", "uuid": "UUID"}
@@ -25,7 +44,7 @@ _NOUNS = """anchor badger candle dolphin easel falcon glacier harbour island jig
 lantern meadow napkin orchard pebble quiver ribbon saddle tunnel umbrella violin walnut"""
 
 
-def check_needles(config: Any) -> None:
+def check_needles(config: Config) -> None:
     for kind, known in (("task", TASKS), ("value", VALUES), ("haystack", HAYSTACKS)):
         if getattr(config, kind) not in known:
             raise unknown(kind, getattr(config, kind), known)
@@ -36,7 +55,7 @@ def check_needles(config: Any) -> None:
     _haystack_of(config)
 
 
-def needles_example(rng: np.random.Generator, config: Any) -> Example:
+def needles_example(rng: np.random.Generator, config: Config) -> Example:
     """Exactly L tokens, from a random place in the haystack. Needles go between its sentences."""
     (hidden, asked), kind = TASKS[config.task], VALUES[config.value]
     (keys, values, needles), (hay, ends) = _needles(rng, config), _haystack_of(config)
@@ -53,7 +72,7 @@ def needles_example(rng: np.random.Generator, config: Any) -> Example:
 
 
 def _needles(
-    rng: np.random.Generator, config: Any
+    rng: np.random.Generator, config: Config
 ) -> tuple[list[str], list[str], list[np.ndarray]]:
     """The keys, their values, and the sentences' tokens."""
     pairs = list(itertools.product(_ADJECTIVES.split(), _NOUNS.split()))
@@ -73,7 +92,7 @@ def _value(rng: np.random.Generator, kind: str) -> str:
     )
 
 
-def _haystack_of(config: Any) -> tuple[np.ndarray, np.ndarray]:
+def _haystack_of(config: Config) -> tuple[np.ndarray, np.ndarray]:
     return _haystack(text.load_vocabulary(config.embeddings), config.haystack, config.data)
 
 
@@ -88,3 +107,87 @@ def _haystack(
     ends = np.zeros(sum(map(len, tokens)), bool)
     ends[np.cumsum(list(map(len, tokens))) - 1] = True
     return np.concatenate(tokens), ends
+
+
+# The experiment that finds them.
+
+
+def prepare(config: Config) -> sweep.Setup:
+    check_needles(config)
+    return common.setup(config)
+
+
+def data(key: jax.Array, config: Any) -> list[common.Example]:
+    rng = numpy_generator(key)
+    return [needles_example(rng, config) for _ in range(config.examples)]
+
+
+niah = sweep.Experiment(
+    config=Config,
+    family=text.FAMILY,
+    method_key="mechanism",
+    prepare=prepare,
+    data=data,
+    data_keys=DATA_KEYS,
+    trial=common.trial,
+    metrics=common.METRICS,
+    jit=False,
+)
+
+
+# Other ways to read the needles' noisy text.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AblationConfig(Config):
+    method: str = "memory"
+    window: int = 512  # the tokens that `truncated` keeps
+
+
+class Reading(NamedTuple):
+    chunk: Callable[[AblationConfig], int]
+    answer: Callable[[AblationConfig, text.Release, str], str]
+
+
+def _by_vote(
+    config: AblationConfig, release: text.Release, question: str, most: int | None = None
+) -> str:
+    chunks, reader = release.chunks(config.chunk)[:most], common.reader_of(config)
+    return majority([_from_one(reader, question, chunk) for chunk in chunks])
+
+
+_at_once = functools.partial(_by_vote, most=1)
+_READINGS = {
+    "whole": Reading(lambda config: config.L, _at_once),
+    "truncated": Reading(lambda config: min(config.window, config.L), _at_once),
+    "chunks": Reading(lambda config: config.chunk, _by_vote),
+    "memory": Reading(lambda config: config.chunk, common.read),
+}
+
+
+def prepare_ablation(config: AblationConfig) -> sweep.Setup:
+    """`whole` and `truncated` have no chunks, so every chunk size is the same point."""
+    if config.method not in _READINGS:
+        raise unknown("method", config.method, _READINGS)
+    count("window", config.window)
+    setup, chunk = prepare(config), _READINGS[config.method].chunk(config)
+    args = dataclasses.replace(setup.args, chunk=chunk)
+    return dataclasses.replace(setup, args=args, replaced={**setup.replaced, "chunk": chunk})
+
+
+def answer(config: AblationConfig, release: text.Release, question: str) -> str:
+    return _READINGS[config.method].answer(config, release, question)
+
+
+def _from_one(reader: text.Reader, question: str, chunk: str) -> str:
+    if isinstance(reader, text.ModelReader):
+        return reader.answer(question, chunk)
+    return reader.answer(question, reader.update(question, reader.start(question), chunk))
+
+
+ablation = dataclasses.replace(
+    niah,
+    config=AblationConfig,
+    prepare=prepare_ablation,
+    trial=functools.partial(common.trial, answer=answer),
+)

@@ -1,9 +1,12 @@
 """Training a memory policy by GRPO, and scoring it on held-out noisy examples before and after."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools
 import logging
+import math
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,18 +16,230 @@ import jax
 import numpy as np
 
 from dpjax import lm, sweep, text
-from dpjax.experiments.text import pairs, warm_start
+from dpjax.errors import InputError, count, positive, unknown
+from dpjax.experiments.text import common, pairs
 from dpjax.experiments.text.common import Example
-from dpjax.experiments.text.policy_config import REGIMES, Config, Plan, prepare
-from dpjax.experiments.text.policy_report import summary
-from dpjax.experiments.text.policy_tasks import Task, task_of
+from dpjax.experiments.text.policy_report import REGIMES, summary
+from dpjax.experiments.text.questions import (
+    Question,
+    haystack_example,
+    least_length,
+    read_questions,
+)
 from dpjax.lm.hub import documents_of, write_model
+from dpjax.privacy import seeded_key
 from dpjax.privacy.keys import numpy_generator
-from dpjax.text.scores import majority, score_all
-from dpjax.text.training.grpo import Actor, Episode, Reading, train_step
-from dpjax.text.training.learner import Learner
+from dpjax.text.calibration import public_prose
+from dpjax.text.readers import Style, read_style
+from dpjax.text.scores import Score, majority, normalise, score_all
+from dpjax.text.training.grpo import Actor, Episode, Reading, Recipe, train_step
+from dpjax.text.training.learner import Learner, Objective
 
 log = logging.getLogger("dpjax")
+
+_COUNTS = ("examples", "batch", "micro_batch", "updates", "warm_start")
+_SLACK = 1.1  # for chunks and memories that take more tokens than usual
+_SAMPLE = 512  # tokens
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(common.Noise):
+    """The defaults are the tiny decoder's, on the key-value task. `model` names a real one."""
+
+    method: str = "noisy"
+    epsilon: float = 3.0
+    embeddings: str | None = None  # type: ignore[assignment]
+    model: str | None = None
+    data: Path | None = None
+    L: int | None = 24
+    chunk: int = 6
+    memory_tokens: int = 4
+    answer_tokens: int = 4
+    prompt_tokens: int | None = None
+    examples: int = 512  # held out
+    warm_start: int = 800
+    T: int | None = 150
+    batch: int = 16  # examples in a step
+    group: int = 7
+    reward: str = "em"
+    lam: float = 0.25
+    lr: float = 1e-3
+    kl: float = 0.001
+    clip: float = 0.2
+    updates: int = 1
+    temperature: float = 1.0
+    rank: int = 0
+    micro_batch: int = 112
+    remat: bool = False
+    rollout_batch: int | None = None  # readings at a time; by default all of a step's
+
+    def vocabulary(self) -> text.Vocabulary:
+        return super().vocabulary() if self.embeddings else pairs.vocabulary()
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: Config
+    steps: int
+    style: Style
+    objective: Objective
+    recipe: Recipe
+
+
+def prepare(config: Config) -> sweep.Setup:
+    """A method that trains nothing has no T, and one that trains on clean text no consistency."""
+    _check(config)
+    regime = REGIMES[config.method]
+    derived: dict[str, Any] = {
+        "embeddings": config.embeddings or (config.model and lm.DEFAULT_MODEL),
+        "lam": config.lam if regime.on_noise else 0.0,
+        "T": count("T", config.T) if regime.trains else None,
+    }
+    config = dataclasses.replace(config, **derived).setup().args
+    task, model = task_of(config, np.random.default_rng(0)), config.model and lm.Local(config.model)
+    style = (read_style(model.config, model.name) if model else pairs.STYLE).changed(
+        chunk=config.chunk, memory_tokens=config.memory_tokens, answer_tokens=config.answer_tokens
+    )
+    replies, varying = (
+        max(style.memory_tokens, style.answer_tokens),
+        style.chunk + style.memory_tokens,
+    )
+    width = varying + len(style.update.split())  # the tiny task's words are its tokens
+    if model:
+        fixed = max(len(model.tokens(style.prompt(q, style.start, ""))) for q in task.questions)
+        growth = max(_growth(config, model), 1)
+        width = fixed + int(_SLACK * (growth * style.chunk + style.memory_tokens))
+    if config.prompt_tokens is not None:
+        width = count("prompt_tokens", config.prompt_tokens, least=varying)
+    if width + replies > (window := model.window if model else pairs.WINDOW):
+        raise InputError(
+            f"prompts of {width:,} tokens and replies of {replies:,} do not fit the model's window "
+            f"of {window:,}; use a smaller chunk or memory"
+        )
+    setup = config.setup(**derived, L=task.L, prompt_tokens=width)
+    objective = Objective(
+        prompt_tokens=width, reply_tokens=replies, **_shared(config, Objective, "prompt_tokens")
+    )
+    recipe = Recipe(shuffled=regime.shuffled, **_shared(config, Recipe))
+    return dataclasses.replace(
+        setup, args=Plan(setup.args, config.T or 0, style, objective, recipe)
+    )
+
+
+@functools.cache
+def _noisy_sample(noise: common.Noise) -> text.Release:
+    return noise.sanitize(seeded_key(0), noise.vocabulary().encode(public_prose())[:_SAMPLE])
+
+
+def _growth(config: Config, model: lm.Local) -> float:
+    """The model's tokens for each noisy one, rounded up so that every machine finds the same."""
+    noise = common.Noise(**_shared(config, common.Noise, "seed"))
+    return math.ceil(10 * len(model.tokenizer.encode(_noisy_sample(noise).text)) / _SAMPLE) / 10
+
+
+def _shared(config: Config, kind: type, *skipped: str) -> dict[str, Any]:
+    names = {field.name for field in dataclasses.fields(kind)}.difference(skipped)
+    return {key: value for key, value in vars(config).items() if key in names}
+
+
+def _check(config: Config) -> None:
+    if config.method not in REGIMES:
+        raise unknown("method", config.method, REGIMES)
+    if config.reward not in Score._fields:
+        raise unknown("reward", config.reward, Score._fields)
+    count("rollout_batch", 1 if config.rollout_batch is None else config.rollout_batch)
+    for key in _COUNTS:
+        count(key, getattr(config, key))
+    count("group", config.group, least=2)
+    count("rank", config.rank, least=0)
+    for key in ("lr", "clip", "temperature"):
+        positive(key, getattr(config, key))
+    for key in ("lam", "kl"):
+        if not 0 <= getattr(config, key) < np.inf:
+            raise InputError(f"{key} must be at least 0 and finite, got {getattr(config, key)}")
+    if config.model is None:
+        if config.data or config.embeddings:
+            raise InputError("data and embeddings need a model; see experiment=text_policy_lora")
+        if config.chunk % 2 or not config.L or config.L % 2:
+            raise InputError("a record is two tokens, so L and chunk must be even")
+
+
+# The examples that a policy trains on, and those held out to test it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    L: int  # no training example is longer
+    questions: list[str]
+    training: Callable[[np.random.Generator, int], list[Example]]  # takes how many
+    held_out: Callable[[np.random.Generator, int], list[Example]]  # takes a multiple of L
+    stretches: bool = True
+    split: str = ""  # in words
+
+
+def task_of(config: Config, rng: np.random.Generator) -> Task:
+    return _pairs(config) if config.model is None else _questions(config, rng)
+
+
+def _pairs(config: Config) -> Task:
+    """Every example is drawn anew, from too many for one to come twice."""
+    return Task(
+        config.L,
+        pairs.KEYS,
+        lambda rng, size: [pairs.example(rng, config.L) for _ in range(size)],
+        lambda rng, times: [pairs.example(rng, times * config.L) for _ in range(config.examples)],
+    )
+
+
+def _questions(config: Config, rng: np.random.Generator) -> Task:
+    """Those that fit in L, split at random. Training never sees a held-out question's evidence.
+
+    For ready-made contexts, L may be left out.
+    """
+    source = read_questions(config.data)
+    lengths = [least_length(question, config.embeddings) for question in source.questions]
+    stretches = all(question.context is None for question in source.questions)
+    if config.L is None and any(q.context is None for q in source.questions):
+        raise InputError("these questions need a length: give L")
+    L = config.L or max(lengths)
+    fitting = [q for q, length in zip(source.questions, lengths, strict=True) if 0 < length <= L]
+    shuffled = [fitting[i] for i in rng.permutation(len(fitting))]
+    tested = shuffled[: config.examples]
+    hidden = {part for question in tested for part in _evidence(question)}
+    trained = [q for q in shuffled[config.examples :] if hidden.isdisjoint(_evidence(q))]
+    counts = (
+        f"of {len(lengths):,} questions, {len(fitting):,} fit in L={L}; {len(tested)} are held out"
+    )
+    if not trained:
+        raise InputError(f"{counts}, which leaves none with other evidence to train on")
+    seen = dataclasses.replace(source, paragraphs=[p for p in source.paragraphs if p not in hidden])
+
+    def training(rng: np.random.Generator, size: int) -> list[Example]:
+        drawn = rng.choice(len(trained), size, replace=size > len(trained))
+        return [haystack_example(rng, seen, trained[i], L, config.embeddings) for i in drawn]
+
+    def held_out(rng: np.random.Generator, times: int) -> list[Example]:
+        return [haystack_example(rng, source, q, times * L, config.embeddings) for q in tested]
+
+    return Task(
+        L,
+        [q.text for q in fitting],
+        training,
+        held_out,
+        stretches,
+        f"{counts}, and {len(trained):,} are trained on",
+    )
+
+
+def _evidence(question: Question) -> tuple[str, ...]:
+    """Ready-made contexts often share their filler, so they are compared only as wholes."""
+    asked = normalise(question.text)
+    itself = [repr((asked, normalise(alias))) for part in question.answers for alias in part]
+    return (*itself, *(question.gold if question.context is None else [question.context]))
+
+
+# The run itself.
+
 
 _LONGER = 8
 _NO_NOISE: dict[str, Any] = {"epsilon": np.inf, "mechanism": Config.mechanism, "options": None}
@@ -33,10 +248,10 @@ _TIMES = ("rollout_seconds", "update_seconds")
 _METRICS = (*_SCORES, "sub_em_before", "em_before", "sub_em_long", "em_long", "kept", *_TIMES)
 
 
-def data(key: jax.Array, config: Any) -> Callable[[], Any]:
+def data(key: jax.Array, config: Config) -> Callable[[], Any]:
     """The tiny decoder's first weights, which the methods share. A resumed run may need none."""
     return functools.cache(
-        lambda: warm_start.warm_start(numpy_generator(key), config.warm_start, config.chunk)
+        lambda: pairs.warm_start(numpy_generator(key), config.warm_start, config.chunk)
     )
 
 
@@ -47,7 +262,7 @@ def trial(
     log.info("Training reads clean text, and the policy may reveal it. Use public data only.")
     if config.model is None and not (folder / "start").exists():
         pairs.write_table(folder / "embeddings")
-        documents = warm_start.documents(plan.style)
+        documents = pairs.documents(plan.style)
         write_model(folder / "start", first_weights(), documents)
     model = lm.Local(config.model or folder / "start")
     adapter_key, split_key, test_key, long_key, train_key = jax.random.split(key, 5)

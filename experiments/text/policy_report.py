@@ -1,14 +1,34 @@
-"""A training sweep's summary: the ablation, the learning curves, and where the policies are."""
+"""The readers that a training sweep compares, and its summary: scores, ablation and curves."""
+
+from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from dpjax.experiments.text.policy_config import REGIMES
+from dpjax import sweep
 
+
+class Regime(NamedTuple):
+    """How a reader is made."""
+
+    title: str
+    remembers: bool = True
+    trains: bool = True
+    on_noise: bool = False
+    shuffled: bool = False
+
+
+REGIMES = {  # each adds to the one before, but for the last, which is the control
+    "chunks": Regime("chunks alone", remembers=False, trains=False),
+    "untrained": Regime("untrained memory", trains=False),
+    "clean": Regime("trained on clean text"),
+    "noisy": Regime("trained on noisy text", on_noise=True),
+    "shuffled": Regime("shuffled rewards", on_noise=True, shuffled=True),
+}
 _COLUMNS = {
     "sub_em_unrestored": "SubEM unrestored",
     "sub_em": "SubEM",
@@ -17,7 +37,7 @@ _COLUMNS = {
 }
 
 
-def summary(results: Any) -> dict[str, Any]:
+def summary(results: sweep.Results) -> dict[str, Any]:
     points = results.points.sort_values(
         "method", key=lambda methods: methods.map(list(REGIMES).index), kind="stable"
     )
@@ -49,7 +69,7 @@ def _label(row: pd.Series, keys: list[str]) -> str:
     return ", ".join([regime.title, *lam, *(f"{key}={row[key]}" for key in keys)])
 
 
-def _interval(results: Any, points: list[str], y: str, other: str | None = None) -> str:
+def _interval(results: sweep.Results, points: list[str], y: str, other: str | None = None) -> str:
     """A mean, or the paired difference from the first point to the last, with its interval."""
     from scipy import stats
 
@@ -63,7 +83,7 @@ def _interval(results: Any, points: list[str], y: str, other: str | None = None)
     return f"{values.mean():{sign}.3f}" + ("" if half is None else f" ± {half:.3f}")
 
 
-def _steps(results: Any, points: pd.DataFrame, others: list[str]) -> pd.DataFrame:
+def _steps(results: sweep.Results, points: pd.DataFrame, others: list[str]) -> pd.DataFrame:
     """Each reader against the one before it and against its control, and then restoration."""
     rows = []
     groups = points.groupby(others, dropna=False) if others else [((), points)]
@@ -108,7 +128,7 @@ def _bars(points: pd.DataFrame, labels: dict[str, str]) -> Figure:
     return figure
 
 
-def _curves(results: Any, labels: dict[str, str]) -> Figure:
+def _curves(results: sweep.Results, labels: dict[str, str]) -> Figure:
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     panels = dict(zip(("correct", "consistency"), figure.subplots(1, 2), strict=True))
     for point, label in labels.items():

@@ -1,4 +1,4 @@
-"""Question files: HotpotQA's and SQuAD's own, and ready-made ones such as RULER's."""
+"""Questions from HotpotQA's, SQuAD's or RULER's files, and the experiment that answers them."""
 
 import dataclasses
 import functools
@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from dpjax import text
+from dpjax import sweep, text
 from dpjax.errors import InputError
+from dpjax.experiments.text import common
 from dpjax.experiments.text.common import Example
 from dpjax.io.cache import until_edited
 from dpjax.io.content import decode, json_values, read_bytes, reading
+from dpjax.privacy.keys import numpy_generator
 
 _HUB = ("hotpotqa/hotpot_qa", "distractor/validation-00000-of-00001.parquet")
 
@@ -197,3 +200,46 @@ def _from_hub() -> Path:
         return Path(huggingface_hub.hf_hub_download(*_HUB, repo_type="dataset"))
     except Exception:
         raise InputError(f"cannot fetch {_HUB[0]} from Hugging Face; give data=FILE") from None
+
+
+# Questions from a file, each in a haystack of other paragraphs or in its ready-made context.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(common.Config):
+    data: Path | None = None
+
+
+def prepare(config: Config) -> sweep.Setup:
+    """A ready-made context has its own length, so every L is the same point."""
+    questions = read_questions(config.data).questions
+    if all(question.context is not None for question in questions):
+        return common.setup(config, L=None)
+    if config.L is None:
+        raise InputError("these questions need a length: give L")
+    return common.setup(config)
+
+
+def data(key: jax.Array, config: Config) -> list[common.Example]:
+    """The questions are drawn first, so that every L gets the same ones."""
+    rng, source = numpy_generator(key), read_questions(config.data)
+    drawn = rng.choice(
+        len(source.questions), config.examples, config.examples > len(source.questions)
+    )
+    return [
+        haystack_example(rng, source, source.questions[i], config.L, config.embeddings)
+        for i in drawn
+    ]
+
+
+experiment = sweep.Experiment(
+    config=Config,
+    family=text.FAMILY,
+    method_key="mechanism",
+    prepare=prepare,
+    data=data,
+    data_keys=("L", "examples", "embeddings", "data"),
+    trial=common.trial,
+    metrics=common.METRICS,
+    jit=False,
+)

@@ -60,7 +60,6 @@ def again(points: int) -> Case:
 CASES = {
     "first_utility": first_run("noisyhead_utility"),
     "first_low_dim": first_run("noisyhead_low_dim"),
-    "first_rates": first_run("noisyhead_rates"),
     "points": Case("A sweep of {} points in one job", 200, lambda n: tiny("epsilon", n, ["out"])),
     "jobs": Case("A sweep of {} points, each a job", 200, lambda n: tiny("seed", n, ["out"])),
     "resume": again(200),

@@ -11,8 +11,8 @@ from support import labelled_keys, visits
 from tiny import write_encoder
 
 from dpjax import InputError, attention, noisyhead, privacy
+from dpjax.attention.files import Layout, cells
 from dpjax.attention.labels import released_set
-from dpjax.experiments.attention.examples import Layout, cells
 from dpjax.io.tables.read import read_table
 from dpjax.io.tables.table import Options
 
@@ -124,8 +124,8 @@ def test_banking77(dpjax):
     found = pd.read_csv("a/summary.csv").set_index(["method", "adjacency", "epsilon"]).accuracy
     assert (found.sort_index()["slots"] >= [0.82, 0.89, 0.74, 0.86]).all()
     assert (found["slots"] > found["centroids"]).all()
-    grid = ["method=store", "epsilon=4", "M=100,1000"]
-    assert dpjax("run", "experiment=attention_store", *words, *grid, "out=b").status == 0
+    grid = ["method=store", "epsilon=4", "adjacency=add_remove", "M=100,1000"]
+    assert dpjax("run", "experiment=attention_intents", *words, *grid, "out=b").status == 0
     assert (pd.read_csv("b/summary.csv").sort_values("M").accuracy >= [0.83, 0.78]).all()
 
 

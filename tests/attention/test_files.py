@@ -7,7 +7,7 @@ import safetensors.numpy
 from support import assert_refused, rows_of
 
 from dpjax import InputError, attention
-from dpjax.experiments.attention.file import FileKeys
+from dpjax.attention.files import FileKeys
 
 RNG = np.random.default_rng(0)
 Q, K = RNG.integers(0, 65, (2, 20_000, 2)) / 64

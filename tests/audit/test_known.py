@@ -10,6 +10,7 @@ from dpjax.audit.methods import SEARCHED, audit_pairs, hardest
 from dpjax.privacy import Mechanism
 
 pytestmark = pytest.mark.slow
+CORRECT = "mechanism=NoisyHist1,NoisyMax1,NoisyMax2,Mean epsilon=1 calls=2e5 workers=0 trials=50"
 
 
 @pytest.fixture
@@ -36,13 +37,15 @@ def test_all_are_caught_on_five_seeds(run):
 def test_the_bounds_reach_dp_snipers(run):
     theirs = {"NoisyMax1": 0.092, "NoisyMax2": 0.098, "NoisyMax3": 0.248, "NoisyMax4": 0.346}
     theirs |= {"SVT1": 0.086, "SVT3": 0.172, "SVT4": 0.169, "SVT5": 1.76, "SVT6": 0.272}
-    points = run("audit_bounds")
+    points = run(
+        "audit_search", f"mechanism={','.join(theirs)}", "calls=1e8", "stop_early=false", "trials=1"
+    )
     assert (points.lower_bound >= 0.9 * pd.Series(theirs)[points.index]).all()
     assert (points.right == 1).all()
 
 
 def test_false_alarms_over_200_searches(run):
-    points = run("audit_false_alarms")
+    points = run("audit_search", *CORRECT.split())
     assert points.trials.sum() == 200
     assert points.violated.mean() <= 0.05
     assert (points.lower_bound > 0.7).all()
@@ -60,7 +63,8 @@ def test_false_alarms_over_200_searches(run):
 def test_other_libraries(run, name):
     if not importlib.util.find_spec(library := name.partition(".")[0]):
         pytest.skip(f"{library} is not installed; diffprivlib 0.6.6 needs scikit-learn 1.6")
-    assert run("audit_libraries", f"mechanism={name}").right.all()
+    words = ["epsilon=1", "seconds=120", "last_bits=true", "trials=1"]
+    assert run("audit_search", f"mechanism={name}", *words).right.all()
 
 
 def test_a_search_finds_what_a_familys_pairs_miss():

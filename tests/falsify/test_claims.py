@@ -8,20 +8,18 @@ import pytest
 import scipy.stats
 from support import rows_of
 
+from dpjax.experiments.noisyhead import synthetic
 from dpjax.falsify.catalog import find_cases, request_for
 from dpjax.sweep.grid import read_engine
 
 ROOT = Path(__file__).parents[2]
 REFUTED = {
     "attention.published_private",
-    "memory.correction_helps",
-    "memory.naive_private",
     "memory.published_private",
     "noisyhead.feature_norm",
     "noisyhead.high_dim_learning",
     "noisyhead.risk_bound",
     "noisyhead.softmax_rate",
-    "noisyhead.step_size",
 }
 
 
@@ -81,3 +79,24 @@ def test_feature_norm_matches_the_closed_forms(dpjax):
     G = math.sqrt(2 * math.log(1600**3) / 1600) * (1 + math.sqrt(math.log(1600**2)) / 5)
     assert means.clipped[1600] == pytest.approx(scipy.stats.chi2.sf((5 * G) ** 2, 5), abs=0.02)
     np.testing.assert_allclose(means.clipped, [0.001, 0.27, 0.82], atol=0.025)
+
+
+def test_the_papers_own_step_size_is_past_what_its_theorem_allows():
+    used = synthetic.low_dim.prepare(synthetic.Config(method="published")).derived
+    limit = used["lam"] / (2 * used["lam"] + used["feature_bound"] ** 2) ** 2
+    assert used["step_size"] / limit == pytest.approx(1.86, abs=0.01)
+
+
+@pytest.mark.slow
+def test_our_certificate_costs_more_than_the_correction_gains(dpjax):
+    entry = judged(dpjax, "memory.correction_equal_noise", "quick=true", "method=published")
+    assert (entry["verdict"], entry["kind"]) == ("refuted", "ours")
+    assert entry["low"] > 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("overspend", "verdict"), [(1, "supported"), (2, "refuted")])
+def test_the_exact_laws_of_our_perturbations_keep_the_metric_bound(dpjax, overspend, verdict):
+    words = ["quick=true", "mechanism=exponential,truncated", f"overspend={overspend}"]
+    checks = judged(dpjax, "text.metric_privacy", *words)["checks"]
+    assert [check["verdict"] for check in checks] == [verdict] * 2

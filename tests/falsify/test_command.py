@@ -12,6 +12,7 @@ from dpjax import InputError
 from dpjax.falsify import Claim, check
 
 CLAIM = blocks("docs/experiments.md", "python")[1]
+BRIEF = ("L=50", "D=5", "prompts=4")
 
 
 @pytest.fixture
@@ -64,11 +65,11 @@ def test_a_users_claim_its_control_and_resuming(falsify):
     assert "3 are done" in falsify("mean.rate").err
     assert verdicts()["mean.rate"] == first
 
-    assert falsify("noisyhead.step_size").status == 0
-    assert list(verdicts()) == ["mean.rate", "mean.rate.control", "noisyhead.step_size"]
+    assert falsify("noisyhead.feature_norm", *BRIEF).status == 0
+    assert list(verdicts()) == ["mean.rate", "mean.rate.control", "noisyhead.feature_norm"]
     page = Path("out/report.html").read_text()
     assert page.count("data:image/png") == 3
-    assert "η &lt; λ" in page
+    assert "&#39;s low-dimensional runs" in page
 
 
 @pytest.mark.slow
@@ -122,10 +123,10 @@ def test_too_few_trials_are_inconclusive(falsify):
 def test_a_broken_judge_leaves_no_verdict_and_stops_no_other(falsify):
     falsify("mean.rate")
     Path("mine/claims/mean_rate.py").write_text(CLAIM.replace('"N", "error")', '"N", "eror")'))
-    outcome = falsify("mean.rate", "noisyhead.step_size")
+    outcome = falsify("mean.rate", "noisyhead.feature_norm", *BRIEF)
     assert outcome.status == 1
     assert "judging mean.rate" in outcome.err
-    assert list(verdicts()) == ["noisyhead.step_size"]
+    assert list(verdicts()) == ["noisyhead.feature_norm"]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_a_broken_judge_leaves_no_verdict_and_stops_no_other(falsify):
         (["memory.minimx"], "did you mean 'memory.minimax'"),
         (["mean", "bais=1"], "did you mean 'bias'"),
         (["mean", "seed=1,2"], "one value of seed"),
-        (["mean", "noisyhead.step_size", "setting=nowhere"], "unknown setting"),
+        (["mean", "noisyhead.early_stopping", "setting=nowhere"], "unknown setting"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(falsify, words, cause):

@@ -9,9 +9,9 @@ import pytest
 from support import assert_refused, visits
 
 from dpjax import InputError, attention, memory, noisyhead
-from dpjax.experiments.attention.examples import Layout, cells
-from dpjax.experiments.memory.file import FileKeys
+from dpjax.attention.files import Layout, cells
 from dpjax.io.tables.matrix import from_python
+from dpjax.memory.files import FileKeys
 from dpjax.noisyhead.tasks import read_tasks
 from dpjax.privacy import seeded_key
 

@@ -8,8 +8,8 @@ import pytest
 from support import assert_refused
 
 from dpjax import InputError, attention, memory
-from dpjax.experiments.attention import file as attention_file
-from dpjax.experiments.memory.file import FileKeys
+from dpjax.attention import files as attention_file
+from dpjax.memory.files import FileKeys
 from dpjax.privacy import seeded_key
 
 CASES = Path(__file__).parent / "cases"

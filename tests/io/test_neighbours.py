@@ -17,9 +17,9 @@ import safetensors.numpy
 
 from dpjax import InputError, lm
 from dpjax.attention import once
-from dpjax.experiments.memory.file import FileKeys
 from dpjax.io.tables.matrix import from_python
 from dpjax.memory import family
+from dpjax.memory.files import FileKeys
 from dpjax.noisyhead import tables
 from dpjax.noisyhead.tasks import read_tasks
 from dpjax.privacy import seeded_key

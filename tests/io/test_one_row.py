@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 from dpjax import InputError
-from dpjax.experiments.attention import file as attention_file
-from dpjax.experiments.memory.file import FileKeys
+from dpjax.attention import files as attention_file
 from dpjax.io.content import decode
 from dpjax.io.documents import read_text
+from dpjax.memory.files import FileKeys
 from dpjax.noisyhead.tasks import read_tasks
 
 TABLE = {"p": list("aabbcc"), "x": [1.5, 2, 3, 5, 8, 13], "y": [1, 2, 3, 4, 5, 7]}

@@ -2,7 +2,9 @@
 
 import datetime
 import json
+import re
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import jax
@@ -14,7 +16,6 @@ from dpjax.lm import generate
 from dpjax.lm.decoder import empty_caches, load_decoder
 from dpjax.lm.hub import documents_of
 from dpjax.lm.shapes import read_shape
-from dpjax.sweep.grid import read_request
 
 
 @pytest.fixture
@@ -87,10 +88,11 @@ def test_restoring_gives_back_carriage_returns_and_form_feeds(tiny):
 
 def test_the_7b_run_fits_a_card_of_80_gb():
     """From Qwen2.5-7B's published sizes, with weights in bfloat16 and all else in float32."""
-    run = {
-        key: values[0]
-        for key, values in read_request(["experiment=text_policy_7b"], None).grid.items()
-    }
+    manual = "".join(
+        p.read_text("utf-8") for p in (Path(__file__).parents[2] / "docs").glob("*.md")
+    )
+    (command,) = re.findall(r"model=Qwen/Qwen2.5-7B-Instruct(?:.*\\\n)*.*", manual)
+    run = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)\b", command)}
     sizes = {"vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944}
     sizes |= {"num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4}
     shape = read_shape(sizes | {"model_type": "qwen2", "max_position_embeddings": 32768}, "")

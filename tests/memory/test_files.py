@@ -7,7 +7,7 @@ import safetensors.numpy
 from support import assert_refused, rows_of
 
 from dpjax import InputError, memory
-from dpjax.experiments.memory.file import FileKeys
+from dpjax.memory.files import FileKeys
 
 BANK = np.random.default_rng(0).normal(size=(400, 2)).round(4).astype(np.float32)
 QUERIES = np.float32([[0.5, 0], [-1, 1], [0, 0.25]])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dpjax import InputError, memory
-from dpjax.experiments.memory.banks import chain, normal_path
+from dpjax.experiments.memory.synthetic import chain, normal_path
 from dpjax.memory.blocks import in_blocks
 from dpjax.memory.gate import gate, reach_factor
 from dpjax.privacy import gaussian_multiplier, seeded_key

@@ -74,7 +74,7 @@ def test_in_an_audit_and_the_conformance_check(mine, family):
 
 def test_every_claim_with_a_method_takes_a_users():
     cases = [case for case in find_cases([], None) if {"method", "mechanism"} & set(case.keys)]
-    assert len(cases) == 24
+    assert len(cases) == 19
     assert all(case.experiment.family for case in cases)
 
 
@@ -83,7 +83,7 @@ def test_every_claim_with_a_method_takes_a_users():
     [
         ("attention.error_rate", "method=attend:noisy_mean", "refuted"),
         ("attention.tree_error", "method=wrap:tree", "supported"),
-        ("memory.naive_private", "method=recall:one_step", "supported"),
+        ("memory.published_private", "method=recall:one_step", "supported"),
         ("memory.boundary_jump", "method=recall:one_step", "supported"),
         ("noisyhead.early_stopping", "method=head:scalar", "refuted"),
         ("noisyhead.poisoning", "method=wrap:head", "supported"),

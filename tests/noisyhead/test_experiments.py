@@ -46,11 +46,15 @@ def test_low_dim_derives_the_papers_values_and_shares_its_data():
     assert {(point.config.L, point.config.T) for point in given} == {(10, 3)}
 
 
-def test_rates_vary_one_key_at_a_time():
-    points = points_of("noisyhead_rates", "method=published", "N=500,4000", "D=4")[1]
-    base = {"N": 4000, "L": 64, "D": 4, "T": 40, "epsilon": 1}
+def test_vary_moves_one_key_at_a_time():
+    points = points_of(
+        "noisyhead_transformer", "method=transformer", "attention=linear", "N=500,16000"
+    )[1]
+    base = {"N": 16000, "layers": 3, "epsilon": 1}
     moved = [[key for key in base if getattr(p.config, key) != base[key]] for p in points]
-    assert sorted(map(tuple, moved)) == sorted([(), ("N",), *[("L",), ("T",), ("epsilon",)] * 4])
+    assert sorted(map(tuple, moved)) == sorted(
+        [(), ("N",), *[("layers",)] * 3, *[("epsilon",)] * 2]
+    )
 
 
 @pytest.mark.slow

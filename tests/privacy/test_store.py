@@ -20,7 +20,7 @@ from support import labelled_keys
 
 from dpjax import InputError, attention, memory, privacy
 from dpjax.audit import audit
-from dpjax.experiments.methods import seeded
+from dpjax.experiments.common import seeded
 from dpjax.privacy import budgets
 from dpjax.privacy.records import Records
 

@@ -1,5 +1,6 @@
 """Files that the release wrote still open, and say the same."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -94,3 +95,11 @@ def test_an_audits_file_keeps_its_entries(dpjax):
     old, new = OLD["audit"], files.audit(dpjax)
     assert old.keys() <= new.keys()
     assert_none(changes(*(each["audits"]["opposite targets"] for each in (old, new))))
+
+
+@pytest.mark.slow
+def test_a_grid_that_is_gone_gets_the_summary_of_its_experiment(user):
+    manifest = Path(shutil.copytree(FOLDER / "sweeps" / "text_policy", "old"), "sweep.json")
+    renamed = json.loads(manifest.read_text()) | {"experiment": "text_policy_ablation"}
+    manifest.write_text(json.dumps(renamed))
+    assert "Held-out scores" in files.read_report(user, "old")["titles"]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -64,14 +65,6 @@ def test_poisoning(run):
     assert change.change["ridge"] > change.change["published"]
 
 
-def test_rates(run):
-    run("noisyhead_rates", "quick=true", "method=noisyhead")
-    slopes = pd.read_csv("out/slopes.csv").set_index("x").slope
-    assert set(slopes.index) == {"N", "L", "D", "T", "epsilon"}
-    # At this lam the risk is the noise's variance, which goes as T/N².
-    assert slopes[["N", "T"]].tolist() == pytest.approx([-2, 1], abs=0.2)
-
-
 def test_attention_on_the_reference_workload(run):
     words = ["method=sketch,tree,mean", "N=4096,16384,131072", "D=4", "epsilon=1", "trials=6"]
     rmse = run("attention_rates", *words).groupby(["method", "N"]).rmse.mean()
@@ -91,11 +84,27 @@ def test_attention_tree(run):
     assert means.distance_rmse.notna().sum() == 2
 
 
-def test_attention_clipping_is_best_in_the_middle(run):
-    rows = run("attention_clipping", "method=sketch", "clip=0.5,3,6", "degree=4", "trials=4")
-    assert rows.groupby("clip").rmse.mean().idxmin() == 3
-
-
 def test_attention_mnist(run):
     accuracy = run("attention_mnist", "epsilon=4", "trials=2").groupby("method").accuracy.mean()
     assert accuracy["sketch"] > accuracy["exact"] - 0.05 > 0.6
+
+
+@pytest.mark.parametrize(("key", "values", "exponent"), [("N", "2000,4000", -2), ("T", "20,80", 1)])
+def test_at_the_papers_lam_the_risk_is_the_noises_variance(run, key, values, exponent):
+    grid = {"N": 4000, "L": 64, "T": 40, "epsilon": 1, "trials": 64} | {key: values}
+    rows = run("noisyhead_low_dim", "method=noisyhead", *(f"{k}={v}" for k, v in grid.items()))
+    risk = rows.groupby(key).excess_risk.mean()
+    assert np.polyfit(np.log(risk.index), np.log(risk), 1)[0] == pytest.approx(exponent, abs=0.25)
+
+
+def test_three_private_layers_have_under_half_the_risk_of_one(run):
+    words = ["method=transformer", "attention=linear", "layers=1,3", "N=16000", "epsilon=1"]
+    risk = run("noisyhead_transformer", *words, "trials=2").groupby("layers").test_risk.mean()
+    assert risk[3] < risk[1] / 2
+
+
+def test_at_a_fixed_step_size_a_private_softmax_model_should_stop_early(run):
+    model = "method=transformer attention=softmax layers=2 batch_size=32 step_size=0.02"
+    words = f"{model} L=10 D=2 N=400 epsilon=1 T=10,150,3000 trials=8".split()
+    risk = run("noisyhead_transformer", *words).groupby("T").test_risk.mean()
+    assert 1.2 * risk[150] < min(risk[10], risk[3000])

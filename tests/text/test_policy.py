@@ -18,9 +18,7 @@ from wandb_files import records, values
 
 from dpjax import InputError, lm, text
 from dpjax.experiments.text import pairs as text_pairs
-from dpjax.experiments.text.policy import experiment
-from dpjax.experiments.text.policy_config import Config
-from dpjax.experiments.text.policy_tasks import task_of
+from dpjax.experiments.text.policy import Config, experiment, task_of
 from dpjax.lm.generate import generate
 from dpjax.privacy import seeded_key
 from dpjax.sweep.points import prepare_points
