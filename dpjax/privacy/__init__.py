@@ -2,6 +2,7 @@
 
 from dpjax.privacy.accounting import gaussian_epsilon, gaussian_multiplier
 from dpjax.privacy.clipping import clip_norm, clip_value
+from dpjax.privacy.dpsgd import dpsgd
 from dpjax.privacy.family import Family, Method, Neighbours
 from dpjax.privacy.guarantee import Guarantee, compose
 from dpjax.privacy.keys import fresh_key, seeded_key
@@ -26,6 +27,7 @@ __all__ = [
     "clip_norm",
     "clip_value",
     "compose",
+    "dpsgd",
     "fresh_key",
     "gaussian_epsilon",
     "gaussian_multiplier",

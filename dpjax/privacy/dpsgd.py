@@ -1,0 +1,313 @@
+"""DP-SGD for any loss: a Poisson sample, each record's gradient clipped, and Gaussian noise."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from dpjax.errors import InputError, count, positive
+from dpjax.privacy import exact_sum, strong
+from dpjax.privacy.checks import as_array, check_key
+from dpjax.privacy.gradient_clipping import ORDER_WORDS, clipped_sum, plan_blocks
+from dpjax.privacy.gradient_factors import Factors, factor_gradient
+from dpjax.privacy.mechanism import EXACT, Mechanism, calibrate
+from dpjax.privacy.noise import with_gaussian_noise
+from dpjax.privacy.own import OwnRelease
+from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
+from dpjax.pytrees import static_field
+
+if TYPE_CHECKING:
+    import optax
+
+_MOST_BATCH = 2**22
+_STEPS_AHEAD, _WORDS_AHEAD = 64, 2**22  # the most that a fresh key draws in one call to the host
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The public values of a training run. Runs that differ in the first four share their code."""
+
+    steps: ArrayLike
+    threshold: ArrayLike  # a record is sampled if its random word is at most this
+    clip: ArrayLike
+    std: ArrayLike  # in clips
+    N: int = static_field()
+    batch_size: int = static_field()
+    adjacency: str = static_field()
+
+
+class Model(NamedTuple):
+    """What is trained, and for a Flax model all the rest of it."""
+
+    trained: Any
+    graph: Any = None
+    generators: Any = None  # the keys of its random streams, such as dropout's
+    frozen: Any = None
+
+
+def dpsgd(
+    loss: Callable[[Any, Any], ArrayLike],
+    params: Any,
+    optimizer: "optax.GradientTransformation",
+    *,
+    N: int,
+    steps: int,
+    batch_size: int,
+    clip: float,
+    epsilon: float,
+    delta: float,
+    unit: str = "record",
+    adjacency: str = REPLACE,
+    wrt: Any = None,
+) -> Mechanism:
+    """Make a mechanism that trains any model by DP-SGD (arXiv 1607.00133).
+
+    Each step takes every record with the chance batch_size/N, clips each one's gradient, adds
+    Gaussian noise to their sum, and gives the optimiser that sum over batch_size. A gradient that
+    is not finite counts as zero.
+
+    Args:
+        loss: `loss(params, record)` returns one number. A record is the data without its first
+            axis. What the function closes over must be public.
+        params: The public start: a pytree of real arrays, or a Flax NNX model.
+        optimizer: Any from optax that needs only gradients.
+        N: The number of records. Under "add_remove" it is a public estimate of that.
+        steps: The number of updates.
+        batch_size: The records in a step, on average.
+        clip: Each record's gradient is shortened to this L2 norm.
+        epsilon: The budget of the whole run. With `math.inf` it clips, and adds no noise.
+        delta: Between 0 and 1.
+        unit: What a record is, for the guarantee.
+        adjacency: "replace-one", or "add_remove", which most papers on DP-SGD report.
+        wrt: Which variables of a Flax model to train, as an NNX filter; by default `nnx.Param`.
+
+    Returns:
+        A mechanism of a key and the data, a pytree of arrays with a record in each row. Its
+        release's `value` is a trained copy of `params`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import optax
+        >>> from dpjax import privacy
+        >>> x = np.random.default_rng(0).normal(size=(5000, 2))
+        >>> def loss(w, record):
+        ...     return (record["x"] @ w - record["y"]) ** 2
+        >>> train = privacy.dpsgd(
+        ...     loss, np.zeros(2), optax.sgd(0.05),
+        ...     N=5000, steps=200, batch_size=250, clip=1.0, epsilon=1, delta=1e-5,
+        ... )
+        >>> release = train(privacy.fresh_key(), {"x": x, "y": x @ [1.0, -2.0]})
+        >>> [round(w) for w in release.value.tolist()]
+        [1, -2]
+        >>> print(release.guarantee.unit, release.noise)
+        record exact
+    """
+    N, steps, batch_size = count("N", N), count("steps", steps), count("batch_size", batch_size)
+    if batch_size > min(N, _MOST_BATCH):
+        raise InputError(f"batch_size may be up to {min(N, _MOST_BATCH):,}, got {batch_size:,}")
+    if steps >= 2**31 - _STEPS_AHEAD:
+        raise InputError(f"steps must be below 2^31 - {_STEPS_AHEAD}, got {steps:,}")
+    if not 1e-12 <= (clip := positive("clip", clip)) <= 1e12:
+        raise InputError(f"clip must be from 1e-12 to 1e12, got {clip:g}")
+    if not callable(loss):
+        raise InputError(f"loss must be a function of (params, record), got {type(loss).__name__}")
+    model = split_model(params, wrt)
+    _check_optimizer(optimizer, model.trained)
+
+    words = -(-batch_size * 2**32 // N)
+    rate = words / 2**32  # the very rate that is drawn
+    std, guarantee = calibrate(
+        1.0 if adjacency == ADD_REMOVE else 2.0,
+        epsilon,
+        delta,
+        unit=unit,
+        steps=steps,
+        sampling_rate=rate,
+        adjacency=adjacency,
+        row_bound=1.0 if rate < 1 else None,
+    )
+    plan = Plan(steps, np.uint32(words - 1), clip, std, N, batch_size, adjacency)
+    functions = map(_as_pytree, (loss, optimizer.init, optimizer.update))
+    settings = {"N": N, "steps": steps, "batch_size": batch_size, "clip": clip}
+    settings |= {"adjacency": adjacency, "noise_multiplier": float(std)}  # type: ignore[dict-item]
+    return Mechanism(Partial(_train, plan, model, *functions), guarantee, settings, noise=EXACT)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def poisson_sample(key: jax.Array, N: int, threshold: ArrayLike) -> jax.Array:
+    """Return whether each of N records is taken: independently, with chance (threshold + 1)/2³²."""
+    return jax.random.bits(key, (N,), jnp.uint32) <= threshold
+
+
+def split_model(params: Any, wrt: Any = None) -> Model:
+    """Return the arrays to train, apart from the rest of a Flax model."""
+    nnx = sys.modules.get("flax.nnx")  # it is slow to import, and its models need it imported
+    if nnx and isinstance(params, nnx.Module):
+        filters = (nnx.Param if wrt is None else wrt, nnx.RngKey, ...)
+        graph, trained, generators, frozen = nnx.split(nnx.clone(params), *filters)
+        model = Model(trained, graph, generators, frozen)
+    elif wrt is not None:
+        raise InputError("wrt is for a Flax NNX model; otherwise give only the params to train")
+    else:
+        model = Model(params)
+    trained = jax.tree.map(lambda leaf: jnp.asarray(as_array("params", leaf)), model.trained)
+    if not sum(leaf.size for leaf in jax.tree.leaves(trained)):
+        raise InputError("there is no parameter to train")
+    for path, leaf in jax.tree.leaves_with_path(trained):
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            name = jax.tree_util.keystr(path, simple=True, separator=".") or "params"
+            raise InputError(f"every parameter must be real, but {name} is {leaf.dtype}")
+    return model._replace(trained=trained)
+
+
+def join_model(model: Model) -> Any:
+    """Return the parameters in the form that `split_model` was given."""
+    if model.graph is None:
+        return model.trained
+    from flax import nnx
+
+    return nnx.merge(model.graph, model.trained, model.generators, model.frozen, copy=True)
+
+
+def _train(
+    plan: Plan, model: Model, loss: Partial, init: Partial, update: Partial, key: Any, data: Any
+) -> OwnRelease:
+    check_key(key)
+    trained = _descend(plan, model, loss, init, update, key, _as_records(data, plan))
+    return OwnRelease(join_model(model._replace(trained=trained)))
+
+
+class _Draws(NamedTuple):
+    """One step's randomness."""
+
+    sampled: jax.Array
+    order: jax.Array
+    seeds: jax.Array  # two words for each record, if the model has random streams
+    noise_key: jax.Array
+
+
+@jax.jit
+def _descend(
+    plan: Plan, model: Model, loss: Partial, init: Partial, update: Partial, key: Any, data: Any
+) -> Any:
+    """Return the trained arrays after all the steps."""
+    import optax  # it takes a second, which other mechanisms need not pay
+
+    N = len(jax.tree.leaves(data)[0])
+    if not N:  # one row, never sampled, so that no data is traced and labelled like any other
+        data = jax.tree.map(_with_blank_row, data)
+    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(model.trained))
+    seed_words = 2 if jax.tree.leaves(model.generators) else 0
+    first = jax.tree.map(lambda x: x[0], data), jnp.zeros(seed_words, jnp.uint32)
+    record_loss = functools.partial(_record_loss, loss, model)
+    gradient = factor_gradient(record_loss, model.trained, first, dtype)
+    blocks = plan_blocks(gradient, plan.batch_size)
+
+    def draw(keys: jax.Array) -> _Draws:
+        return _Draws(
+            poisson_sample(keys[0], max(N, 1), plan.threshold) & (N > 0),
+            jax.random.bits(keys[1], (ORDER_WORDS, blocks.shuffled), jnp.uint32),
+            jax.random.bits(keys[2], (max(N, 1), seed_words), jnp.uint32),
+            keys[3],
+        )
+
+    def take_step(draws: _Draws, params: Any, state: Any) -> tuple[Any, Any]:
+        def factors_of(position: jax.Array) -> list[Factors]:
+            record = jax.tree.map(lambda x: x[position], (data, draws.seeds))
+            return gradient.compute(params, record)
+
+        total = clipped_sum(factors_of, blocks, plan.clip, draws.sampled, draws.order)
+        in_clips = tuple(x / blocks.steps_in_clip for x in exact_sum.as_floats(total, dtype))
+        noisy = with_gaussian_noise(draws.noise_key, in_clips, plan.std)
+        mean = _shaped_like(params, noisy * (plan.clip / plan.batch_size))
+        updates, state = update(mean, state, params)
+        return optax.apply_updates(params, updates), state
+
+    # A fresh key's bits come from the host, so it draws for many steps at once.
+    ahead = max(1, min(_STEPS_AHEAD, _WORDS_AHEAD // plan.N)) if strong.is_strong(key) else 1
+
+    def take_steps(number: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        drawn = jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, number), (ahead, 4)))
+        if ahead == 1:
+            return take_step(jax.tree.map(lambda x: x[0], drawn), *carry)
+        return jax.lax.fori_loop(
+            0,
+            jnp.minimum(ahead, plan.steps - number * ahead),
+            lambda t, carry: take_step(jax.tree.map(lambda x: x[t], drawn), *carry),
+            carry,
+        )
+
+    start = model.trained, init(model.trained)
+    return jax.lax.fori_loop(0, (plan.steps + ahead - 1) // ahead, take_steps, start)[0]
+
+
+def _record_loss(loss: Partial, model: Model, trained: Any, record: tuple[Any, Any]) -> jax.Array:
+    """Return one record's loss, with the model's random streams seeded for that record alone."""
+    (values, seed), (streams, tree) = record, jax.tree.flatten(model.generators)
+    if streams:
+        keys = jax.random.split(jax.random.wrap_key_data(seed, impl="threefry2x32"), len(streams))
+        streams = [jax.random.split(key, x.shape) for key, x in zip(keys, streams, strict=True)]
+    model = model._replace(trained=trained, generators=jax.tree.unflatten(tree, streams))
+    value = loss(join_model(model), values)
+    if not isinstance(value, (jax.Array, float)):
+        raise InputError(f"loss must return one number for a record, got {type(value).__name__}")
+    if jnp.size(value) != 1 or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+        raise InputError(
+            "loss must return one real number for a record, "
+            f"got {jnp.result_type(value)} with shape {jnp.shape(value)}"
+        )
+    return jnp.reshape(value, ())
+
+
+def _as_records(data: Any, plan: Plan) -> Any:
+    """Return the data as arrays with one number of rows, which the plan must allow."""
+    data = jax.tree.map(lambda leaf: as_array("data", leaf), data)
+    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(data)}
+    if len(lengths) != 1 or () in lengths:
+        shapes = ", ".join(str(leaf.shape) for leaf in jax.tree.leaves(data)[:8]) or "none"
+        raise InputError(f"data must be arrays with one row for each record, got shapes {shapes}")
+    ((rows,),) = lengths
+    if isinstance(data, list) and len(data) == plan.N:
+        raise InputError(
+            "data is a list, which could hold records or their parts; stack the records into "
+            "arrays, and give several arrays as a tuple or a dict"
+        )
+    if rows != plan.N and plan.adjacency != ADD_REMOVE:
+        raise InputError(f"data has {rows:,} records, but the training was planned for N={plan.N}")
+    return data
+
+
+def _check_optimizer(optimizer: Any, params: Any) -> None:
+    """Try the optimiser on shapes alone, so that a mistake gets a plain message."""
+    try:
+        jax.eval_shape(lambda x: optimizer.update(x, optimizer.init(x), x), params)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            "optimizer must be one like optax.adam(0.01), which needs gradients alone: "
+            + str(error).splitlines()[0]
+        ) from error
+
+
+def _as_pytree(function: Callable[..., Any]) -> Partial:
+    """Return a function that jit takes as an argument. A `Partial`'s arrays are then traced."""
+    return function if isinstance(function, Partial) else Partial(function)
+
+
+def _with_blank_row(rows: jax.Array) -> jax.Array:
+    return jax.lax.pad(rows, jnp.zeros((), rows.dtype), [(0, 1, 0)] + [(0, 0, 0)] * (rows.ndim - 1))
+
+
+def _shaped_like(params: Any, flat: jax.Array) -> Any:
+    """Cut a flat vector into the shapes and dtypes of the parameters."""
+    leaves, tree = jax.tree.flatten(params)
+    parts = jnp.split(flat, np.cumsum([leaf.size for leaf in leaves])[:-1])
+    pairs = zip(parts, leaves, strict=True)
+    return jax.tree.unflatten(tree, [x.reshape(to.shape).astype(to.dtype) for x, to in pairs])
