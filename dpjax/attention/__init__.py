@@ -12,8 +12,9 @@ from dpjax.attention.once import release
 from dpjax.attention.problem import Problem
 from dpjax.attention.ranges import range_mechanism, range_query
 from dpjax.attention.short import Slots
-from dpjax.attention.storage import load, save
+from dpjax.attention.storage import load
 from dpjax.attention.store import Store
+from dpjax.privacy import save
 
 __all__ = [
     "FAMILY",

@@ -17,24 +17,22 @@ from dpjax.attention.budgeting import Noise, spread
 from dpjax.attention.domains import Box, as_domain
 from dpjax.attention.spec import checked_budget
 from dpjax.errors import InputError, count, positive
-from dpjax.privacy import Guarantee, Mechanism, clip_value
+from dpjax.privacy import Mechanism, clip_value
 from dpjax.privacy.checks import Sizes, as_pair
-from dpjax.privacy.mechanism import EXACT, noise_field
 from dpjax.privacy.precision import as_float
+from dpjax.privacy.release import EXACT, Release
 from dpjax.pytrees import Static, static_field
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Distances:
+class Distances(Release):
     """Noisy trees of Σ w·x^m for m = 0..p, as (nodes, D, p + 1, 1), with x and w within ±1."""
 
     nodes: jax.Array
     cells: int = static_field()
     points: Box = static_field()
     weight_bound: float = static_field()
-    guarantee: Guarantee | None = static_field(None)
-    noise: str = noise_field()
 
     @property
     def p(self) -> int:

@@ -20,7 +20,7 @@ from dpjax.errors import InputError
 from dpjax.io.tables.matrix import from_python
 from dpjax.privacy import Family, Mechanism, Method, OwnRelease
 from dpjax.privacy.checks import as_array
-from dpjax.privacy.own import part
+from dpjax.privacy.release import required_attribute
 
 log = logging.getLogger("dpjax")
 
@@ -145,4 +145,4 @@ def attend(
         return release.attend(Q, outside=outside)
     if outside != "error":
         raise InputError("outside= is for our releases; one of your own treats queries as it likes")
-    return part(release, "attend")(as_array("Q", Q))
+    return required_attribute(release, "attend")(as_array("Q", Q))

@@ -23,7 +23,7 @@ from dpjax.io.tables.matrix import from_python, usable_rows
 from dpjax.privacy import Guarantee, Method, compose
 from dpjax.privacy.accounting import check_sampling
 from dpjax.privacy.checks import Sizes, as_array, check_key
-from dpjax.privacy.own import draw
+from dpjax.privacy.mechanism import make_release
 from dpjax.privacy.sampling import REPLACE
 from dpjax.privacy.spending import check_delta
 from dpjax.privacy.strong import is_strong
@@ -171,7 +171,7 @@ def _release(
     built = FAMILY.build(method, problem, **options)
     if is_strong(key):
         check_delta(built.guarantee, math.prod(shape[:-2] or shape[:1]))
-    made = draw(built, key, data, Sketch, Trees, Slots)
+    made = make_release(built, key, data, FAMILY.name)
     if isinstance(made, Slots) and shape[-1] <= _NARROW and is_known(K):
         rows = np.nan_to_num(np.asarray(K, float).reshape(-1, shape[-1])[:10_000].clip(-1e30, 1e30))
         if np.sum(rows.mean(0) ** 2) > rows.var(0).sum() and rows.var(0).all():

@@ -17,9 +17,9 @@ from dpjax.errors import InputError, count, positive, unknown
 from dpjax.privacy import Guarantee, Mechanism, calibrate, clip_value
 from dpjax.privacy.checks import Sizes, as_array, as_pair
 from dpjax.privacy.flow import mark_exact
-from dpjax.privacy.mechanism import EXACT, noise_field
 from dpjax.privacy.noise import with_noise
 from dpjax.privacy.precision import as_float
+from dpjax.privacy.release import EXACT, Release
 from dpjax.privacy.split import from_grid
 from dpjax.privacy.strong import is_strong
 from dpjax.pytrees import Static, static_field
@@ -27,14 +27,12 @@ from dpjax.pytrees import Static, static_field
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Ranges:
+class Ranges(Release):
     """A tree's noisy nodes, or noisy prefix sums that start with zero."""
 
     sums: jax.Array
     cells: int = static_field()
     is_tree: bool = static_field()
-    guarantee: Guarantee | None = static_field(None)
-    noise: str = noise_field()
 
     def between(self, start: ArrayLike, stop: ArrayLike) -> jax.Array:
         return range_query(self, start, stop)

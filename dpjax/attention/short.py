@@ -16,13 +16,13 @@ from dpjax.attention.domains import from_unit
 from dpjax.attention.problem import Problem, budget_of, spec_of
 from dpjax.attention.spec import Spec, check_context, check_outside, check_queries
 from dpjax.errors import InputError
-from dpjax.privacy import Guarantee, Mechanism, calibrate
+from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.accounting import check_sampling
 from dpjax.privacy.advice import swamped
 from dpjax.privacy.checks import as_array, as_pair
 from dpjax.privacy.clipping import polar
-from dpjax.privacy.mechanism import EXACT, UNSTATED, noise_field
 from dpjax.privacy.precision import as_float, einsum, matmul
+from dpjax.privacy.release import EXACT, LAYOUT, UNSTATED, Facts, Release
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.pytrees import Static, static_field
 
@@ -33,7 +33,7 @@ _MOST_WIDTH = 2**16
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Slots:
+class Slots(Release):
     """A few keys and values, for any attention code: the answers are softmax(scale·QKᵀ)V.
 
     Attributes:
@@ -41,22 +41,32 @@ class Slots:
         V: The values, in the same shape with the width Dv.
         rows: A noisy count of the rows in a context, which came with the fit.
         spec: The public sizes, bounds and scale.
-        guarantee: What the release promises, or None.
-        noise: How its noise was made.
         columns: The names of the keys' columns, if they had any.
         labels: The label that each coordinate of an answer stands for, if the values were labels.
         text: If the keys were texts, their column and the model that embedded them.
+        guarantee: What the release promises, or None.
+        noise: How its noise was made.
     """
+
+    family = "attention"
 
     K: jax.Array
     V: jax.Array
     rows: jax.Array
-    spec: Spec
-    guarantee: Guarantee | None = static_field(None)
-    noise: str = noise_field()
+    spec: Spec = static_field()
     columns: tuple[str, ...] | None = static_field(None)
     labels: tuple[str, ...] | None = static_field(None)
     text: tuple[str, str] | None = static_field(None)
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it holds several draws from vmap."""
+        return jnp.ndim(self.rows) > 0
+
+    @property
+    def public_facts(self) -> Facts:
+        """The spec, the names, and the kind of release."""
+        return super().public_facts | {"slots": {"format": LAYOUT}}
 
     @property
     def scale(self) -> float:

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.attention.domains import Domain, dual_order
+from dpjax.attention.domains import Box, Domain, as_domain, dual_order
 from dpjax.errors import InputError, count, unknown
 from dpjax.privacy.accounting import check_budget
 from dpjax.privacy.checks import Sizes
 from dpjax.privacy.precision import as_float
 from dpjax.pytrees import is_known
+
+_DOMAINS = ("keys", "values", "queries")
 
 
 @jax.tree_util.register_static
@@ -29,6 +31,19 @@ class Spec:
     queries: Domain
     scale: float
     degree: int = 0
+
+    def as_json(self) -> dict[str, Any]:
+        """Return its fields for a file, with a box as [low, high] and a ball as its radius."""
+        fields = dict(vars(self))
+        for name in _DOMAINS:
+            bound = fields[name]
+            fields[name] = [bound.low, bound.high] if isinstance(bound, Box) else bound.radius
+        return fields
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Spec":
+        """Return the spec that `as_json` described."""
+        return cls(**saved | {name: as_domain(name, saved[name]) for name in _DOMAINS})
 
     @property
     def reach(self) -> float:

@@ -14,7 +14,7 @@ from dpjax.errors import InputError
 from dpjax.io.atomic import check_writable, refuse_existing, write_new
 from dpjax.io.tables.matrix import Wanted, aligned, read_matrix
 from dpjax.io.tables.table import Options
-from dpjax.privacy.storage import read_header
+from dpjax.privacy.release import read_header
 from dpjax.sweep.tables import to_csv
 
 log = logging.getLogger("dpjax")

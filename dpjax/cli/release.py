@@ -23,7 +23,7 @@ from dpjax.memory.plan import radius
 from dpjax.noisyhead.files import TableKeys
 from dpjax.noisyhead.tables import fit_tasks
 from dpjax.noisyhead.tasks import read_tasks
-from dpjax.privacy import Family, Mechanism, Method, fresh_key
+from dpjax.privacy import Family, Mechanism, Method, fresh_key, save
 from dpjax.privacy.accounting import check_budget
 from dpjax.privacy.ledger import open_ledger
 from dpjax.privacy.spending import Cost, Origin, charged, check_room, origin_of, set_budget
@@ -84,7 +84,7 @@ def release(family: str, arguments: Sequence[str]) -> str:
     made, said = make(config, method)
     with open_ledger() as ledger:
         with charged(ledger, origin, Cost(family, config.method, made.guarantee, size), config.out):
-            _SAVE[family](config.out, made)
+            save(config.out, made)
         name = ledger.charges[-1].dataset
     log.info("The release is charged to %s.", name)
     said += f"\n{summary(ledger, name)}"
@@ -154,7 +154,6 @@ def _noisyhead(config: _NoisyHead, method: Method) -> tuple[Any, str]:
     )
 
 
-_SAVE = {"noisyhead": noisyhead.save, "attention": attention.save, "memory": memory.save}
 _FAMILIES: dict[str, tuple[Family, type, Callable[[Any, Method], tuple[Any, str]]]] = {
     "noisyhead": (noisyhead.FAMILY, _NoisyHead, _noisyhead),
     "attention": (attention.FAMILY, _Attention, _attention),

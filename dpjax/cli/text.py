@@ -105,7 +105,7 @@ def _to_send(
     if hidden and args.epsilon == math.inf:
         vocabulary = charge_plain_text(args, document)
         return text.Release(
-            vocabulary.encode(hidden.text), vocabulary, "none", None, None
+            vocabulary.encode(hidden.text), vocabulary, "none", None
         ), hidden.restore
     tokens, release = noisy_text(args, document, remember=True)
     if hidden:

@@ -7,10 +7,10 @@ from dpjax.memory.family import FAMILY, mechanism, retrieve
 from dpjax.memory.kernel import diagnose
 from dpjax.memory.limit_law import limit_regions
 from dpjax.memory.methods.ratio import error_bars
-from dpjax.memory.plan import Retrieval
+from dpjax.memory.plan import Retrieval, load
 from dpjax.memory.problem import Problem
-from dpjax.memory.storage import load, save
 from dpjax.memory.store import Store
+from dpjax.privacy import save
 
 __all__ = [
     "FAMILY",

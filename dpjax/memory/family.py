@@ -19,7 +19,7 @@ from dpjax.memory.problem import Problem
 from dpjax.memory.queries import check_not_memories, needs_float64
 from dpjax.privacy import Family, Mechanism, Method
 from dpjax.privacy.checks import Sizes, as_array
-from dpjax.privacy.own import draw
+from dpjax.privacy.mechanism import make_release
 from dpjax.privacy.precision import as_float
 from dpjax.privacy.spending import check_delta
 from dpjax.privacy.strong import is_strong
@@ -146,10 +146,11 @@ def retrieve(
     if is_strong(key) and is_known(bank) and is_known(queries) and public_queries is not True:
         check_not_memories(np.asarray(bank), np.asarray(queries), r)
     if not is_wide:
-        return draw(built, key, (as_float(bank, "bank"), as_float(queries, "queries")), Retrieval)
+        data = as_float(bank, "bank"), as_float(queries, "queries")
+        return make_release(built, key, data, FAMILY.name)
     if is_compiling():
         raise InputError("under jit, queries this far from 0 need a public offset subtracted")
     with jax.enable_x64(True):
         data = as_float(bank, "bank").astype(float), as_float(queries, "queries").astype(float)
         # Outside this block, JAX would round its own arrays to float32 at their first use.
-        return jax.tree.map(np.asarray, draw(built, key, data, Retrieval))
+        return jax.tree.map(np.asarray, make_release(built, key, data, FAMILY.name))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,8 @@ import jax
 import numpy as np
 
 from dpjax.errors import InputError, positive
-from dpjax.privacy import Guarantee
-from dpjax.privacy.mechanism import noise_field
+from dpjax.privacy.release import Arrays, Facts, Release, on_device
+from dpjax.privacy.release import load as load_release
 from dpjax.pytrees import static_field
 
 UNIT = "memory"
@@ -42,7 +43,7 @@ class Plan:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Retrieval:
+class Retrieval(Release):
     """The result of a retrieval. Under a guarantee, all of it may be published.
 
     Attributes:
@@ -57,19 +58,45 @@ class Retrieval:
         noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
     """
 
+    family = "memory"
+
     trajectory: jax.Array
     r: jax.Array
     sums: jax.Array | None = None
     counts: jax.Array | None = None
     std: jax.Array | None = None
     method: str = static_field("")
-    guarantee: Guarantee | None = static_field(None)
-    noise: str = noise_field()
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it holds several draws from vmap."""
+        return self.trajectory.ndim != 3
 
     @property
     def answers(self) -> jax.Array:
         """The last states, (M, D)."""
         return self.trajectory[..., -1, :]
+
+
+def load(path: str | os.PathLike[str], *, into: Callable[..., Any] | None = None) -> Any:
+    """Read the retrieval that `save` or `dpjax release memory` wrote.
+
+    Args:
+        path: The safetensors file.
+        into: Only for a release of your own type: that type, or a function that takes the saved
+            arrays by name.
+
+    Returns:
+        The `Retrieval` with its guarantee, or an `OwnRelease` if `into` is given.
+    """
+    return load_release(path, Retrieval.family, _restore, into=into)
+
+
+def _restore(arrays: Arrays, public: Facts) -> Retrieval:
+    """Return the retrieval that a file holds. JAX would round float64, so that stays in NumPy."""
+    is_wide = arrays["trajectory"].dtype == np.float64
+    fields: dict[str, Any] = arrays if is_wide else on_device(arrays)
+    return Retrieval(**fields, method=public["method"])
 
 
 def radius(beta: float | None, r: float | None) -> float:

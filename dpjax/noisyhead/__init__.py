@@ -7,13 +7,14 @@ from dpjax.noisyhead.detail import as_prompts
 from dpjax.noisyhead.distributions import TASKS
 from dpjax.noisyhead.family import FAMILY, fit, mechanism
 from dpjax.noisyhead.flax_model import train
-from dpjax.noisyhead.head import Head, load, predict, save
+from dpjax.noisyhead.head import Head, load, predict
 from dpjax.noisyhead.network import Transformer
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import Features, Prompts, featurize
 from dpjax.noisyhead.sampling import sample_features, sample_prompts
 from dpjax.noisyhead.slopes import Mixed
 from dpjax.noisyhead.tables import fit_table, predict_table
+from dpjax.privacy import save
 
 __all__ = [
     "FAMILY",

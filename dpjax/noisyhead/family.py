@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from dpjax.errors import InputError
-from dpjax.noisyhead.head import OURS, Head
+from dpjax.noisyhead.head import Head
 from dpjax.noisyhead.methods.baselines import least_squares, ridge, zero
 from dpjax.noisyhead.methods.dpsgd import dpsgd
 from dpjax.noisyhead.methods.mixed import mixed, pooled
@@ -17,7 +17,7 @@ from dpjax.noisyhead.neighbours import neighbours
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import Features, Prompts, checked
 from dpjax.privacy import Family, Mechanism, Method
-from dpjax.privacy.own import draw
+from dpjax.privacy.mechanism import make_release
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.privacy.spending import check_delta
 from dpjax.privacy.strong import is_strong
@@ -130,7 +130,7 @@ def fit(
     check_public_size(built, N, size)
     if is_strong(key):
         check_delta(built.guarantee, size)
-    return draw(built, key, prompts, *OURS)
+    return make_release(built, key, prompts, FAMILY.name)
 
 
 def check_public_size(built: Mechanism, given: int | None, size: int) -> None:

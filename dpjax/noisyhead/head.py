@@ -18,37 +18,38 @@ from dpjax.noisyhead.network import Transformer
 from dpjax.noisyhead.prompts import Features, Prompts, apply, featurize
 from dpjax.noisyhead.scaling import Columns
 from dpjax.noisyhead.slopes import Mixed
-from dpjax.privacy import Guarantee
-from dpjax.privacy.mechanism import noise_field
-from dpjax.privacy.own import OwnRelease, part, read_own, write_own
-from dpjax.privacy.storage import read_release, write_release
+from dpjax.privacy.release import Arrays, Facts, OwnRelease, Release, on_device, required_attribute
+from dpjax.privacy.release import load as load_release
 from dpjax.pytrees import is_known, static_field
 
 log = logging.getLogger("dpjax")
 
-_FAMILY = "noisyhead"
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Head:
+class Head(Release):
     """A trained linear attention head. Under a guarantee, all of it may be published.
 
     Attributes:
         gamma: Its weights Γ, of shape (D, D).
         gram: The noisy ZᵀZ/N, (D², D²), only in a head that 0.1.0's `moments` saved.
         cross: The noisy Zᵀy/N, (D, D), likewise.
-        guarantee: None if the head is not private.
         columns: The names and bounds of the table that it was fitted on, if any.
+        guarantee: None if the head is not private.
         noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
     """
+
+    family = "noisyhead"
 
     gamma: jax.Array
     gram: jax.Array | None = None
     cross: jax.Array | None = None
-    guarantee: Guarantee | None = static_field(None)
     columns: Columns | None = static_field(None)
-    noise: str = noise_field()
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it holds several draws from vmap."""
+        return jnp.ndim(self.gamma) != 2
 
     def predict(self, prompts: Prompts | Features) -> jax.Array:
         """Answer each prompt's query with ⟨Γ, Z⟩.
@@ -67,9 +68,11 @@ class Head:
         return apply(self.gamma, features)
 
 
-_KINDS: dict[str, Any] = {"head": Head, "mixed": Mixed, "transformer": Transformer}
-_FORMAT = 1  # of the last two
-OURS = tuple(_KINDS.values())
+_KINDS: dict[str, Callable[..., Release]] = {
+    "head": Head,
+    "mixed": Mixed,
+    "transformer": Transformer,
+}
 
 
 def predict(head: Head | OwnRelease, prompts: Prompts | Features) -> jax.Array:
@@ -114,35 +117,10 @@ def warn_if_empty(model: Head | Mixed | Transformer | OwnRelease) -> None:
 def answers(release: Any, features: Features) -> jax.Array:
     """From any release. It is not shown the targets, so no method can score by reading them."""
     hidden = dataclasses.replace(features, target=jnp.full_like(features.target, jnp.nan))
-    predicted, wanted = part(release, "predict")(hidden), features.target.shape
+    predicted, wanted = required_attribute(release, "predict")(hidden), features.target.shape
     if jnp.shape(predicted) != wanted:
         raise InputError(f"predict must return shape {wanted}, got {jnp.shape(predicted)}")
     return predicted
-
-
-def save(path: str | os.PathLike[str], head: Head | OwnRelease) -> None:
-    """Write a private head and its guarantee to a new safetensors file.
-
-    Args:
-        path: Where to write. An existing file is never replaced.
-        head: One head, with a guarantee.
-
-    Raises:
-        InputError: If the head has no guarantee, or holds several draws from vmap.
-    """
-    if not isinstance(head, (*OURS, OwnRelease)):
-        raise InputError(f"only a head can be saved, got {type(head).__name__}")
-    columns = head.columns and head.columns.as_json()
-    if isinstance(head, OwnRelease):
-        return write_own(path, _FAMILY, head, columns=columns)
-    arrays = {place[0].name: array for place, array in jax.tree.leaves_with_path(head)}
-    if jnp.ndim(head.values[0, 0] if isinstance(head, Transformer) else head.gamma) != 2:
-        raise InputError("these are several draws, and the guarantee covers one; save one head")
-    public: dict[str, Any] = {"columns": columns}
-    if not isinstance(head, Head):
-        static = {"attention": head.attention} if isinstance(head, Transformer) else {}
-        public["model"] = {"format": _FORMAT, "kind": type(head).__name__.lower(), **static}
-    write_release(path, _FAMILY, arrays, head, public)
 
 
 def load(path: str | os.PathLike[str], *, into: Callable[..., Any] | None = None) -> Any:
@@ -156,17 +134,13 @@ def load(path: str | os.PathLike[str], *, into: Callable[..., Any] | None = None
     Returns:
         The `Head`, `Mixed` or `Transformer`, or an `OwnRelease` if `into` is given.
     """
-    arrays, stamp, public = read_release(path, _FAMILY)
     if into is not None and is_module(into):
         into = functools.partial(restored, into)
-    try:
-        columns = public["columns"] and Columns.from_json(public["columns"])
-        if (own := read_own(path, into, arrays, stamp, public)) is not None:
-            return dataclasses.replace(own, columns=columns)
-        tensors: dict[str, Any] = {name: jnp.asarray(array) for name, array in arrays.items()}
-        static = dict(public.get("model", {}))
-        if static.pop("format", _FORMAT) > _FORMAT:
-            raise InputError(f"{path} has a newer format; upgrade dpjax")
-        return _KINDS[static.pop("kind", "head")](**tensors, **static, **stamp, columns=columns)
-    except (KeyError, TypeError):
-        raise InputError(f"{path} is damaged: it does not hold a head") from None
+    return load_release(path, Head.family, _restore, into=into, read_columns=Columns.from_json)
+
+
+def _restore(arrays: Arrays, public: Facts) -> Release:
+    """Return the model that a file holds. One that names no kind is a head."""
+    model = {name: value for name, value in public.get("model", {}).items() if name != "format"}
+    kind = _KINDS[model.pop("kind", "head")]
+    return kind(**on_device(arrays), **model, columns=public.get("columns"))

@@ -16,9 +16,8 @@ from dpjax.errors import InputError
 from dpjax.noisyhead.detail import as_prompts, gram_of
 from dpjax.noisyhead.prompts import Features, Prompts, featurize
 from dpjax.noisyhead.scaling import Columns
-from dpjax.privacy import Guarantee
-from dpjax.privacy.mechanism import noise_field
 from dpjax.privacy.precision import matmul
+from dpjax.privacy.release import LAYOUT, Facts, Release
 from dpjax.pytrees import static_field
 
 LINEAR, SOFTMAX = "linear", "softmax"
@@ -27,7 +26,7 @@ _WIDE = 12  # from this token width on, a matrix product for each prompt is fast
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Transformer:
+class Transformer(Release):
     """A trained transformer. Under a guarantee, all of it may be published.
 
     Attributes:
@@ -35,18 +34,30 @@ class Transformer:
         keys: Each head's matrix Q, likewise.
         units: What x's entries and y are divided by, (D + 1,).
         attention: "linear" or "softmax".
-        guarantee: None if it is not private.
         columns: The names and bounds of the table that it was fitted on, if any.
+        guarantee: None if it is not private.
         noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
     """
+
+    family = "noisyhead"
 
     values: jax.Array
     keys: jax.Array
     units: jax.Array
     attention: str = static_field(LINEAR)
-    guarantee: Guarantee | None = static_field(None)
     columns: Columns | None = static_field(None)
-    noise: str = noise_field()
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it holds several draws from vmap."""
+        return jnp.ndim(self.values) != 4
+
+    @property
+    def public_facts(self) -> Facts:
+        """The columns, and the kind of model."""
+        facts = super().public_facts
+        model = {"format": LAYOUT, "kind": "transformer", "attention": facts.pop("attention")}
+        return facts | {"model": model}
 
     def predict(self, prompts: Prompts | Features) -> jax.Array:
         """Answer each prompt's query from its examples.

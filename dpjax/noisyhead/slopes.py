@@ -10,9 +10,9 @@ from dpjax.errors import InputError
 from dpjax.noisyhead.detail import gram_of
 from dpjax.noisyhead.prompts import Features, Prompts, featurize
 from dpjax.noisyhead.scaling import Columns
-from dpjax.privacy import Guarantee, clip_norm, clip_value
-from dpjax.privacy.mechanism import noise_field
+from dpjax.privacy import clip_norm, clip_value
 from dpjax.privacy.precision import matmul
+from dpjax.privacy.release import LAYOUT, Facts, Release
 from dpjax.pytrees import static_field
 
 _REACH = 8.0  # usual sizes; a value beyond it is more often a slip than a trend
@@ -20,7 +20,7 @@ _REACH = 8.0  # usual sizes; a value beyond it is more often a slip than a trend
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Mixed:
+class Mixed(Release):
     """What `pooled` and `mixed` release. Under a guarantee, all of it may be published.
 
     Attributes:
@@ -28,17 +28,27 @@ class Mixed:
         gamma: The head on what the slope leaves, (D, D). It is zero from `pooled`.
         sizes: The usual size of each x and of y within a prompt, (D + 1,). It is 0 for a column
             without bounds that could not be told from a constant, which is then not used.
-        guarantee: None if it is not private.
         columns: The names and bounds of the table that it was fitted on, if any.
+        guarantee: None if it is not private.
         noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
     """
+
+    family = "noisyhead"
 
     slope: jax.Array
     gamma: jax.Array
     sizes: jax.Array
-    guarantee: Guarantee | None = static_field(None)
     columns: Columns | None = static_field(None)
-    noise: str = noise_field()
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it holds several draws from vmap."""
+        return jnp.ndim(self.gamma) != 2
+
+    @property
+    def public_facts(self) -> Facts:
+        """The columns, and the kind of model."""
+        return super().public_facts | {"model": {"format": LAYOUT, "kind": "mixed"}}
 
     def predict(self, prompts: Prompts | Features) -> jax.Array:
         """Answer each prompt's query with the slope, and the head's correction from its examples.

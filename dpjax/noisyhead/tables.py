@@ -16,14 +16,14 @@ from dpjax.io.tables.read import Source, read_table
 from dpjax.io.tables.table import Options, ReadingKeys
 from dpjax.noisyhead.detail import UNSCALED, reads_of, with_enough
 from dpjax.noisyhead.family import FAMILY, check_public_size
-from dpjax.noisyhead.head import OURS, Head, answers, warn_if_empty
+from dpjax.noisyhead.head import Head, answers, warn_if_empty
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.scaling import Columns, scale_rows
 from dpjax.noisyhead.tasks import Tasks, groups_of, read_tasks, task_rows, values_of
 from dpjax.privacy import Method, OwnRelease
 from dpjax.privacy.checks import check_key
 from dpjax.privacy.family import name_of
-from dpjax.privacy.own import draw
+from dpjax.privacy.mechanism import make_release
 from dpjax.privacy.spending import Cost, check_delta, origin_of, record, set_budget
 from dpjax.privacy.strong import for_one_run, is_strong
 
@@ -137,7 +137,7 @@ def fit_tasks(
         with jax.enable_x64(jax.default_backend() != "tpu" and not reads):
             queries = np.asarray(pick_queries(query_key, jnp.asarray(tasks.sizes)))
             prompts = jax.device_put(scale_rows(columns, *tasks[1:], queries, L, reads).features)
-            head = jax.tree.map(_narrowed, draw(private, noise_key, prompts, *OURS))
+            head = jax.tree.map(_narrowed, make_release(private, noise_key, prompts, FAMILY.name))
         return dataclasses.replace(head, columns=columns)
 
     head = with_enough(fit, reads_of(private))

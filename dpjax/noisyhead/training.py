@@ -14,7 +14,7 @@ from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
 from dpjax.privacy import Mechanism, gaussian_multiplier
 from dpjax.privacy.flow import mark_public
-from dpjax.privacy.mechanism import EXACT
+from dpjax.privacy.release import EXACT
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.privacy.training import Steps, noisy_gradient, plan_steps
 from dpjax.pytrees import Static

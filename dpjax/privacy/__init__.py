@@ -8,7 +8,7 @@ from dpjax.privacy.guarantee import Guarantee, compose
 from dpjax.privacy.keys import fresh_key, seeded_key
 from dpjax.privacy.mechanism import Mechanism, calibrate
 from dpjax.privacy.noise import add_gaussian_noise, add_laplace_noise
-from dpjax.privacy.own import OwnRelease
+from dpjax.privacy.release import OwnRelease, Release, save
 from dpjax.privacy.spending import charge
 from dpjax.privacy.sums import noisy_sum
 from dpjax.privacy.witness import store_address
@@ -20,6 +20,7 @@ __all__ = [
     "Method",
     "Neighbours",
     "OwnRelease",
+    "Release",
     "add_gaussian_noise",
     "add_laplace_noise",
     "calibrate",
@@ -32,6 +33,7 @@ __all__ = [
     "gaussian_epsilon",
     "gaussian_multiplier",
     "noisy_sum",
+    "save",
     "seeded_key",
     "store_address",
 ]

@@ -19,7 +19,7 @@ from dpjax.privacy.gradient_clipping import ORDER_WORDS, clipped_sum, plan_block
 from dpjax.privacy.gradient_factors import Factors, factor_gradient
 from dpjax.privacy.mechanism import EXACT, Mechanism, calibrate
 from dpjax.privacy.noise import with_gaussian_noise
-from dpjax.privacy.own import OwnRelease
+from dpjax.privacy.release import OwnRelease
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.pytrees import static_field
 

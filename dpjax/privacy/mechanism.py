@@ -13,13 +13,12 @@ from jax.tree_util import Partial
 from dpjax.errors import InputError, positive, unknown
 from dpjax.privacy import strong
 from dpjax.privacy.accounting import check_sampling, gaussian_epsilon, gaussian_multiplier
+from dpjax.privacy.advice import warn
 from dpjax.privacy.checks import check_key, using
 from dpjax.privacy.exactness import Flaw, find_flaw
 from dpjax.privacy.guarantee import Guarantee
+from dpjax.privacy.release import EXACT, FLOATS, SEEDED, UNSTATED, OwnRelease, Release
 from dpjax.privacy.sampling import REPLACE
-
-# How a release's noise was made.
-EXACT, FLOATS, UNSTATED, SEEDED = "exact", "floating-point", "unstated", "seeded"
 
 
 def _whole(data: Any) -> Any:
@@ -88,10 +87,25 @@ class Mechanism:
         if dataclasses.is_dataclass(release) and hasattr(release, "guarantee"):
             shared = _is_batched(data) and not _is_batched(key)
             stamp: dict[str, Any] = {"guarantee": None if shared else self.guarantee}
-            if any("noise" in field.metadata for field in dataclasses.fields(release)):
+            if isinstance(release, Release):  # a user's own field of that name is left alone
                 stamp["noise"] = label_for(self, flaw)
             return dataclasses.replace(release, **stamp)  # type: ignore[type-var]
         return release
+
+
+def make_release(mechanism: Mechanism, key: jax.Array, data: Any, family: str) -> Any:
+    """Return one release that carries its guarantee. A user's type comes in an `OwnRelease`."""
+
+    def kernel(key: jax.Array, data: Any) -> Any:
+        made = mechanism.kernel(key, data)
+        if isinstance(made, OwnRelease):
+            return dataclasses.replace(made, family=family)
+        # Only the family's own types can be loaded again: a user's subclass of one cannot.
+        is_ours = isinstance(made, Release) and vars(type(made)).get("family") == family
+        return made if is_ours else OwnRelease(made, family=family)
+
+    warn(mechanism.settings)
+    return dataclasses.replace(mechanism, kernel=kernel)(key, data)
 
 
 def run(mechanism: Mechanism, key: Any, data: Any) -> tuple[Any, Flaw | None]:
@@ -148,11 +162,6 @@ def bind_key(mechanism: Mechanism, key: Any, data: Any) -> Any:
         return key
     check_key(key)
     return strong.bind(key, data, label=repr((mechanism.guarantee, mechanism.settings)))
-
-
-def noise_field() -> Any:
-    """A release's `noise`, which `Mechanism` fills in. A user's own field of that name is left."""
-    return dataclasses.field(default=UNSTATED, metadata={"static": True, "noise": True})
 
 
 def traceable(mechanism: Mechanism) -> Partial:

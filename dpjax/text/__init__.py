@@ -5,6 +5,7 @@
 and numbers by stand-ins, and `leaks` measures what the noise lets through.
 """
 
+from dpjax.privacy import save
 from dpjax.text.attack import Leaks, leaks
 from dpjax.text.calibration import epsilon_for
 from dpjax.text.family import FAMILY, mechanism, sanitize
@@ -13,7 +14,7 @@ from dpjax.text.readers import ExtractiveReader, ModelReader, SpanReader
 from dpjax.text.reading import Reader, read
 from dpjax.text.redaction.protected import Protected, protect
 from dpjax.text.redaction.spans import Span
-from dpjax.text.release import Release, load, save
+from dpjax.text.release import Release, load
 from dpjax.text.restoration import restore
 from dpjax.text.scores import score
 from dpjax.text.vocabulary import Vocabulary, load_vocabulary

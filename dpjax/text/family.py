@@ -12,7 +12,8 @@ from dpjax.errors import InputError
 from dpjax.privacy import Family, Mechanism, Method
 from dpjax.privacy.checks import using
 from dpjax.privacy.family import name_of
-from dpjax.privacy.mechanism import SEEDED, label_for, run, run_bound
+from dpjax.privacy.mechanism import label_for, run, run_bound
+from dpjax.privacy.release import SEEDED
 from dpjax.privacy.strong import is_strong
 from dpjax.text.mechanisms import exponential, laplace, truncated
 from dpjax.text.neighbours import neighbours
@@ -139,4 +140,5 @@ def release_by(
         or not 0 <= noisy.min() <= noisy.max() < V
     ):
         raise InputError(f"{name} must return one token from 0 to {V - 1} for each that it gets")
-    return Release(noisy, vocabulary, name, built.settings.get("cap"), built.guarantee, noise)
+    cap = built.settings.get("cap")
+    return Release(noisy, vocabulary, name, cap, guarantee=built.guarantee, noise=noise)

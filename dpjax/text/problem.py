@@ -16,7 +16,7 @@ from dpjax.privacy import Guarantee, Mechanism
 from dpjax.privacy.checks import Sizes
 from dpjax.privacy.flow import mark_exact
 from dpjax.privacy.guarantee import METRIC
-from dpjax.privacy.mechanism import EXACT
+from dpjax.privacy.release import EXACT
 from dpjax.privacy.strong import is_strong
 from dpjax.pytrees import is_known
 from dpjax.text.vocabulary import Table, Vocabulary, make_table

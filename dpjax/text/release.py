@@ -1,24 +1,22 @@
-"""The noisy tokens: all that may leave the trusted side. Saving and loading them."""
+"""The noisy tokens: all that may leave the trusted side."""
 
 import dataclasses
 import functools
 import os
-from pathlib import PurePath
 
 import numpy as np
 
+from dpjax import privacy
 from dpjax.errors import InputError, count
-from dpjax.privacy import Guarantee
-from dpjax.privacy.mechanism import noise_field
-from dpjax.privacy.storage import read_release, write_release
+from dpjax.privacy.release import Arrays, Facts
+from dpjax.privacy.release import load as load_release
 from dpjax.text.vocabulary import Spelling, Vocabulary, load_vocabulary, spell
 
-_FAMILY = "text"
 CHUNK = 5000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Release:
+class Release(privacy.Release):
     """A sanitized text. Beside the noisy tokens, it holds nothing of the clean text but its length.
 
     Attributes:
@@ -30,12 +28,27 @@ class Release:
         noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
     """
 
+    family = "text"
+
     tokens: np.ndarray
     vocabulary: Vocabulary
     method: str
     cap: float | None
-    guarantee: Guarantee | None
-    noise: str = noise_field()
+
+    @property
+    def saved_arrays(self) -> Arrays:
+        """The noisy tokens."""
+        return {"tokens": np.ascontiguousarray(self.tokens)}
+
+    @property
+    def public_facts(self) -> Facts:
+        """The method, and the vocabulary's fingerprint and Hugging Face name, if it has one."""
+        return {
+            "method": self.method,
+            "cap": self.cap,
+            "embeddings": self.vocabulary.hub_name,
+            "fingerprint": self.vocabulary.fingerprint,
+        }
 
     @functools.cached_property
     def spelling(self) -> Spelling:
@@ -60,28 +73,6 @@ class Release:
         return [self.text[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
 
 
-def save(path: str | os.PathLike[str], release: Release) -> None:
-    """Write a private release and its guarantee to a new safetensors file.
-
-    The file does not hold the vocabulary, only its fingerprint and its Hugging Face name. A folder
-    is not named, since its path may be private.
-
-    Args:
-        path: Where to write. An existing file is never replaced.
-        release: From `sanitize`.
-
-    Raises:
-        InputError: If the release has no guarantee.
-    """
-    if not isinstance(release, Release):
-        raise InputError(f"only a release of text can be saved, got {type(release).__name__}")
-    method = PurePath(release.method).name  # FILE.py:function, without the folder
-    public = {"method": method, "cap": release.cap}
-    vocabulary = release.vocabulary
-    public |= {"embeddings": vocabulary.hub_name, "fingerprint": vocabulary.fingerprint}
-    write_release(path, _FAMILY, {"tokens": release.tokens}, release, public)
-
-
 def load(path: str | os.PathLike[str], vocabulary: Vocabulary | None = None) -> Release:
     """Read the release that `save` wrote.
 
@@ -96,19 +87,19 @@ def load(path: str | os.PathLike[str], vocabulary: Vocabulary | None = None) -> 
     Raises:
         InputError: If the vocabulary is not the one that the release was made with.
     """
-    arrays, stamp, public = read_release(path, _FAMILY)
-    try:
+
+    def restore(arrays: Arrays, public: Facts) -> Release:
         tokens, name = arrays["tokens"], public["embeddings"]
         if vocabulary is None and name is None:
             raise InputError(
                 f"{path} was made with embeddings from a folder, which it does not name; give "
                 "--embeddings FOLDER, or in Python text.load(path, text.load_vocabulary(FOLDER))"
             )
-        vocabulary = vocabulary or load_vocabulary(name)
-        if vocabulary.fingerprint != public["fingerprint"]:
+        known = vocabulary or load_vocabulary(name)
+        if known.fingerprint != public["fingerprint"]:
             raise InputError(f"{path} was made with other embeddings, from {name or 'a folder'}")
-        if not 0 <= tokens.min() <= tokens.max() < len(vocabulary.table.rows):
+        if not 0 <= tokens.min() <= tokens.max() < len(known.table.rows):
             raise KeyError("tokens")
-        return Release(tokens, vocabulary, public["method"], public["cap"], **stamp)
-    except (KeyError, TypeError):
-        raise InputError(f"{path} is damaged: it does not hold a release of text") from None
+        return Release(tokens, known, public["method"], public["cap"])
+
+    return load_release(path, Release.family, restore)

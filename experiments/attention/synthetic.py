@@ -13,7 +13,7 @@ from dpjax.attention.tree import cover
 from dpjax.errors import count
 from dpjax.experiments.attention import common
 from dpjax.experiments.common import setup_of
-from dpjax.privacy.own import part
+from dpjax.privacy.release import required_attribute
 
 # The reference workload: K and Q uniform on [0, 1], V = clip(2K − 1 + 0.25·normal, ±1).
 
@@ -106,7 +106,7 @@ def tree_trial(key: jax.Array, data: TreeData, args: tuple[Any, Any]) -> dict[st
         exact = jax.lax.map(lambda y: data.w @ jnp.sum(jnp.abs(y - data.x) ** release.p, 1), data.y)
         return {"distance_rmse": common.rmse(release.distances(data.y), exact)}
     prefixes = jnp.zeros(N + 1).at[sums.cell_of(data.x, N) + 1].add(data.w).cumsum()
-    answers = part(release, "between")(*data.ends)
+    answers = required_attribute(release, "between")(*data.ends)
     metrics = {"rmse": common.rmse(answers, prefixes[data.ends[1]] - prefixes[data.ends[0]])}
     if variance is not None and getattr(release, "is_tree", False):
         nodes = jnp.stack([used for _, used in cover(N, *data.ends)]).sum(0)

@@ -16,7 +16,7 @@ from dpjax.memory.methods.baselines import clean as clean_method
 from dpjax.memory.plan import Plan, Retrieval, radius
 from dpjax.privacy import Family, Mechanism
 from dpjax.privacy.mechanism import traceable
-from dpjax.privacy.own import part
+from dpjax.privacy.release import required_attribute
 
 METRICS = ("error", "coverage", "path_coverage")
 
@@ -106,7 +106,7 @@ def paths_of(release: Any, queries: jax.Array) -> jax.Array:
     """(M, states, D). A release of another type shows its query and its answer."""
     if isinstance(release, Retrieval):
         return release.trajectory
-    if jnp.shape(answers := part(release, "answers")) != queries.shape:
+    if jnp.shape(answers := required_attribute(release, "answers")) != queries.shape:
         raise InputError(f"answers must have shape {queries.shape}, got {jnp.shape(answers)}")
     return jnp.stack([queries, answers], axis=1)
 

@@ -23,7 +23,7 @@ from dpjax.memory.files import FileKeys
 from dpjax.noisyhead import tables
 from dpjax.noisyhead.tasks import read_tasks
 from dpjax.privacy import seeded_key
-from dpjax.privacy.storage import read_header
+from dpjax.privacy.release import read_header
 
 N = 24
 RNG = np.random.default_rng(0)
@@ -144,11 +144,11 @@ def release(dpjax, monkeypatch):
     drawn = []
     for module in (once, family, tables):
 
-        def spy(mechanism, key, data, *ours, draw=module.draw):
+        def spy(mechanism, key, data, name, make=module.make_release):
             drawn.append((mechanism, jax.tree.map(np.asarray, data)))
-            return draw(mechanism, key, data, *ours)
+            return make(mechanism, key, data, name)
 
-        monkeypatch.setattr(module, "draw", spy)
+        monkeypatch.setattr(module, "make_release", spy)
     monkeypatch.setattr(tables, "pick_queries", lambda _, sizes: np.cumsum(sizes) - sizes)
     monkeypatch.setattr(lm, "embed", lambda texts, _: np.array(list(map(embedded, texts))))
     np.save("q.npy", [[0.5001, 0.5001]])

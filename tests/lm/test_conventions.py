@@ -82,7 +82,7 @@ def test_rope_scaling_wins(tiny):
 def test_restoring_gives_back_carriage_returns_and_form_feeds(tiny):
     vocabulary, document = text.load_vocabulary(tiny), "one\r\ntwo\fthree"
     for noisy in (document, document.replace("w", "x")):
-        release = text.Release(vocabulary.encode(noisy), vocabulary, "none", None, None)
+        release = text.Release(vocabulary.encode(noisy), vocabulary, "none", None)
         assert text.restore(release.text, release, document) == document
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import assert_refused, visits
 
-from dpjax import InputError, attention, memory, noisyhead, text
+from dpjax import InputError, attention, memory, noisyhead, privacy, text
 
 BUDGET = ("epsilon=1", "delta=1e-6", "out=made.safetensors")
 TABLE = ("noisyhead", "data=visits.csv", "task=patient", "target=pressure", *BUDGET)
@@ -39,6 +39,27 @@ def test_attention_and_memory(mine):
     assert mine("release", "memory", "data=bank.npz", "method=recall:one_step", *BUDGET).status == 0
     release = memory.load("made.safetensors", into=sys.modules["_dpjax_user_recall"].Moved)
     np.testing.assert_allclose(release.answers, [[0.5, 0.5]], atol=0.05)
+
+
+def test_a_release_by_a_method_in_a_file_names_no_folder(mine, tiny):
+    folder = Path("my code").absolute()
+    visits().to_csv("visits.csv", index=False)
+    np.savez("all.npz", K=np.zeros((99, 2)), V=np.zeros((99, 1)), bank=np.ones((99, 2)))
+    np.save("q.npy", np.zeros((1, 2)))
+    for words, method in (
+        (TABLE[:4], "head.py:scalar"),
+        (("attention", "data=all.npz"), "attend.py:noisy_mean"),
+        (("memory", "data=all.npz", "queries=q.npy"), "recall.py:one_step"),
+    ):
+        outcome = mine("release", *words, *BUDGET[:2], f"method='{folder / method}'", "out=made")
+        assert outcome.status == 0, outcome.err
+        assert b"my code" not in Path("made").read_bytes()
+        Path("made").unlink()
+
+    vocabulary, method = text.load_vocabulary(tiny), str(folder / "wrap.py:exponential")
+    text.save("made", text.sanitize(privacy.fresh_key(), "A", vocabulary, epsilon=1, method=method))
+    assert b"my code" not in Path("made").read_bytes()
+    assert text.load("made", vocabulary).method == "wrap.py:exponential"
 
 
 @pytest.mark.parametrize(

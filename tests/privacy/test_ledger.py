@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from dpjax import InputError, attention, memory, noisyhead, privacy
-from dpjax.privacy import ledger, spending, storage
+from dpjax.privacy import ledger, release, spending
 
 STORED = Path(__file__).parents[1] / "stored"
 MEMORY = ["release", "memory", "data=bank.npy", "queries=queries.npy", "r=1", "T=1", "delta=1e-5"]
@@ -189,7 +189,7 @@ def test_no_release_without_its_charge(dpjax, monkeypatch, tiny):
 
 
 def test_a_release_that_cannot_be_written_costs_nothing(dpjax, monkeypatch):
-    monkeypatch.setattr(storage, "write_new", full_disk)
+    monkeypatch.setattr(release, "write_new", full_disk)
     assert dpjax(*MEMORY, "epsilon=1", "out=a").status == 1
     assert not charges()
 

@@ -105,13 +105,13 @@ def test_many_values_of_a_small_kind_stay_apart():
 def test_covering_drops_every_token_of_a_value_and_no_other(tiny, parts):
     vocabulary, document = text.load_vocabulary(tiny), "Ж9Ж".join(parts)
     hidden = hide(document, terms=["/Ж9Ж/"])
-    release = text.Release(vocabulary.encode(document), vocabulary, "none", None, None)
+    release = text.Release(vocabulary.encode(document), vocabulary, "none", None)
     assert hidden.cover(release).text == hidden.text
 
 
 def test_the_document_is_encoded_once_for_any_number_of_answers(tiny, monkeypatch):
     hidden, vocabulary = hide(), text.load_vocabulary(tiny)
-    sent = hidden.cover(text.Release(vocabulary.encode(MEMO), vocabulary, "none", None, None))
+    sent = hidden.cover(text.Release(vocabulary.encode(MEMO), vocabulary, "none", None))
     encode, encoded = text.Vocabulary.encode, []
     monkeypatch.setattr(text.Vocabulary, "encode", lambda v, x: encoded.append(x) or encode(v, x))
     assert hidden.restore(hidden.stand_ins[0], sent) == "Zoë Quixley"

@@ -16,7 +16,7 @@ def release_of(tiny):
 
     def make(noisy):
         tokens = np.frombuffer(noisy if isinstance(noisy, bytes) else noisy.encode(), np.uint8)
-        return text.Release(tokens.astype(np.int32), vocabulary, "exponential", None, None)
+        return text.Release(tokens.astype(np.int32), vocabulary, "exponential", None)
 
     return make
 

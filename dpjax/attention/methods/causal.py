@@ -26,8 +26,9 @@ from dpjax.privacy import Guarantee, Mechanism, calibrate
 from dpjax.privacy.checks import as_pair, check_key
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.flow import mark_exact
-from dpjax.privacy.mechanism import EXACT, SEEDED, bind_key
+from dpjax.privacy.mechanism import bind_key
 from dpjax.privacy.noise import with_noise
+from dpjax.privacy.release import EXACT, SEEDED
 from dpjax.privacy.split import from_grid
 from dpjax.privacy.strong import is_strong, settled, wrap
 from dpjax.pytrees import Static, is_known, static_field
@@ -172,7 +173,10 @@ def _append(stream: Stream, K: jax.Array, V: jax.Array) -> tuple[Stream, Sketch]
     longer = dataclasses.replace(
         stream, total=totals[-1], length=jnp.minimum(positions[-1] + 1, most)
     )
-    return longer, Sketch(sums * unit, positions + 1.0, spec, "causal", stream.guarantee, made)
+    release = Sketch(
+        sums * unit, positions + 1.0, spec, "causal", guarantee=stream.guarantee, noise=made
+    )
+    return longer, release
 
 
 def _build(spec: Spec, max_length: Static, std: ArrayLike, key: jax.Array, data: Any) -> Sketch:

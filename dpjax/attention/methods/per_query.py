@@ -25,9 +25,9 @@ from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.advice import swamped, warn
 from dpjax.privacy.checks import Sizes, as_pair, check_key
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.mechanism import EXACT
 from dpjax.privacy.noise import with_gaussian_noise
 from dpjax.privacy.precision import as_float, einsum
+from dpjax.privacy.release import EXACT
 from dpjax.privacy.split import add_exactly
 from dpjax.privacy.summation import in_blocks, sum_of_products
 from dpjax.pytrees import Static, is_compiling, is_known

@@ -20,13 +20,13 @@ from dpjax.attention.problem import (
 )
 from dpjax.attention.spec import Spec, check_context, within_reach
 from dpjax.errors import InputError
-from dpjax.privacy import Guarantee, Mechanism, calibrate
+from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.advice import swamped
 from dpjax.privacy.checks import as_array, as_pair
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.mechanism import EXACT, noise_field
 from dpjax.privacy.noise import with_gaussian_noise
 from dpjax.privacy.precision import as_float, einsum, matmul
+from dpjax.privacy.release import EXACT, Release
 from dpjax.privacy.split import add_exactly
 from dpjax.privacy.summation import in_blocks, rounding_allowance, sum_of_products
 from dpjax.pytrees import Static, static_field
@@ -37,7 +37,7 @@ ROUNDING = rounding_allowance(BLOCK) ** 1.5  # a row may be √2 times half the 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Sketch:
+class Sketch(Release):
     """A release whose size does not depend on N.
 
     Attributes:
@@ -46,15 +46,20 @@ class Sketch:
         rows: The public number of rows in each S, or 1 if a mask hides it.
     """
 
+    family = "attention"
+
     sums: jax.Array
     rows: jax.Array
-    spec: Spec
+    spec: Spec = static_field()
     layout: str = static_field("single")  # or "heads", or "causal"
-    guarantee: Guarantee | None = static_field(None)
-    noise: str = noise_field()
     columns: tuple[str, ...] | None = static_field(None)  # the keys' names, if they had any
     labels: tuple[str, ...] | None = static_field(None)  # these two as in `Slots`
     text: tuple[str, str] | None = static_field(None)
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it holds several draws from vmap."""
+        return jnp.ndim(self.rows) > (1 if self.layout == "causal" else 0)
 
     def attend(self, Q: ArrayLike, *, outside: str = "error") -> jax.Array:
         """The answers to Q; see `attention.attend`."""

@@ -32,10 +32,10 @@ from dpjax.attention.problem import (
 from dpjax.attention.spec import Spec, check_context, within_reach
 from dpjax.attention.tree import level_sizes
 from dpjax.errors import InputError
-from dpjax.privacy import Guarantee, Mechanism, Method
+from dpjax.privacy import Mechanism, Method
 from dpjax.privacy.checks import as_pair
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.mechanism import EXACT, noise_field
+from dpjax.privacy.release import EXACT, Release
 from dpjax.pytrees import Static, static_field
 
 _MOST_CELLS = 1024  # more only raise the error, and may not fit in memory
@@ -43,7 +43,7 @@ _MOST_CELLS = 1024  # more only raise the error, and may not fit in memory
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Trees:
+class Trees(Release):
     """Independent copies of the paper's structure. An answer is their median.
 
     Attributes:
@@ -52,14 +52,19 @@ class Trees:
         rows: N, which is public.
     """
 
+    family = "attention"
+
     nodes: jax.Array
     sums: jax.Array
     rows: jax.Array
-    spec: Spec
+    spec: Spec = static_field()
     cells: int = static_field()
-    guarantee: Guarantee | None = static_field(None)
-    noise: str = noise_field()
     columns: tuple[str, ...] | None = static_field(None)  # the keys' names, if they had any
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it holds several draws from vmap."""
+        return jnp.ndim(self.rows) > 0
 
     def attend(self, Q: ArrayLike, *, outside: str = "error") -> jax.Array:
         """The answers to Q; see `attention.attend`."""

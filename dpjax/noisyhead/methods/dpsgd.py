@@ -13,8 +13,8 @@ from dpjax.noisyhead.problem import Problem, checked_count, checked_scale, penal
 from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
 from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.mechanism import EXACT
 from dpjax.privacy.noise import noisy_sums
+from dpjax.privacy.release import EXACT
 from dpjax.privacy.summation import rounding_allowance
 
 

@@ -21,9 +21,9 @@ from dpjax.noisyhead.sizes import find_sizes, sizes_share
 from dpjax.noisyhead.slopes import Mixed, head_inputs, inverse, leftover
 from dpjax.privacy import Mechanism, clip_norm, gaussian_multiplier
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.mechanism import EXACT
 from dpjax.privacy.noise import noisy_sums
 from dpjax.privacy.precision import matmul
+from dpjax.privacy.release import EXACT
 from dpjax.privacy.strong import for_one_run
 from dpjax.privacy.summation import in_blocks, pairwise_sum
 

@@ -9,7 +9,7 @@ from dpjax.noisyhead.neighbours import neighbours
 from dpjax.noisyhead.problem import Problem, checked_count, checked_scale, penalty
 from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.mechanism import EXACT
+from dpjax.privacy.release import EXACT
 
 _MOST_DERIVED_STEPS = 1000
 

@@ -9,7 +9,8 @@ from dpjax.noisyhead.descent import Descent, allowance, descend, gram_pays, sens
 from dpjax.noisyhead.neighbours import after_one_step
 from dpjax.noisyhead.problem import Problem, checked_count, checked_scale
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.mechanism import EXACT, Mechanism, certify
+from dpjax.privacy.mechanism import Mechanism, certify
+from dpjax.privacy.release import EXACT
 
 _MOST_DERIVED_STEPS = 100_000
 

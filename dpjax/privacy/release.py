@@ -1,0 +1,254 @@
+"""A release, and its file: safetensors, with the guarantee and the public facts in the header."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from dpjax.errors import InputError
+from dpjax.io.atomic import write_new
+from dpjax.privacy.guarantee import Guarantee, as_json
+from dpjax.pytrees import static_field
+
+# How a release's noise was made.
+EXACT, FLOATS, UNSTATED, SEEDED = "exact", "floating-point", "unstated", "seeded"
+
+# Version 1 does not say how its noise was made. Version 2 took "exact" at the method's word, and
+# gave a seeded release a guarantee.
+FORMAT = 3
+LAYOUT = 1  # the version of a public fact that names a layout: "own", "model" or "slots"
+
+Arrays = dict[str, np.ndarray]
+Facts = dict[str, Any]  # as JSON holds them
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Release:
+    """What a mechanism gives out: noisy arrays, their guarantee, and public facts.
+
+    Each family's releases are dataclasses that extend it. Their arrays are the value, and their
+    static fields are the public facts. Under a guarantee, all of it may be published.
+
+    Attributes:
+        guarantee: None if it is not private.
+        noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
+    """
+
+    family: ClassVar[str] = ""  # whose `load` reads it; one without a family is not saved
+
+    guarantee: Guarantee | None = static_field(None)
+    noise: str = static_field(UNSTATED)
+
+    @property
+    def saved_arrays(self) -> Arrays:
+        """The arrays that its file holds, by name."""
+        return _named_arrays(self)
+
+    @property
+    def public_facts(self) -> Facts:
+        """The rest of what its file holds, beside the guarantee."""
+        facts = {}
+        for field in dataclasses.fields(self):
+            is_fact = field.metadata.get("static") and field.name not in _IN_EVERY_HEADER
+            if is_fact and (value := getattr(self, field.name)) is not None:
+                facts[field.name] = value.as_json() if hasattr(value, "as_json") else value
+        return facts
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it holds several draws from vmap, of which the guarantee covers one."""
+        return False
+
+
+_IN_EVERY_HEADER = ("family", "guarantee", "noise")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OwnRelease(Release):
+    """A release of your own type, with its guarantee. It has your release's attributes too.
+
+    Attributes:
+        value: What your mechanism returned.
+        columns: The names and bounds of the table that it was fitted on, if any.
+        family: The name of the family that made it.
+        guarantee: None if it is not private.
+        noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
+    """
+
+    value: Any
+    columns: Any = static_field(None)
+    family: str = dataclasses.field(default="", kw_only=True, metadata={"static": True})  # type: ignore[misc]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "value" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.value, name)
+
+    @property
+    def saved_arrays(self) -> Arrays:
+        """Each array under its place in the pytree, such as `slope` or `layers_0_weight`."""
+        return _named_arrays(self.value)
+
+    @property
+    def public_facts(self) -> Facts:
+        """The columns, and the name of your type."""
+        return super().public_facts | {"own": {"format": LAYOUT, "type": type(self.value).__name__}}
+
+
+def required_attribute(release: object, name: str) -> Any:
+    """Return an attribute that a family asks of every release, such as `predict`."""
+    if not hasattr(release, name):
+        kind = type(getattr(release, "value", release)).__name__
+        raise InputError(f"expected a release with `{name}`, got {kind}")
+    return getattr(release, name)
+
+
+def save(path: str | os.PathLike[str], release: Release) -> None:
+    """Write a private release and its guarantee to a new safetensors file.
+
+    The family's `load` reads it. A release from a seeded key is saved with no guarantee. The file
+    names no folder, since a path may be private.
+
+    Args:
+        path: Where to write. An existing file is never replaced: what it cost cannot be had back.
+        release: One release of any family, with a guarantee.
+
+    Raises:
+        InputError: If the release has no guarantee, or holds several draws from vmap.
+    """
+    if not (isinstance(release, Release) and release.family):
+        raise InputError(f"only a family's release can be saved, got {type(release).__name__}")
+    if release.is_batch:
+        raise InputError("these are several draws, and the guarantee covers one; save one release")
+    if release.guarantee is None:
+        raise InputError("this result has no privacy guarantee, so it cannot be saved as a release")
+    public = release.public_facts
+    if "method" in public:  # FILE.py:function, without the folder
+        public["method"] = public["method"].replace("\\", "/").rpartition("/")[2]
+    header = {
+        "format": FORMAT,
+        "family": release.family,
+        "guarantee": None if release.noise == SEEDED else as_json(release.guarantee),
+        "noise": release.noise,
+        "public": public,
+    }
+    content = safetensors.numpy.save(release.saved_arrays, {"dpjax": json.dumps(header)})
+    write_new(Path(path), content)
+    _warn_if_seeded(path, release.noise, stacklevel=3)
+
+
+def load(
+    path: str | os.PathLike[str],
+    family: str,
+    restore: Callable[[Arrays, Facts], Release],
+    *,
+    into: Callable[..., Any] | None = None,
+    read_columns: Callable[[Any], Any] = tuple,
+) -> Any:
+    """Read a family's release, and return it with its guarantee.
+
+    Args:
+        path: The safetensors file.
+        family: The name that it must have been saved under.
+        restore: Builds one of the family's own types from the arrays and the public facts.
+        into: Builds a user's type from the arrays. A file names no code to run.
+        read_columns: Builds `columns` from its JSON.
+    """
+    header = read_header(path)
+    if header["family"] != family:
+        raise InputError(f"{path} is a release of {header['family']}, not of {family}")
+    with _reading(path) as file:
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        noise = header["noise"] if header["format"] > 1 else UNSTATED
+        guarantee = None if noise == SEEDED else Guarantee(**header["guarantee"])
+    _warn_if_seeded(path, noise, stacklevel=4)
+    try:
+        public = dict(header["public"])
+        if any(
+            public[name]["format"] > LAYOUT for name in public.keys() & {"own", "model", "slots"}
+        ):
+            raise InputError(f"{path} has a newer format; upgrade dpjax")
+        if public.get("columns"):
+            public["columns"] = read_columns(public["columns"])
+        if "own" in public:
+            value = _restore_own(path, public["own"]["type"], arrays, into)
+            release: Release = OwnRelease(value, public.get("columns"), family=family)
+        elif into is not None:
+            raise InputError(f"{path} holds one of dpjax's own types; leave out into=")
+        else:
+            release = restore(arrays, public)
+    except (KeyError, TypeError):
+        raise InputError(f"{path} is damaged: it does not hold a release of {family}") from None
+    return dataclasses.replace(release, guarantee=guarantee, noise=noise)
+
+
+def read_header(path: str | os.PathLike[str]) -> Facts:
+    """Return a release file's header, which has at least `family` and `public`."""
+    with _reading(path) as file:
+        header = json.loads((file.metadata() or {})["dpjax"])
+        if header["format"] > FORMAT:
+            raise InputError(f"{path} has the newer format {header['format']}; upgrade dpjax")
+        return {name: header[name] for name in ("family", "public", *header)}
+
+
+def on_device(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Return the arrays of a file as JAX's."""
+    return {name: jnp.asarray(array) for name, array in arrays.items()}
+
+
+def _named_arrays(tree: object) -> Arrays:
+    """Return a pytree's leaves by their places, and refuse one that is not all numbers."""
+    leaves = jax.tree.leaves_with_path(tree)
+    arrays = {
+        jax.tree_util.keystr(place, simple=True, separator="_"): np.asarray(leaf, order="C")
+        for place, leaf in leaves
+    }
+    if len(arrays) < len(leaves) or any(x.dtype.kind not in "biufV" for x in arrays.values()):
+        raise InputError(f"a {type(tree).__name__} cannot be saved; make it a NamedTuple of arrays")
+    return arrays
+
+
+def _restore_own(
+    path: str | os.PathLike[str], kind: str, arrays: Arrays, into: Callable[..., Any] | None
+) -> Any:
+    """Return a value of the user's type, which the file calls `kind`."""
+    holds = f"{path} holds a {kind}, with the arrays {', '.join(arrays)}"
+    if into is None:
+        hint = ", or a Flax model of the same build" if kind == "Model" else ""
+        raise InputError(f"{holds}; give into=, a type or function that takes them by name{hint}")
+    try:
+        return into(**on_device(arrays))
+    except TypeError as error:
+        raise InputError(f"{holds}, which into= does not take: {error}") from None
+
+
+@contextlib.contextmanager
+def _reading(path: str | os.PathLike[str]) -> Iterator[safetensors.safe_open]:
+    """Open a release file, and turn a failure in the block into an `InputError`."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged or is not a dpjax release") from None
+
+
+def _warn_if_seeded(path: str | os.PathLike[str], noise: str, stacklevel: int) -> None:
+    if noise == SEEDED:
+        warnings.warn(
+            f"{path} has no guarantee: it was made with a seeded key, and whoever guesses the seed "
+            "can remove its noise; publish only a release made with privacy.fresh_key()",
+            stacklevel=stacklevel,
+        )
