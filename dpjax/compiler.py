@@ -28,7 +28,7 @@ def miscompiles(release: tuple[int, ...]) -> bool:
     return _BROKEN_IN <= release < _FIXED_IN
 
 
-def hasty_options() -> dict[str, Any]:
+def fast_compile_options() -> dict[str, Any]:
     """For code that runs once on a CPU: it compiles in a sixth of the time, and runs slower."""
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}
     options |= {

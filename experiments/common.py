@@ -10,8 +10,8 @@ import numpy as np
 
 from dpjax import sweep
 from dpjax.privacy import Family, Mechanism, Method
-from dpjax.privacy.keys import numpy_generator
 from dpjax.privacy.mechanism import traceable
+from dpjax.privacy.secure_keys import numpy_generator
 from dpjax.privacy.store import Store
 
 Kernel = Callable[[jax.Array, Any], Any]  # from a key and private data to a release

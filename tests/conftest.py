@@ -15,7 +15,7 @@ from tiny import chat_server, write_model
 
 from dpjax import cli, compiler, lm, text
 from dpjax.io.cache import cache_folder
-from dpjax.privacy import strong
+from dpjax.privacy import secure_keys
 from dpjax.sweep import devices
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -106,7 +106,7 @@ def strong_key(request):
 
     def make():
         digest = hashlib.sha256(f"{request.node.name} {next(numbers)}".encode()).digest()
-        return strong.wrap(np.frombuffer(digest, np.uint32))
+        return secure_keys.wrap(np.frombuffer(digest, np.uint32))
 
     return make
 

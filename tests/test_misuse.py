@@ -11,7 +11,7 @@ from flax import nnx
 
 from dpjax import InputError, attention, audit, memory, noisyhead, privacy, text
 from dpjax.attention.layer import PrivateCrossAttention
-from dpjax.privacy.checks import Sizes, check_key
+from dpjax.privacy.arrays import Sizes, check_key
 from dpjax.text.vocabulary import make_table
 
 MARKER = 7319

@@ -14,11 +14,10 @@ import numpy as np
 from dpjax.attention.spec import Budget
 from dpjax.errors import InputError, unknown
 from dpjax.privacy import Guarantee, calibrate
-from dpjax.privacy.discrete import LAPLACE
-from dpjax.privacy.floats import truncated_laplace
-from dpjax.privacy.noise import with_exact_noise, with_gaussian_noise, with_noise
-from dpjax.privacy.split import from_grid
-from dpjax.privacy.strong import is_strong
+from dpjax.privacy.discrete_noise import LAPLACE
+from dpjax.privacy.exact_sum import from_grid
+from dpjax.privacy.noise import truncated_laplace, with_exact_noise, with_gaussian_noise, with_noise
+from dpjax.privacy.secure_keys import is_strong
 
 KINDS = ("laplace", "gaussian")
 

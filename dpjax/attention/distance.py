@@ -18,8 +18,7 @@ from dpjax.attention.domains import Box, as_domain
 from dpjax.attention.spec import checked_budget
 from dpjax.errors import InputError, count, positive
 from dpjax.privacy import Mechanism, clip_value
-from dpjax.privacy.checks import Sizes, as_pair
-from dpjax.privacy.precision import as_float
+from dpjax.privacy.arrays import Sizes, as_float, as_pair
 from dpjax.privacy.release import EXACT, Release
 from dpjax.pytrees import Static, static_field
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from dpjax.attention.blocks import fold_rows
-from dpjax.privacy.precision import matmul
+from dpjax.privacy.arrays import matmul
 
 
 @jax.jit

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.privacy import discrete, strong
-from dpjax.privacy.floats import standard_normal
+from dpjax.privacy import discrete_noise, secure_keys
+from dpjax.privacy.noise import standard_normal
 
 
 def coefficients(length: int) -> np.ndarray:
@@ -50,7 +50,7 @@ def extend(
     like = jax.ShapeDtypeStruct((new, *steps.shape[1:]), jnp.float32)
     words = jax.random.key_data(jax.random.fold_in(key, start))
     arrays = (words, steps, noisy, jnp.asarray(start), jnp.asarray(std))
-    rows, sums = strong.on_host(_extend, (like, like), *arrays, each=True, new=new, step=step)
+    rows, sums = secure_keys.on_host(_extend, (like, like), *arrays, each=True, new=new, step=step)
     return rows, sums
 
 
@@ -66,10 +66,15 @@ def _extend(
     first, (rows, sums) = int(start), np.full((2, new, *steps.shape[1:]), np.nan, np.float32)
     known = steps[: first + new]
     if (size := len(known) - first) > 0:
-        seeds, exact = strong.claim(words, [known, std], "prefix"), _times_c(known * step)[first:]
+        seeds, exact = (
+            secure_keys.claim(words, [known, std], "prefix"),
+            _times_c(known * step)[first:],
+        )
         # A column's steps add up within an int32, which bounds what the FFT rounds in float64.
         scale = np.full((1, exact.size), float(std) * (1 + 2.0**-14 * step * math.sqrt(steps.size)))
-        drawn = discrete.add(discrete.GAUSSIAN, seeds, exact.reshape(1, -1), scale, None, __name__)
+        drawn = discrete_noise.add(
+            discrete_noise.GAUSSIAN, seeds, exact.reshape(1, -1), scale, None, __name__
+        )
         rows[:size] = drawn = drawn.reshape(exact.shape)
         sums[:size] = _times_c(np.concatenate([noisy[:first], drawn]))[first:]
     return rows, sums

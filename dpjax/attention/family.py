@@ -19,7 +19,7 @@ from dpjax.attention.short import Slots
 from dpjax.errors import InputError
 from dpjax.io.tables.matrix import from_python
 from dpjax.privacy import Family, Mechanism, Method, OwnRelease
-from dpjax.privacy.checks import as_array
+from dpjax.privacy.arrays import as_array
 from dpjax.privacy.release import required_attribute
 
 log = logging.getLogger("dpjax")

@@ -13,7 +13,7 @@ from dpjax.attention.methods.sketch import Sketch
 from dpjax.attention.short import Slots
 from dpjax.errors import InputError, count
 from dpjax.privacy import Method
-from dpjax.privacy.checks import Sizes, as_array
+from dpjax.privacy.arrays import Sizes, as_array
 
 __all__ = ["PrivateCrossAttention"]
 

@@ -22,11 +22,11 @@ from dpjax.errors import InputError
 from dpjax.io.tables.matrix import from_python, usable_rows
 from dpjax.privacy import Guarantee, Method, compose
 from dpjax.privacy.accounting import check_sampling
-from dpjax.privacy.checks import Sizes, as_array, check_key
+from dpjax.privacy.arrays import Sizes, as_array, check_key
+from dpjax.privacy.ledger import check_delta
 from dpjax.privacy.mechanism import make_release
 from dpjax.privacy.sampling import REPLACE
-from dpjax.privacy.spending import check_delta
-from dpjax.privacy.strong import is_strong
+from dpjax.privacy.secure_keys import is_strong
 from dpjax.pytrees import is_known
 
 log = logging.getLogger("dpjax")

@@ -14,10 +14,10 @@ from jax.typing import ArrayLike
 
 from dpjax.attention.blocks import fold_rows
 from dpjax.privacy import exact_sum
+from dpjax.privacy.arrays import as_float, einsum
 from dpjax.privacy.clipping import polar
 from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.noise import with_gaussian_noise
-from dpjax.privacy.precision import as_float, einsum
 
 LEFT, RIGHT = 255, 127  # the longest factors; the right one is stored in a byte
 BLOCK = 512  # LEFT·RIGHT·BLOCK < 2²⁴, which float32 holds

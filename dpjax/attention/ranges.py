@@ -15,13 +15,12 @@ from dpjax.attention.budgeting import Noise, spread
 from dpjax.attention.spec import Budget, checked_budget
 from dpjax.errors import InputError, count, positive, unknown
 from dpjax.privacy import Guarantee, Mechanism, calibrate, clip_value
-from dpjax.privacy.checks import Sizes, as_array, as_pair
-from dpjax.privacy.flow import mark_exact
+from dpjax.privacy.arrays import Sizes, as_array, as_float, as_pair
+from dpjax.privacy.exact_sum import from_grid
+from dpjax.privacy.exactness import mark_exact
 from dpjax.privacy.noise import with_noise
-from dpjax.privacy.precision import as_float
 from dpjax.privacy.release import EXACT, Release
-from dpjax.privacy.split import from_grid
-from dpjax.privacy.strong import is_strong
+from dpjax.privacy.secure_keys import is_strong
 from dpjax.pytrees import Static, static_field
 
 

@@ -11,8 +11,8 @@ from dpjax.attention.descent import Schedule, descend
 from dpjax.attention.outer import noisy_sum
 from dpjax.attention.short import Rows, beside
 from dpjax.attention.spec import Spec
+from dpjax.privacy.arrays import as_float, matmul
 from dpjax.privacy.clipping import polar
-from dpjax.privacy.precision import as_float, matmul
 
 NARROW = 64  # keys up to this wide are clustered too: the noise on a centre grows with its width
 _CLUSTERS, _ROUNDS = 128, 8

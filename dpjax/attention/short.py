@@ -18,10 +18,9 @@ from dpjax.attention.spec import Spec, check_context, check_outside, check_queri
 from dpjax.errors import InputError
 from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.accounting import check_sampling
-from dpjax.privacy.advice import swamped
-from dpjax.privacy.checks import as_array, as_pair
+from dpjax.privacy.arrays import as_array, as_float, as_pair, einsum, matmul
 from dpjax.privacy.clipping import polar
-from dpjax.privacy.precision import as_float, einsum, matmul
+from dpjax.privacy.mechanism import low_signal_warning
 from dpjax.privacy.release import EXACT, LAYOUT, UNSTATED, Facts, Release
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.pytrees import Static, static_field
@@ -143,7 +142,7 @@ def short_mechanism(problem: Problem, fit: Fit, adjacency: str, **settings: Any)
         helps = "fewer labels" if problem.labels else "narrower values"
         helps += "" if adjacency == ADD_REMOVE else ", or adjacency=add_remove"
         least = 4 * spec.Dv if problem.labels else 4 * math.sqrt(spec.Dv * spec.D)
-        settings |= swamped(least * float(std), problem.N, helps)
+        settings |= low_signal_warning(least * float(std), problem.N, helps)
     kernel = Partial(_build, spec, Static((fit, problem.labels, problem.heads)), std)
     # With a batch the rows are not on the first axis, where the check of a hidden count looks.
     expected = UNSTATED if problem.heads and adjacency == ADD_REMOVE else EXACT

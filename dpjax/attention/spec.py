@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 from dpjax.attention.domains import Box, Domain, as_domain, dual_order
 from dpjax.errors import InputError, count, unknown
 from dpjax.privacy.accounting import check_budget
-from dpjax.privacy.checks import Sizes
-from dpjax.privacy.precision import as_float
+from dpjax.privacy.arrays import Sizes, as_float
 from dpjax.pytrees import is_known
 
 _DOMAINS = ("keys", "values", "queries")

@@ -13,11 +13,11 @@ from dpjax.attention.labels import numbers_of, public_set, spelt
 from dpjax.attention.problem import Bound
 from dpjax.errors import InputError, count, real
 from dpjax.io.tables.matrix import from_python
-from dpjax.privacy import budgets, store
-from dpjax.privacy.advice import swamped
-from dpjax.privacy.budgets import BLOCK, HEAVIEST, ROUND, UNIT
+from dpjax.privacy import store
 from dpjax.privacy.guarantee import Guarantee
-from dpjax.privacy.records import Books
+from dpjax.privacy.mechanism import low_signal_warning
+from dpjax.privacy.store import BLOCK, HEAVIEST, ROUND, UNIT
+from dpjax.privacy.store_records import Books
 
 _KEY = 2**12  # a key's length in whole steps: a product of two is exact in float32
 _COUNT = 400  # of UNIT, for the normaliser of values that are not labels
@@ -83,7 +83,7 @@ class Store(store.Store):
 
     @staticmethod
     def _noise(terms: Mapping[str, Any]) -> tuple[float, Guarantee | None]:
-        return budgets.noise_for(terms, "record", opposed=not terms["labels"])
+        return store.noise_for(terms, "record", opposed=not terms["labels"])
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -107,7 +107,7 @@ class Store(store.Store):
         else:
             domain = as_domain("values", self.settings["values"])
             given = self._rows("V", V, "Dv", from_python, len(names))
-            values = budgets.on_grid(_to_ball(domain, given), _VALUE)
+            values = store.on_grid(_to_ball(domain, given), _VALUE)
         self._records.put(names, np.hstack([keys, values]))
 
     def query(self, Q: ArrayLike) -> np.ndarray:
@@ -128,12 +128,14 @@ class Store(store.Store):
         # A record has at best all its weight on one query, or an even share on each.
         ratio, crowd = self._std / (HEAVIEST * UNIT), self.settings["queries"]
         needed = 3 * ratio * (math.sqrt(Dv * max(Dv, crowd)) if self.labels else math.sqrt(crowd))
-        self._advise(books, swamped(needed, len(books.ids), "fewer queries, or the method slots"))
+        self._advise(
+            books, low_signal_warning(needed, len(books.ids), "fewer queries, or the method slots")
+        )
         if len(asked) >= 16:  # the queries are public, and stand in for the keys
             usual = np.median(asked[:256] @ asked[:256].T) / _KEY**2
             if usual > self.settings["threshold"] + 0.25:
                 self._advise(books, {"warning": _TOO_NEAR.format(usual)})
-        sums = budgets.noisy(self._seed(), totals, self._std)
+        sums = store.noisy(self._seed(), totals, self._std)
         if self.labels:
             # Votes within the noise are dropped, but the leader always stays.
             lead = sums.max(1, keepdims=True)
@@ -151,7 +153,7 @@ class Store(store.Store):
         books.asked += len(Q)
         # With more noise, a budget that is held back is worth less.
         reserve = 0.1 * min(HEAVIEST * UNIT / max(self._std, 1), 2)
-        clock = budgets.Clock(books.asked, self.settings["queries"], reserve)
+        clock = store.Clock(books.asked, self.settings["queries"], reserve)
         total, Q = np.zeros((Dv + (not self.labels), len(Q)), np.int64), Q.astype(np.float32)
         for first in range(0, len(books.ids), BLOCK):
             rows, accounts = (x[first : first + BLOCK] for x in (books.rows, books.accounts))
@@ -160,7 +162,7 @@ class Store(store.Store):
             wishes -= np.float32(least * _KEY**2)
             wishes *= np.float32(1 / ((1 - least) * _KEY**2))
             np.square(np.square(wishes, out=wishes), out=wishes)
-            weights = budgets.charge(accounts, wishes, clock)
+            weights = store.charge(accounts, wishes, clock)
             if self.labels:
                 votes = (np.arange(Dv)[:, None] == rows[:, D]).astype(np.float32)
                 total += (votes @ weights).astype(np.int64) * UNIT
@@ -198,7 +200,7 @@ def _terms(
 
 def _directions(rows: np.ndarray) -> np.ndarray:
     rows = rows / np.maximum(np.abs(rows).max(1, keepdims=True), 1e-300)
-    return budgets.on_grid(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1), _KEY)
+    return store.on_grid(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1), _KEY)
 
 
 def _to_ball(domain: Domain, rows: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from dpjax.audit.bounds import Rule
 from dpjax.audit.scores import LAST_BITS
 from dpjax.errors import InputError, positive, real
 from dpjax.privacy.guarantee import METRIC
-from dpjax.privacy.keys import seed_words
+from dpjax.privacy.secure_keys import seed_words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,8 +1,7 @@
 """`dpjax budget`: what each data set has spent."""
 
 from dpjax.errors import unknown
-from dpjax.privacy.ledger import Charge, Ledger, open_ledger
-from dpjax.privacy.spending import datasets_of, origin_of, totals
+from dpjax.privacy.ledger import Charge, Ledger, datasets_of, open_ledger, origin_of, totals
 
 
 def budget(name: str | None) -> str:

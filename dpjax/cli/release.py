@@ -25,8 +25,15 @@ from dpjax.noisyhead.tables import fit_tasks
 from dpjax.noisyhead.tasks import read_tasks
 from dpjax.privacy import Family, Mechanism, Method, fresh_key, save
 from dpjax.privacy.accounting import check_budget
-from dpjax.privacy.ledger import open_ledger
-from dpjax.privacy.spending import Cost, Origin, charged, check_room, origin_of, set_budget
+from dpjax.privacy.ledger import (
+    Cost,
+    Origin,
+    charged,
+    check_room,
+    open_ledger,
+    origin_of,
+    set_budget,
+)
 from dpjax.sweep.experiment import own_options
 
 log = logging.getLogger("dpjax")

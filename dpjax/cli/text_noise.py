@@ -23,8 +23,19 @@ from dpjax.io.atomic import check_writable
 from dpjax.io.sealed import SUFFIX, read_sealed, write_sealed
 from dpjax.privacy import fresh_key
 from dpjax.privacy.guarantee import Guarantee, as_json
-from dpjax.privacy.ledger import Draw, Ledger, open_ledger, state_folder
-from dpjax.privacy.spending import Cost, Origin, charged, check_room, origin_of, record, set_budget
+from dpjax.privacy.ledger import (
+    Cost,
+    Draw,
+    Ledger,
+    Origin,
+    charged,
+    check_room,
+    open_ledger,
+    origin_of,
+    record,
+    set_budget,
+    state_folder,
+)
 from dpjax.sweep import devices
 from dpjax.sweep.progress import progress_bar
 from dpjax.text.family import release_by

@@ -14,7 +14,7 @@ from dpjax.errors import InputError
 from dpjax.lm.hub import Files
 from dpjax.lm.shapes import read_encoder_shape
 from dpjax.lm.tokenizer import Tokenizer
-from dpjax.privacy.precision import matmul
+from dpjax.privacy.arrays import matmul
 
 _WORD = re.compile(r"(?:[^\W_]|[\u0300-\u036f]){1,100}|\S")  # as BERT splits a text
 DEFAULT_MASKED = "distilbert/distilroberta-base"

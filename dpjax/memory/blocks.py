@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from dpjax.privacy.summation import sums_of
+from dpjax.privacy.exact_sum import sums_of
 
 BLOCK = 1008  # rows; as many as add up in an int32 at 2²¹ steps each
 _NARROW = 32  # up to this D, one loop over the rows does everything, and nothing is stored

@@ -18,11 +18,10 @@ from dpjax.memory.plan import Retrieval, radius
 from dpjax.memory.problem import Problem
 from dpjax.memory.queries import check_not_memories, needs_float64
 from dpjax.privacy import Family, Mechanism, Method
-from dpjax.privacy.checks import Sizes, as_array
+from dpjax.privacy.arrays import Sizes, as_array, as_float
+from dpjax.privacy.ledger import check_delta
 from dpjax.privacy.mechanism import make_release
-from dpjax.privacy.precision import as_float
-from dpjax.privacy.spending import check_delta
-from dpjax.privacy.strong import is_strong
+from dpjax.privacy.secure_keys import is_strong
 from dpjax.pytrees import is_compiling, is_known
 
 FAMILY = Family(

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from dpjax.memory.blocks import offset_sums, squared_distances
 from dpjax.privacy import exact_sum
-from dpjax.privacy.split import Split
+from dpjax.privacy.exact_sum import Split
 
 MOST_MEMORIES, MOST_DIMENSIONS = 2**27, 2**16  # beyond these the sums are no longer exact
 ROUNDOFF = 2.0**-24

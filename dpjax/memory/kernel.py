@@ -13,12 +13,11 @@ from dpjax.memory.blocks import in_blocks, working_size
 from dpjax.memory.plan import Plan, Retrieval
 from dpjax.memory.walk import clean_walk, walk
 from dpjax.privacy import Guarantee, Mechanism
-from dpjax.privacy.checks import Sizes, as_pair, using
+from dpjax.privacy.arrays import Sizes, as_float, as_pair, using
 from dpjax.privacy.mechanism import key_for
 from dpjax.privacy.noise import draws
-from dpjax.privacy.precision import as_float
 from dpjax.privacy.release import EXACT
-from dpjax.privacy.strong import settled
+from dpjax.privacy.secure_keys import settled
 
 T = TypeVar("T")
 

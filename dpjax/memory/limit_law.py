@@ -18,7 +18,7 @@ from dpjax.errors import InputError, fraction
 from dpjax.memory import kernel
 from dpjax.memory.plan import Plan
 from dpjax.privacy import Mechanism
-from dpjax.privacy.precision import as_float, einsum, matmul
+from dpjax.privacy.arrays import as_float, einsum, matmul
 
 _MOST_COORDINATES = 2048
 

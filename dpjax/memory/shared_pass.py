@@ -17,7 +17,7 @@ from dpjax.memory.blocks import BLOCK
 from dpjax.memory.gate import Gate, as_lengths, nearest_whole, step_of
 from dpjax.memory.sieve import TEAM
 from dpjax.privacy import exact_sum
-from dpjax.privacy.summation import sums_of
+from dpjax.privacy.exact_sum import sums_of
 
 SPAN = 4 * BLOCK  # rows in a product: enough that handing it to other threads pays
 _CROWD = 28  # teams in a pass, so that their bins stay in the cache

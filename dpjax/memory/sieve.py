@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from dpjax.memory.blocks import squared_distances
 from dpjax.memory.gate import ROUNDOFF
-from dpjax.privacy.precision import einsum
+from dpjax.privacy.arrays import einsum
 
 TEAM = 6
 _ALL = 2**TEAM - 1

@@ -13,11 +13,11 @@ from dpjax.io.tables.matrix import from_python
 from dpjax.limits import check_limit
 from dpjax.memory.plan import UNIT as MEMORY
 from dpjax.memory.plan import radius
-from dpjax.privacy import budgets, store
-from dpjax.privacy.advice import swamped
-from dpjax.privacy.budgets import BLOCK, HEAVIEST, ROUND, UNIT
+from dpjax.privacy import store
 from dpjax.privacy.guarantee import Guarantee
-from dpjax.privacy.records import Books
+from dpjax.privacy.mechanism import low_signal_warning
+from dpjax.privacy.store import BLOCK, HEAVIEST, ROUND, UNIT
+from dpjax.privacy.store_records import Books
 
 _FARTHEST = 2**14  # gate radii from the origin, within which float64 keeps every sum exact
 _COUNT = UNIT // 4  # a memory's count, where r is UNIT long
@@ -76,7 +76,7 @@ class Store(store.Store):
 
     @staticmethod
     def _noise(terms: Mapping[str, Any]) -> tuple[float, Guarantee | None]:
-        return budgets.noise_for(terms, MEMORY, opposed=True)
+        return store.noise_for(terms, MEMORY, opposed=True)
 
     def insert(self, ids: Iterable[str | int], bank: ArrayLike) -> None:
         """Add memories, or replace those with these ids. An id keeps what it has spent.
@@ -105,14 +105,16 @@ class Store(store.Store):
                     self._step(books, states[first : first + ROUND], share)
         # Even if each memory is in one gate only, a mode needs this many.
         needed = self._std / (HEAVIEST * UNIT) * math.sqrt(self.settings["D"] * T)
-        self._advise(books, swamped(needed, len(books.ids), "fewer steps, or fewer coordinates"))
+        self._advise(
+            books, low_signal_warning(needed, len(books.ids), "fewer steps, or fewer coordinates")
+        )
         return (states * self.settings["r"] / UNIT).astype(np.float32)
 
     def _step(self, books: Books, states: np.ndarray, share: float) -> None:
         """Moves `states`. `share` is this step's part of a query's cost."""
         centres = np.rint(states)
         books.asked += share * len(states)
-        clock = budgets.Clock(books.asked, self.settings["queries"], _RESERVE)
+        clock = store.Clock(books.asked, self.settings["queries"], _RESERVE)
         total = np.zeros((len(states), states.shape[1] + 1), np.int64)
         for first in range(0, len(books.ids), BLOCK):
             rows, accounts = (x[first : first + BLOCK] for x in (books.rows, books.accounts))
@@ -121,10 +123,10 @@ class Store(store.Store):
             squares += np.square(centres).sum(1)
             wishes = (squares <= UNIT**2) * np.float32(math.sqrt(share))
             sizes = (squares.astype(np.float32) + _COUNT**2) / UNIT**2
-            weights = budgets.charge(accounts, wishes, clock, sizes).astype(float).T
+            weights = store.charge(accounts, wishes, clock, sizes).astype(float).T
             mass = weights.sum(1, keepdims=True)
             total += np.hstack([weights @ rows - mass * centres, mass * _COUNT]).astype(np.int64)
-        sums = budgets.noisy(self._seed(), total, self._std)
+        sums = store.noisy(self._seed(), total, self._std)
         moves = (sums[:, -1] > 3 * self._std) & (sums[:, -1] > 0)
         shift = sums[moves, :-1] / sums[moves, -1:] * _COUNT
         shift /= np.maximum(np.linalg.norm(shift, axis=1, keepdims=True) / UNIT, 1)

@@ -9,10 +9,9 @@ from dpjax.memory import certificate
 from dpjax.memory.gate import gate
 from dpjax.memory.plan import Plan
 from dpjax.privacy import clip_norm
-from dpjax.privacy.discrete import GAUSSIAN
-from dpjax.privacy.floats import snap
-from dpjax.privacy.noise import with_exact_noise
-from dpjax.privacy.strong import is_strong
+from dpjax.privacy.discrete_noise import GAUSSIAN
+from dpjax.privacy.noise import snap, with_exact_noise
+from dpjax.privacy.secure_keys import is_strong
 
 
 class Step(NamedTuple):

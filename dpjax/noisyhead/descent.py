@@ -17,9 +17,9 @@ from dpjax.noisyhead.prompts import (
     training_features,
 )
 from dpjax.privacy import clip_norm, clip_value
+from dpjax.privacy.arrays import einsum, matmul, norm_margin
+from dpjax.privacy.exact_sum import in_blocks, rounding_allowance, sum_of_products
 from dpjax.privacy.noise import noisy_sums
-from dpjax.privacy.precision import einsum, matmul, norm_margin
-from dpjax.privacy.summation import in_blocks, rounding_allowance, sum_of_products
 from dpjax.pytrees import static_field
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from dpjax.errors import InputError, unknown
 from dpjax.noisyhead.prompts import Features, Prompts, checked, featurize
 from dpjax.privacy import Mechanism
-from dpjax.privacy.precision import as_float, einsum
+from dpjax.privacy.arrays import as_float, einsum
 
 GRAM, EXAMPLES = "gram", "examples"
 UNSCALED = "unscaled"  # the Gram matrix, and a table's columns in units that all tasks share

@@ -14,7 +14,7 @@ from dpjax.errors import InputError, unknown
 from dpjax.io.code import function_named
 from dpjax.noisyhead.prompts import Prompts, checked
 from dpjax.noisyhead.sampling import sample_prompts
-from dpjax.privacy.precision import einsum
+from dpjax.privacy.arrays import einsum
 
 Distribution = Callable[[jax.Array, int, int, int], Prompts]
 

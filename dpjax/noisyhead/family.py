@@ -17,10 +17,10 @@ from dpjax.noisyhead.neighbours import neighbours
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import Features, Prompts, checked
 from dpjax.privacy import Family, Mechanism, Method
+from dpjax.privacy.ledger import check_delta
 from dpjax.privacy.mechanism import make_release
 from dpjax.privacy.sampling import ADD_REMOVE
-from dpjax.privacy.spending import check_delta
-from dpjax.privacy.strong import is_strong
+from dpjax.privacy.secure_keys import is_strong
 
 _PRIVATE = (shrunk, noisyhead, transformer, mixed, scalar, pooled, dpsgd, published)
 

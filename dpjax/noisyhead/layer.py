@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from dpjax.noisyhead.prompts import Features
 from dpjax.privacy import clip_norm
-from dpjax.privacy.precision import matmul
-from dpjax.privacy.summation import pairwise_sum
+from dpjax.privacy.arrays import matmul
+from dpjax.privacy.exact_sum import pairwise_sum
 
 
 class LinearAttention(nnx.Module):

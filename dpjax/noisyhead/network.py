@@ -16,7 +16,7 @@ from dpjax.errors import InputError
 from dpjax.noisyhead.detail import as_prompts, gram_of
 from dpjax.noisyhead.prompts import Features, Prompts, featurize
 from dpjax.noisyhead.scaling import Columns
-from dpjax.privacy.precision import matmul
+from dpjax.privacy.arrays import matmul
 from dpjax.privacy.release import LAYOUT, Facts, Release
 from dpjax.pytrees import static_field
 

@@ -14,10 +14,10 @@ from jax.typing import ArrayLike
 
 from dpjax.noisyhead.problem import Problem
 from dpjax.privacy import Guarantee, clip_norm, compose, gaussian_multiplier
+from dpjax.privacy.arrays import matmul
+from dpjax.privacy.exact_sum import in_blocks, rounding_allowance, sum_of_products
 from dpjax.privacy.mechanism import certify
 from dpjax.privacy.noise import noisy_sums
-from dpjax.privacy.precision import matmul
-from dpjax.privacy.summation import in_blocks, rounding_allowance, sum_of_products
 
 _STEPS = 4
 _TALLY = 0.3  # the weight of two counts, in [0, 1] a prompt, that are released with each gradient

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError
-from dpjax.privacy.checks import Sizes
+from dpjax.privacy.arrays import Sizes, as_float, einsum, matmul
 from dpjax.privacy.clipping import clip_value, polar
-from dpjax.privacy.precision import as_float, einsum, matmul
-from dpjax.privacy.summation import in_blocks, sum_of_products
+from dpjax.privacy.exact_sum import in_blocks, sum_of_products
 from dpjax.pytrees import static_field
 
 _AXES = {"x": "N L D", "y": "N L", "query": "N D", "context": "N D"}

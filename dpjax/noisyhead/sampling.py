@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from dpjax.errors import count
 from dpjax.noisyhead.normals import normal_pair
 from dpjax.noisyhead.prompts import Features, Prompts
-from dpjax.privacy.checks import check_key, using
-from dpjax.privacy.summation import sums_of
+from dpjax.privacy.arrays import check_key, using
+from dpjax.privacy.exact_sum import sums_of
 
 _BLOCK = 2**15  # numbers in one example of each of a block's prompts
 

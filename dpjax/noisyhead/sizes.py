@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from dpjax.noisyhead.newton import Part
 from dpjax.noisyhead.problem import Problem
 from dpjax.privacy import gaussian_multiplier
+from dpjax.privacy.arrays import matmul
 from dpjax.privacy.noise import noisy_sums
-from dpjax.privacy.precision import matmul
 
 _LEAST, _OCTAVES = -32, 80  # sizes from 2⁻³² to 2⁴⁸ can be found
 _BUMP = np.array([1, 2, 3, 2, 1])  # what a task adds to the octaves about its own

@@ -11,7 +11,7 @@ from dpjax.noisyhead.detail import gram_of
 from dpjax.noisyhead.prompts import Features, Prompts, featurize
 from dpjax.noisyhead.scaling import Columns
 from dpjax.privacy import clip_norm, clip_value
-from dpjax.privacy.precision import matmul
+from dpjax.privacy.arrays import matmul
 from dpjax.privacy.release import LAYOUT, Facts, Release
 from dpjax.pytrees import static_field
 

@@ -21,11 +21,11 @@ from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.scaling import Columns, scale_rows
 from dpjax.noisyhead.tasks import Tasks, groups_of, read_tasks, task_rows, values_of
 from dpjax.privacy import Method, OwnRelease
-from dpjax.privacy.checks import check_key
+from dpjax.privacy.arrays import check_key
 from dpjax.privacy.family import name_of
+from dpjax.privacy.ledger import Cost, check_delta, origin_of, record, set_budget
 from dpjax.privacy.mechanism import make_release
-from dpjax.privacy.spending import Cost, check_delta, origin_of, record, set_budget
-from dpjax.privacy.strong import for_one_run, is_strong
+from dpjax.privacy.secure_keys import for_one_run, is_strong
 
 log = logging.getLogger("dpjax")
 

@@ -13,7 +13,7 @@ from dpjax.limits import check_limit
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
 from dpjax.privacy import Mechanism, gaussian_multiplier
-from dpjax.privacy.flow import mark_public
+from dpjax.privacy.exactness import mark_public
 from dpjax.privacy.release import EXACT
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.privacy.training import Steps, noisy_gradient, plan_steps

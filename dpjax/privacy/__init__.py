@@ -5,13 +5,12 @@ from dpjax.privacy.clipping import clip_norm, clip_value
 from dpjax.privacy.dpsgd import dpsgd
 from dpjax.privacy.family import Family, Method, Neighbours
 from dpjax.privacy.guarantee import Guarantee, compose
-from dpjax.privacy.keys import fresh_key, seeded_key
+from dpjax.privacy.ledger import charge
 from dpjax.privacy.mechanism import Mechanism, calibrate
-from dpjax.privacy.noise import add_gaussian_noise, add_laplace_noise
+from dpjax.privacy.noise import add_gaussian_noise, add_laplace_noise, noisy_sum
 from dpjax.privacy.release import OwnRelease, Release, save
-from dpjax.privacy.spending import charge
-from dpjax.privacy.sums import noisy_sum
-from dpjax.privacy.witness import store_address
+from dpjax.privacy.secure_keys import fresh_key, seeded_key
+from dpjax.privacy.store_witness import store_address
 
 __all__ = [
     "Family",

@@ -21,7 +21,7 @@ from dpjax.errors import InputError
 NAME_BYTES = 12
 _MARK = b"dpjax audit key."
 _DERIVES_KEYS = ("split", "fold", "leaf")
-_NOISE_MODULES = ("dpjax.privacy.noise", "dpjax.privacy.sums", __name__)
+_NOISE_MODULES = ("dpjax.privacy.noise", __name__)
 
 
 class Listener(Protocol):

@@ -6,8 +6,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError
-from dpjax.privacy.checks import as_scale
-from dpjax.privacy.precision import as_float, norm_margin
+from dpjax.privacy.arrays import as_float, as_scale, norm_margin
 
 
 def clip_value(x: ArrayLike, bound: ArrayLike) -> jax.Array:

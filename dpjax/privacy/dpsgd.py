@@ -13,8 +13,8 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, count, positive
-from dpjax.privacy import exact_sum, strong
-from dpjax.privacy.checks import as_array, check_key
+from dpjax.privacy import exact_sum, secure_keys
+from dpjax.privacy.arrays import as_array, check_key
 from dpjax.privacy.gradient_clipping import ORDER_WORDS, clipped_sum, plan_blocks
 from dpjax.privacy.gradient_factors import Factors, factor_gradient
 from dpjax.privacy.mechanism import EXACT, Mechanism, calibrate
@@ -232,7 +232,7 @@ def _descend(
         return optax.apply_updates(params, updates), state
 
     # A fresh key's bits come from the host, so it draws for many steps at once.
-    ahead = max(1, min(_STEPS_AHEAD, _WORDS_AHEAD // plan.N)) if strong.is_strong(key) else 1
+    ahead = max(1, min(_STEPS_AHEAD, _WORDS_AHEAD // plan.N)) if secure_keys.is_strong(key) else 1
 
     def take_steps(number: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         drawn = jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, number), (ahead, 4)))

@@ -1,17 +1,31 @@
-"""Sums of whole numbers that never round, on any device and without x64.
+"""Sums over records whose rounding cannot pass the sensitivity, on any device and without x64.
 
-A float32 sum of many records rounds by more than one record adds, and differently for neighbours.
-A sum of whole numbers does not depend on their order, so one record moves it by its own term alone.
+In a running float32 sum one record can change how every later one rounds: at N = 10⁵, a sum of
+sensitivity 2 can move by 25. There are three ways round that:
+
+- A `Total` adds whole numbers. It does not depend on their order, so one record moves it by its
+  own term alone. Prefer it.
+- A `Split` keeps a sum as two floats, so that the noise is added before they are rounded to one.
+- `pairwise_sum` of `in_blocks` rounds, but a record shares a running sum with its block alone, so
+  `rounding_allowance` covers it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from dpjax.privacy.arrays import einsum
+
 _LOW_BITS = 24  # float32 holds whole numbers up to 2²⁴
 _BLOCK = 128  # this many terms below 2²⁴ add up within an int32
+
+Split = tuple[jax.Array, jax.Array]  # a sum as a large part and a small one
+
+_FLOAT_BLOCK = 128
+_ROUNDOFF = 2.0**-24
 
 
 class Total(NamedTuple):
@@ -51,3 +65,56 @@ def as_floats(total: Total, dtype: DTypeLike = jnp.float32) -> tuple[jax.Array, 
     middle = total.high & 0xFF
     large = (part.astype(dtype) * 2.0**_LOW_BITS for part in (total.high - middle, middle))
     return (*large, total.low.astype(dtype))
+
+
+def add_exactly(total: Split, term: jax.Array) -> Split:
+    """Knuth's two-sum: the second float collects what the first rounds away."""
+    high, low = total
+    rounded = high + term
+    taken = rounded - high
+    return rounded, low + ((high - (rounded - taken)) + (term - taken))
+
+
+def from_grid(steps: jax.Array, step: float) -> Split:
+    """Whole steps as two floats, both exact."""
+    low = steps & 0xFF
+    return (steps - low).astype(jnp.float32) * step, low.astype(jnp.float32) * step
+
+
+def rounding_allowance(N: int, later_operations: int = 0) -> float:
+    """The factor on a sensitivity of twice a term's bound that covers float32 rounding.
+
+    Between neighbours only one block and its path to the root differ. Their partial sums add up to
+    under block²/2 and 3N bounds, and each rounds once. So does each later operation on the total.
+    """
+    return 1 + _ROUNDOFF * (min(N, _FLOAT_BLOCK) ** 2 + (4 + later_operations) * N)
+
+
+def pairwise_sum(terms: jax.Array) -> jax.Array:
+    """Along the first axis."""
+    while len(terms) > 1:
+        half = (len(terms) + 1) // 2
+        padding = [(0, len(terms) % 2)] + [(0, 0)] * (terms.ndim - 1)
+        terms = terms[:half] + jnp.pad(terms[half:], padding)
+    return terms[0]
+
+
+def in_blocks(records: jax.Array) -> jax.Array:
+    """(N, width) as (blocks, width, block), padded with zero records."""
+    size = min(len(records), _FLOAT_BLOCK)
+    padded = jnp.pad(records, ((0, -len(records) % size), (0, 0)))
+    return padded.reshape(-1, size, records.shape[1]).swapaxes(1, 2)
+
+
+def sum_of_products(left: jax.Array, right: jax.Array) -> jax.Array:
+    """Σ left·rightᵀ over the records, for two results of `in_blocks`."""
+    return pairwise_sum(einsum("bin,bjn->bij", left, right))
+
+
+def sums_of(terms: Sequence[jax.Array]) -> list[jax.Array]:
+    """One reduction of many operands. On a CPU it is 30 to 60 times as fast as a sum for each.
+
+    Its order is the compiler's, so `rounding_allowance` does not cover it.
+    """
+    zeros = [term.dtype.type(0) for term in terms]
+    return jax.lax.reduce(list(terms), zeros, lambda a, b: list(map(jnp.add, a, b)), (0,))

@@ -17,9 +17,9 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from dpjax.privacy import exact_sum
+from dpjax.privacy.arrays import einsum
 from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.gradient_factors import FactoredGradient, Factors, Product, Rows, Whole
-from dpjax.privacy.precision import einsum
 
 ORDER_WORDS = 4  # of 32 bits, for each place in the shuffle, so that no two tie
 

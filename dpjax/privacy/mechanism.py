@@ -1,6 +1,7 @@
 """A mechanism, and the noise scale that ties it to its guarantee."""
 
 import dataclasses
+import logging
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,14 +12,15 @@ import numpy as np
 from jax.tree_util import Partial
 
 from dpjax.errors import InputError, positive, unknown
-from dpjax.privacy import strong
+from dpjax.privacy import secure_keys
 from dpjax.privacy.accounting import check_sampling, gaussian_epsilon, gaussian_multiplier
-from dpjax.privacy.advice import warn
-from dpjax.privacy.checks import check_key, using
+from dpjax.privacy.arrays import check_key, using
 from dpjax.privacy.exactness import Flaw, find_flaw
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.release import EXACT, FLOATS, SEEDED, UNSTATED, OwnRelease, Release
 from dpjax.privacy.sampling import REPLACE
+
+log = logging.getLogger("dpjax")
 
 
 def _whole(data: Any) -> Any:
@@ -136,14 +138,18 @@ def run_bound(mechanism: Mechanism, key: Any, data: Any, *more: Any, is_exact: b
 
     def checked(key: Any) -> Any:
         release = mechanism.kernel(key, data, *more)
-        return strong.sealed(key, release) if strong.is_strong(key) and not is_exact else release
+        return (
+            secure_keys.sealed(key, release)
+            if secure_keys.is_strong(key) and not is_exact
+            else release
+        )
 
-    return strong.settled(checked, bind_key(mechanism, key, None if is_exact else data))
+    return secure_keys.settled(checked, bind_key(mechanism, key, None if is_exact else data))
 
 
 def flaw_of(mechanism: Mechanism, key: Any, data: Any) -> Flaw | None:
     """Return what keeps `mechanism(key, data)` from being exact, or None if nothing does."""
-    if not strong.is_strong(key):
+    if not secure_keys.is_strong(key):
         return Flaw.SEEDED
     check_key(key)
     if mechanism.guarantee is None:
@@ -158,10 +164,10 @@ def key_for(mechanism: Mechanism, key: Any, data: Any) -> Any:
 
 def bind_key(mechanism: Mechanism, key: Any, data: Any) -> Any:
     """Derive a key for this mechanism and data alone. A seeded key is returned as it is."""
-    if not strong.is_strong(key):
+    if not secure_keys.is_strong(key):
         return key
     check_key(key)
-    return strong.bind(key, data, label=repr((mechanism.guarantee, mechanism.settings)))
+    return secure_keys.bind(key, data, label=repr((mechanism.guarantee, mechanism.settings)))
 
 
 def traceable(mechanism: Mechanism) -> Partial:
@@ -267,3 +273,19 @@ def certify(
     if rate < 1:
         return std, dataclasses.replace(stated, sampled=((added, rate, int(steps)),))
     return std, dataclasses.replace(stated, mu=math.sqrt(steps) / added)
+
+
+def low_signal_warning(needed: float, rows: int, helps: str) -> dict[str, Any]:
+    """The setting `warning`, if there are fewer rows than the noise needs."""
+    if needed <= rows:
+        return {}
+    return {
+        "warning": f"noise will swamp the answers: at this budget they need about "
+        f"{float(f'{needed:.2g}'):,.0f} rows or more, and there are {rows:,}. "
+        f"What would help: more rows, a larger epsilon, {helps}"
+    }
+
+
+def warn(settings: Mapping[str, Any]) -> None:
+    if "warning" in settings:
+        log.warning("%s", settings["warning"])

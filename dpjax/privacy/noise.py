@@ -1,6 +1,12 @@
-"""Adding privacy noise: exact on the host for a strong key, and in floats for a seeded one."""
+"""Adding privacy noise: exact on the host for a fresh key, and in floats for a seeded one.
 
-from collections.abc import Callable
+Floats also serve the laws that have no exact sampler. `jax.random.normal` never passes 5.42 in
+float32, so two neighbours' outputs would have different supports. Here every float draw comes from
+an exponential variable whose tail has no end.
+"""
+
+import functools
+import math
 from typing import Any
 
 import jax
@@ -9,19 +15,108 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from dpjax.errors import InputError
-from dpjax.privacy import audit_keys, discrete, strong
-from dpjax.privacy.checks import as_array, as_scale, check_key, using
-from dpjax.privacy.floats import snap, standard_laplace, standard_normal
-from dpjax.privacy.flow import mark_exact
-from dpjax.privacy.precision import as_float
+from dpjax.privacy import audit_keys, discrete_noise, secure_keys
+from dpjax.privacy.arrays import as_array, as_float, as_scale, check_key, using
+from dpjax.privacy.clipping import clip_norm
+from dpjax.privacy.exact_sum import Total, as_floats, exact_sum
+from dpjax.privacy.exactness import mark_exact
 from dpjax.pytrees import is_known
+
+_BITS = 23  # of a clipped record, in whole steps
 
 Parts = tuple[jax.Array, ...]  # floats that add up to a value, the smallest last
 
-_IN_FLOATS: dict[discrete.Law, Callable[..., jax.Array]] = {
-    discrete.GAUSSIAN: standard_normal,
-    discrete.LAPLACE: standard_laplace,
-}
+
+_TAIL_BITS = 16
+
+
+def noisy_sum(key: jax.Array, records: Any, *, bound: ArrayLike, std: ArrayLike) -> Any:
+    """Clip each record, add the records up exactly, and add Gaussian noise to the sum.
+
+    A record is shortened to an L2 norm of `bound`, over all its leaves together. One with a NaN or
+    an infinity counts as zero. Entries are rounded toward zero, by less than 2⁻²²·bound, and added
+    as whole numbers. So the sensitivity is 2·bound, or `bound` under "add_remove", for any number
+    of records. A float32 sum has no such bound.
+
+    Args:
+        key: A JAX key, used once. With `fresh_key()` the noise is exact.
+        records: An array with a record in each row, (N, ...), or a pytree of such arrays.
+        bound: The public limit on a record's norm.
+        std: The noise's standard deviation, from `calibrate(2 * bound, ...)`.
+
+    Returns:
+        The noisy sum, shaped like one record, in float32 or wider. Its gradient is zero.
+
+    Examples:
+        >>> import numpy as np
+        >>> from dpjax import privacy
+        >>> rows = np.full((10_000, 2), [0.3, -0.4])
+        >>> std, guarantee = privacy.calibrate(2.0, epsilon=1, delta=1e-5, unit="row")
+        >>> total = privacy.noisy_sum(privacy.fresh_key(), rows, bound=1.0, std=std)
+        >>> [round(x / len(rows), 1) for x in total.tolist()]
+        [0.3, -0.4]
+    """
+    check_key(key)
+    leaves, tree = _as_arrays(records)
+    bound, std = _number("bound", bound), _number("std", std, allow_zero=True)
+    site = audit_keys.call_site() if secure_keys.is_strong(key) else ""
+    return jax.tree.unflatten(tree, secure_keys.settled(_noisy_sum, key, leaves, bound, std, site))
+
+
+def clipped_total(rows: jax.Array, bound: ArrayLike) -> tuple[Total, jax.Array]:
+    """Return the sum of the clipped rows in whole steps, and the step."""
+    bits = min(_BITS, 53 - len(rows).bit_length())  # the sampler reads the sum as a float64
+    bound = jnp.asarray(bound, rows.dtype)
+    step = jnp.ldexp(jnp.ones_like(bound), jnp.frexp(bound)[1] - bits)
+    # The barrier makes the compiler take the norm of the very numbers that are added.
+    clipped = clip_norm(jax.lax.optimization_barrier(rows), bound)
+    # A power of two divides exactly, and the cast rounds toward zero, so no row grows.
+    return exact_sum((clipped / step).astype(jnp.int32)), step
+
+
+# The trace records the caller's line for an audit, so `site` keeps each line's trace apart.
+@functools.partial(jax.jit, static_argnames="site")
+def _noisy_sum(
+    key: jax.Array, leaves: list[jax.Array], bound: ArrayLike, std: ArrayLike, site: str
+) -> list[jax.Array]:
+    widths = [math.prod(leaf.shape[1:]) for leaf in leaves]
+    columns = [leaf.reshape(len(leaf), width) for leaf, width in zip(leaves, widths, strict=True)]
+    rows, bound = jax.lax.stop_gradient((jnp.concatenate(columns, axis=1), bound))
+    total, step = clipped_total(rows, bound)
+    scale = jnp.asarray(std, rows.dtype) / step
+    noisy = with_gaussian_noise(key, as_floats(total, rows.dtype), scale) * step
+    parts = jnp.split(noisy, np.cumsum(widths)[:-1])
+    return [part.reshape(leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)]
+
+
+def _as_arrays(records: Any) -> tuple[list[jax.Array], Any]:
+    """Return the leaves as floats with one number of rows, and the pytree's structure."""
+    if isinstance(records, list):
+        if not all(map(np.isscalar, jax.tree.leaves(records))) or dict in map(type, records):
+            raise InputError(
+                "records is a list, which could hold records or their parts; stack the records "
+                "into arrays, and give several arrays as a tuple or a dict"
+            )
+        records = as_array("records", records)
+    given, tree = jax.tree.flatten(records)
+    leaves = [as_float(leaf, "records") for leaf in given]
+    lengths = {leaf.shape[:1] for leaf in leaves}
+    if len(lengths) != 1 or () in lengths:
+        shapes = ", ".join(str(leaf.shape) for leaf in leaves[:8]) or "none"
+        raise InputError(f"records must be arrays with one row for each record, got {shapes}")
+    return leaves, tree
+
+
+def _number(name: str, value: ArrayLike, *, allow_zero: bool = False) -> jax.Array:
+    array = as_array(name, value)
+    if array.shape:
+        raise InputError(f"{name} must be one number, got shape {array.shape}")
+    number = as_float(array, name)
+    if is_known(array):
+        size = float(array)
+        if not (1e-30 <= size <= 1e30 or (allow_zero and size == 0)):
+            raise InputError(f"{name} must be from 1e-30 to 1e30, got {size:g}")
+    return number
 
 
 def add_gaussian_noise(key: jax.Array, value: Any, std: ArrayLike) -> Any:
@@ -45,7 +140,7 @@ def add_gaussian_noise(key: jax.Array, value: Any, std: ArrayLike) -> Any:
         InputError: If a fresh key has noised another value, or a result is too large to hold its
             noise: over 2²⁴·std in float32. Under jit, a seeded key gives NaN there.
     """
-    return _add(discrete.GAUSSIAN, key, value, "std", std, refuse=True)
+    return _add(discrete_noise.GAUSSIAN, key, value, "std", std, refuse=True)
 
 
 def add_laplace_noise(key: jax.Array, value: Any, scale: ArrayLike) -> Any:
@@ -65,37 +160,41 @@ def add_laplace_noise(key: jax.Array, value: Any, scale: ArrayLike) -> Any:
     Raises:
         InputError: As `add_gaussian_noise` does.
     """
-    return _add(discrete.LAPLACE, key, value, "scale", scale, refuse=True)
+    return _add(discrete_noise.LAPLACE, key, value, "scale", scale, refuse=True)
 
 
 def noisy_sums(key: jax.Array, value: Any, std: ArrayLike) -> Any:
     """`add_gaussian_noise` at any ε, for our own sums: they are rounded once the noise is in."""
-    return _add(discrete.GAUSSIAN, key, value, "std", std, refuse=False)
+    return _add(discrete_noise.GAUSSIAN, key, value, "std", std, refuse=False)
 
 
 def draws(key: jax.Array, uses: tuple[int, ...], size: int, dtype: DTypeLike) -> jax.Array:
     """For each of many uses of `with_noise` on `size` numbers, a strong key or its normals."""
-    if strong.is_strong(key):
+    if secure_keys.is_strong(key):
         return jax.random.split(key, uses)
     return standard_normal(key, (*uses, size), dtype)
 
 
 def with_noise(total: Parts, draw: jax.Array, scale: ArrayLike) -> jax.Array:
     """Add exact Gaussian noise if `draw` is a strong key, and else `draw`, which has unit scale."""
-    if not strong.is_strong(draw):
+    if not secure_keys.is_strong(draw):
         # The noise meets the small part first. What rounds after that is free.
         return snap(sum(total[1:-1], total[0]) + (total[-1] + scale * draw), scale)
-    return with_exact_noise(discrete.GAUSSIAN, draw, total, scale)
+    return with_exact_noise(discrete_noise.GAUSSIAN, draw, total, scale)
 
 
 def with_gaussian_noise(key: jax.Array, total: Parts, std: ArrayLike) -> jax.Array:
-    if strong.is_strong(key):
+    if secure_keys.is_strong(key):
         return with_noise(total, key, std)
     return with_noise(total, standard_normal(key, total[-1].shape, total[-1].dtype), std)
 
 
 def with_exact_noise(
-    law: discrete.Law, key: jax.Array, total: Parts, scale: ArrayLike, most: ArrayLike | None = None
+    law: discrete_noise.Law,
+    key: jax.Array,
+    total: Parts,
+    scale: ArrayLike,
+    most: ArrayLike | None = None,
 ) -> jax.Array:
     """Add exact noise, with a strong key.
 
@@ -109,20 +208,20 @@ def with_exact_noise(
 
 
 def _add(
-    law: discrete.Law, key: jax.Array, value: Any, name: str, scale: ArrayLike, refuse: bool
+    law: discrete_noise.Law, key: jax.Array, value: Any, name: str, scale: ArrayLike, refuse: bool
 ) -> Any:
     given, tree = jax.tree.flatten(value)
-    if strong.is_strong(key):
+    if secure_keys.is_strong(key):
         check_key(key)
         scales = [_scale(name, scale, as_float(leaf, "value")) for leaf in given]
         parts = list(map(_parts, given))
         return jax.tree.unflatten(tree, _exact(law, key, parts, scales, scales, refuse))
     with using(key):
         keys = jax.random.split(key, len(given))
-    leaves = []
+    standard, leaves = standard_normal if law is discrete_noise.GAUSSIAN else standard_laplace, []
     for leaf_key, leaf in zip(keys, (as_float(leaf, "value") for leaf in given), strict=True):
         size = _scale(name, scale, leaf)
-        noisy = snap(leaf + size * _IN_FLOATS[law](leaf_key, leaf.shape, leaf.dtype), size)
+        noisy = snap(leaf + size * standard(leaf_key, leaf.shape, leaf.dtype), size)
         leaves.append(_held(noisy, size) if refuse else noisy)
     return jax.tree.unflatten(tree, leaves)
 
@@ -164,7 +263,7 @@ def _parts(leaf: Any) -> tuple[Any, ...]:
 
 
 def _exact(
-    law: discrete.Law,
+    law: discrete_noise.Law,
     key: jax.Array,
     values: list[Parts],
     scales: list[jax.Array],
@@ -179,7 +278,7 @@ def _exact(
     like = [jax.ShapeDtypeStruct(each[0].shape, each[0].dtype) for each in full]
     words = jax.random.key_data(key)
     site = audit_keys.call_site()
-    results = strong.on_host(_on_host, like, words, full, law=law, refuse=refuse, site=site)
+    results = secure_keys.on_host(_on_host, like, words, full, law=law, refuse=refuse, site=site)
     return [
         mark_exact(noisy, key, grid, *parts)
         for noisy, grid, parts in zip(results, grids, values, strict=True)
@@ -187,17 +286,80 @@ def _exact(
 
 
 def _on_host(
-    words: np.ndarray, leaves: list[list[np.ndarray]], law: discrete.Law, refuse: bool, site: str
+    words: np.ndarray,
+    leaves: list[list[np.ndarray]],
+    law: discrete_noise.Law,
+    refuse: bool,
+    site: str,
 ) -> list[np.ndarray]:
     scales = [leaf[0] for leaf in leaves]
     values = [np.sum(leaf[2:], axis=0, dtype=float) for leaf in leaves]
-    seeds, results = strong.claim(words, [*values, *scales], law.name), []
+    seeds, results = secure_keys.claim(words, [*values, *scales], law.name), []
     for number, (value, (scale, grid, *_)) in enumerate(zip(values, leaves, strict=True)):
-        own = [strong.stream(seed, ("leaf", number), 32) for seed in seeds]
+        own = [secure_keys.stream(seed, ("leaf", number), 32) for seed in seeds]
         rows = (len(own), value.size // max(len(own), 1))
         value, wide_scale, grid = (np.asarray(x, float).reshape(rows) for x in (value, scale, grid))
-        noisy = discrete.add(law, own, value, wide_scale, grid, site)
+        noisy = discrete_noise.add(law, own, value, wide_scale, grid, site)
         with np.errstate(over="ignore"):
             noisy = noisy.reshape(scale.shape).astype(scale.dtype)
         results.append(_held(noisy, scale) if refuse else noisy)
     return results
+
+
+def snap(noisy: jax.Array, scale: ArrayLike) -> jax.Array:
+    """Round to a public grid far below the noise's scale: 2⁻¹² of it in float32.
+
+    Floats are denser near zero, so a sum's last bits would show how large its exact part was.
+    """
+    scale = jnp.asarray(scale, noisy.dtype)
+    step = jnp.ldexp(
+        jnp.ones_like(scale), jnp.frexp(scale)[1] - jnp.finfo(noisy.dtype).nmant // 2 - 2
+    )
+    rounded = jnp.round(noisy / step) * step
+    return jnp.where((scale > 0) & jnp.isfinite(rounded), rounded, noisy)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def exponential(
+    key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
+) -> jax.Array:
+    """E = −ln U. Whenever U < 2^−k, add k·ln 2 and draw again: the exponential has no memory."""
+    width = jnp.finfo(dtype).bits
+    word = jnp.dtype(f"uint{width}")
+
+    def draw(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        key, total, unfinished = state
+        key, now = jax.random.split(key)
+        bits = jax.random.bits(now, shape, word)
+        in_tail = bits < word.type(2 ** (width - tail_bits))
+        uniform = (bits.astype(dtype) + 0.5) * 2.0**-width
+        step = jnp.where(in_tail, tail_bits * math.log(2), -jnp.log(uniform))
+        return key, total + jnp.where(unfinished, step, 0), unfinished & in_tail
+
+    start: tuple[jax.Array, ...] = (key, jnp.zeros(shape, dtype), jnp.ones(shape, bool))
+    return jax.lax.while_loop(lambda state: state[2].any(), draw, start)[1]
+
+
+def standard_normal(
+    key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
+) -> jax.Array:
+    """√(2E)·cos θ."""
+    radius_key, angle_key = jax.random.split(key)
+    angle = jax.random.uniform(angle_key, shape, dtype, maxval=math.pi)
+    return jnp.sqrt(2 * exponential(radius_key, shape, dtype, tail_bits)) * jnp.cos(angle)
+
+
+def standard_laplace(
+    key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
+) -> jax.Array:
+    """±E."""
+    size_key, sign_key = jax.random.split(key)
+    sign = jax.random.rademacher(sign_key, shape, dtype)
+    return sign * exponential(size_key, shape, dtype, tail_bits)
+
+
+def truncated_laplace(
+    key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, cut: ArrayLike
+) -> jax.Array:
+    """Laplace within ±cut. An exponential modulo `cut` is one that is truncated there."""
+    return jnp.fmod(standard_laplace(key, shape, dtype), jnp.asarray(cut, dtype))

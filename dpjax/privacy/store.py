@@ -1,4 +1,9 @@
-"""What the families' stores share: their life on disk, and the owner's view of the budgets."""
+"""The store that the families extend: its life on disk, and a budget for each record.
+
+A query costs only whom it touches (arXiv 2306.07381, 2008.11193). Record i adds w·u to an answer,
+for a whole weight w and a whole vector u, and is charged at least ‖w·u‖². Nothing about one record
+enters another's weight, and whole numbers add up exactly.
+"""
 
 import abc
 import collections
@@ -10,22 +15,39 @@ import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 
 from dpjax.errors import InputError, count
-from dpjax.privacy import spending
+from dpjax.privacy import discrete_noise
 from dpjax.privacy.accounting import check_budget, check_sampling
-from dpjax.privacy.budgets import WHOLE
-from dpjax.privacy.checks import Sizes
+from dpjax.privacy.arrays import Sizes
 from dpjax.privacy.guarantee import Guarantee
-from dpjax.privacy.ledger import open_ledger
-from dpjax.privacy.records import Books, Records
-from dpjax.privacy.sampling import REPLACE
+from dpjax.privacy.ledger import (
+    DELTA_CAP,
+    Cost,
+    Origin,
+    check_room,
+    enrol,
+    open_ledger,
+    origin_of,
+    record,
+    set_budget,
+)
+from dpjax.privacy.mechanism import calibrate
+from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
+from dpjax.privacy.store_records import Books, Records
 from dpjax.pytrees import is_compiling, is_known
 
 log = logging.getLogger("dpjax")
+
+WHOLE = 2**50  # a record's budget
+HEAVIEST = 2**15  # a weight that spends it all, on a vector of the length UNIT
+UNIT = 2**10
+BLOCK = 512  # records at a time: BLOCK·HEAVIEST is still a whole number in float32
+ROUND = 1024  # queries at a time. It must not depend on the records, whose number may be secret
+_MARGIN = 1 + 2.0**-12  # covers float32's rounding in a sum over one round
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +100,7 @@ class Store(abc.ABC):
         """Open or make the store. `complete(**given)` checks the settings and adds defaults."""
         has_payer = dataset is not None or budget is not None
         if has_payer:
-            spending.set_budget(_origin(path, dataset), budget)  # it holds whatever follows
+            set_budget(_origin(path, dataset), budget)  # it holds whatever follows
         given = {name: value for name, value in given.items() if value is not None}
         file = None if path is None else Path(path).expanduser()
         missing = [name for name in ("epsilon", "delta", *needed) if name not in given]
@@ -111,23 +133,23 @@ class Store(abc.ABC):
     def _noise(terms: Mapping[str, Any]) -> tuple[float, Guarantee | None]:
         """Return the noise on every answer, and the guarantee of all of them together."""
 
-    def _cost(self, guarantee: Guarantee | None, has_payer: bool) -> spending.Cost | None:
+    def _cost(self, guarantee: Guarantee | None, has_payer: bool) -> Cost | None:
         """Return what the ledger is charged. With no noise there is no release to charge."""
         if guarantee is None and has_payer:
             raise InputError("this store has no guarantee, so it cannot be charged to a data set")
-        return None if guarantee is None else spending.Cost(self._family, "store", guarantee)
+        return None if guarantee is None else Cost(self._family, "store", guarantee)
 
-    def _check_room(self, origin: spending.Origin, terms: dict[str, Any], has_payer: bool) -> None:
+    def _check_room(self, origin: Origin, terms: dict[str, Any], has_payer: bool) -> None:
         if cost := self._cost(self._noise(terms)[1], has_payer):
             with open_ledger() as ledger:
-                spending.check_room(ledger, origin, cost)
+                check_room(ledger, origin, cost)
 
     def _enrol(self, dataset: str | None, budget: float | None) -> None:
         """Enter the store in a data set, where its charge counts even if it was made earlier."""
         self._cost(self.guarantee, has_payer=True)
         origin = _origin(self._records.file, dataset, self._records.identity)
-        spending.enrol(origin)
-        spending.set_budget(origin, budget)
+        enrol(origin)
+        set_budget(origin, budget)
 
     def _charge_once(self, dataset: str | None) -> None:
         """Charge the store's whole guarantee, unless this ledger has that charge."""
@@ -138,9 +160,9 @@ class Store(abc.ABC):
             digest = ledger.digest(*origin.contents)
             charged = any(digest in charge.digests for charge in ledger.charges)
         if charged:
-            spending.enrol(origin)  # the file may have moved
+            enrol(origin)  # the file may have moved
         else:
-            spending.record(origin, cost)
+            record(origin, cost)
 
     def take_up(self, *, dataset: str | None = None, budget: float | None = None) -> None:
         """Make this file the one that answers. Every other copy on this machine then refuses.
@@ -158,10 +180,10 @@ class Store(abc.ABC):
         """
         if dataset is not None or budget is not None:
             self._enrol(dataset, budget)
-        if self.guarantee and self.guarantee.delta > spending.DELTA_CAP:
+        if self.guarantee and self.guarantee.delta > DELTA_CAP:
             raise InputError(
                 f"{self._records.name} was made with delta={self.guarantee.delta:g}, which is over "
-                f"{spending.DELTA_CAP:g}, the limit for a store; make a new one"
+                f"{DELTA_CAP:g}, the limit for a store; make a new one"
             )
         self._records.take_up(self._dtype, lambda: self._charge_once(dataset))
 
@@ -247,12 +269,12 @@ class Store(abc.ABC):
 
 def _origin(
     path: str | os.PathLike[str] | None, dataset: str | None, identity: str | None = None
-) -> spending.Origin:
+) -> Origin:
     """Describe a store to the ledger. Its bytes change, so its copies are known by `identity`."""
     if dataset is not None or path is None:
-        dataset = spending.origin_of(None, dataset).dataset
+        dataset = origin_of(None, dataset).dataset
     file = None if path is None else str(Path(path).expanduser().resolve())
-    return spending.Origin(dataset, file, () if identity is None else (identity.encode(),))
+    return Origin(dataset, file, () if identity is None else (identity.encode(),))
 
 
 def budget_terms(
@@ -282,3 +304,64 @@ def _name(given: Any) -> str:
     if whole or (isinstance(given, float) and abs(given) < 2**53 and math.floor(given) == given):
         return str(int(given))
     raise InputError(f"an id must be printable text or a whole number, got {given!r}")
+
+
+class Clock(NamedTuple):
+    """What is public about the pace of the queries."""
+
+    asked: float  # with this round
+    expected: int
+    reserve: float  # a record that has wished for less than this holds some of its budget back
+
+
+def noise_for(
+    terms: Mapping[str, Any], unit: str, *, opposed: bool
+) -> tuple[float, Guarantee | None]:
+    """The noise on every answer, in whole steps, and the guarantee of all of them together.
+
+    One record's terms have squares that add up to WHOLE at most. Its replacement's may point the
+    other way if they can be `opposed`, and else at a right angle at worst.
+    """
+    epsilon, delta, adjacency = (terms[name] for name in ("epsilon", "delta", "adjacency"))
+    apart = 1 if adjacency == ADD_REMOVE else 2 if opposed else math.sqrt(2) * (1 + 1e-15)
+    std, guarantee = calibrate(
+        apart * math.sqrt(WHOLE), epsilon, delta, unit=unit, adjacency=adjacency
+    )
+    return float(std), guarantee
+
+
+def charge(
+    accounts: np.ndarray, wishes: np.ndarray, clock: Clock, sizes: np.ndarray | None = None
+) -> np.ndarray:
+    """Whole weights for `wishes`, (records, queries). They are charged to `accounts`.
+
+    `sizes` are at least ‖u‖²/UNIT², and by default 1. A record shares what it has left between
+    this round's wishes and those it expects, at the rate that it has seen. So it never runs dry,
+    and fades slowly once the expected queries are past.
+    """
+    squares = np.square(wishes)
+    now = (squares if sizes is None else squares * sizes).sum(1).astype(float) * _MARGIN
+    accounts["wished"] += now
+    ahead = max(clock.expected - clock.asked, clock.asked / 3)
+    later = accounts["wished"] * ahead / (clock.asked + 0.3 * clock.expected)
+    later += clock.reserve * (0.25 + ahead / clock.expected)
+    left = WHOLE - accounts["spent"]
+    gain = np.sqrt(left / UNIT**2 / (now + later)).astype(np.float32)
+    cost = np.ceil(np.square(gain, dtype=float) * now * UNIT**2).astype(np.int64)
+    affords = cost <= left  # the guarantee rests on this alone, and not on the pace
+    accounts["spent"] += np.where(affords, cost, 0)
+    weights = np.multiply(wishes, np.where(affords, gain, 0)[:, None], out=squares)
+    return np.floor(weights, out=weights)
+
+
+def noisy(seed: bytes, totals: np.ndarray, std: float) -> np.ndarray:
+    """Whole sums with exact Gaussian noise."""
+    flat = totals.reshape(1, -1).astype(float)
+    drawn = discrete_noise.add(discrete_noise.GAUSSIAN, [seed], flat, np.full(flat.shape, std))
+    return drawn.reshape(totals.shape)
+
+
+def on_grid(rows: np.ndarray, radius: int) -> np.ndarray:
+    """Rows of norm up to 1, as whole numbers of norm up to `radius`."""
+    whole = np.trunc(rows * radius)
+    return np.where(np.square(whole).sum(-1, keepdims=True) <= radius**2, whole, 0)

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.privacy.budgets import ACCOUNT
 
+ACCOUNT = np.dtype([("spent", "<i8"), ("wished", "<f8")])
 ANYWHERE = "anywhere"  # a file of version 1 may be taken up at any address
 
 _FORMAT = 2

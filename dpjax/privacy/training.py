@@ -18,11 +18,11 @@ from jax.typing import ArrayLike
 
 from dpjax.errors import InputError
 from dpjax.privacy import exact_sum
+from dpjax.privacy.arrays import norm_margin
 from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.mechanism import calibrate
 from dpjax.privacy.noise import with_gaussian_noise
-from dpjax.privacy.precision import norm_margin
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.pytrees import static_field
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dpjax.compiler import hasty_options
+from dpjax.compiler import fast_compile_options
 from dpjax.errors import InputError
 from dpjax.limits import memory_limit
-from dpjax.privacy.keys import seed_words
+from dpjax.privacy.secure_keys import seed_words
 from dpjax.pytrees import Static, intermediate_bytes, variable_bytes
 from dpjax.sweep.devices import usable
 from dpjax.sweep.experiment import Config, Experiment, Workspace
@@ -81,7 +81,7 @@ def trial_keys(seed: int, first: int, size: int) -> tuple[jax.Array, jax.Array]:
 @functools.cache
 def _quick_keys() -> Stage:
     return jax.jit(
-        _keys, compiler_options=hasty_options() if jax.default_backend() == "cpu" else {}
+        _keys, compiler_options=fast_compile_options() if jax.default_backend() == "cpu" else {}
     )
 
 
@@ -118,7 +118,7 @@ def batched(stage: Stage, devices: int, in_turn: bool = False, fast_compile: boo
         options["xla_cpu_prefer_vector_width"] = 512  # where there is AVX-512, a sixth faster
         if devices > 1:  # trials fill the cores, and splitting loops too costs up to half again
             options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-        options |= hasty_options() if fast_compile else {}
+        options |= fast_compile_options() if fast_compile else {}
     shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
     return jax.jit(sharded, in_shardings=shardings, compiler_options=options)
 

@@ -12,7 +12,7 @@ import scipy.optimize
 
 from dpjax.errors import InputError, real
 from dpjax.privacy import Method, seeded_key
-from dpjax.privacy.precision import einsum
+from dpjax.privacy.arrays import einsum
 from dpjax.text import mechanisms
 from dpjax.text.family import mechanism
 from dpjax.text.problem import perturbation_of

@@ -16,7 +16,7 @@ import scipy.spatial
 from jax.typing import ArrayLike
 from mpmath.ctx_iv import MPIntervalContext, ivmpf
 
-from dpjax.privacy.strong import stream
+from dpjax.privacy.secure_keys import stream
 from dpjax.text import sampling
 from dpjax.text.vocabulary import HostTable, Table
 

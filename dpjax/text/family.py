@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 
 from dpjax.errors import InputError
 from dpjax.privacy import Family, Mechanism, Method
-from dpjax.privacy.checks import using
+from dpjax.privacy.arrays import using
 from dpjax.privacy.family import name_of
 from dpjax.privacy.mechanism import label_for, run, run_bound
 from dpjax.privacy.release import SEEDED
-from dpjax.privacy.strong import is_strong
+from dpjax.privacy.secure_keys import is_strong
 from dpjax.text.mechanisms import exponential, laplace, truncated
 from dpjax.text.neighbours import neighbours
 from dpjax.text.problem import Problem, checked_tokens, perturbation_of

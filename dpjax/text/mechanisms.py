@@ -15,8 +15,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, positive
-from dpjax.privacy import Mechanism, floats, strong
-from dpjax.privacy.precision import einsum
+from dpjax.privacy import Mechanism, noise, secure_keys
+from dpjax.privacy.arrays import einsum
 from dpjax.pytrees import is_compiling, is_known
 from dpjax.text import exact_samplers, sampling
 from dpjax.text.problem import Problem, perturbation_of, perturbing, rounded_down
@@ -112,14 +112,16 @@ def perturb_by_weights(
     """Replace each token by a random one."""
     traced = not all(map(is_known, (key, tokens, epsilon, table.rows))) or is_compiling()
     long = not traced and block_size(len(table.rows), len(tokens)) > LEAST_BLOCK
-    if strong.is_strong(key):
+    if secure_keys.is_strong(key):
         # Bounds that round in another way could draw other tokens, so they need another key.
         label = "on the device" if long else "on the host"
-        key = strong.bind(key, tokens, epsilon, cap, table.squares, table.drawable, label=label)
+        key = secure_keys.bind(
+            key, tokens, epsilon, cap, table.squares, table.drawable, label=label
+        )
         arrays = table, epsilon, cap, jax.random.key_data(key), tokens
         if traced:
             like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
-            return strong.on_host(_draw_by_rejection, like, *arrays, each=True)
+            return secure_keys.on_host(_draw_by_rejection, like, *arrays, each=True)
         rough = _in_blocks(device_bounds, table, epsilon, cap) if long else None
         draw_now = functools.partial(_draw_by_rejection, rough=rough, progress=progress)
         return jnp.asarray(draw_now(*jax.tree.map(np.asarray, arrays)))
@@ -143,7 +145,7 @@ def _draw_by_rejection(
     rough: Law | None = None,
     progress: Callable[[int], None] = lambda _: None,
 ) -> np.ndarray:
-    (seed,) = strong.seeds_of(words)
+    (seed,) = secure_keys.seeds_of(words)
     sampler = exact_samplers.Sampler(to_host(table), float(epsilon), float(cap), seed)
     laws = [rough or sampler.rough_bounds, sampler.tight_bounds]
     return draw_tokens(laws, sampler.draw, tokens, len(table.rows), progress)
@@ -168,8 +170,8 @@ def laplace(problem: Problem) -> Mechanism:
 def unit_noise(key: jax.Array, size: int, dim: int) -> jax.Array:
     """At ε=1: a uniform direction, times a Gamma(dim) radius, which is a sum of exponentials."""
     direction_key, radius_key = jax.random.split(key)
-    normal = floats.standard_normal(direction_key, (size, dim), jnp.float32)
-    radius = floats.exponential(radius_key, (size, dim), jnp.float32).sum(1, keepdims=True)
+    normal = noise.standard_normal(direction_key, (size, dim), jnp.float32)
+    radius = noise.exponential(radius_key, (size, dim), jnp.float32).sum(1, keepdims=True)
     return normal * radius / jnp.maximum(jnp.linalg.norm(normal, axis=1, keepdims=True), 1e-20)
 
 
@@ -197,14 +199,14 @@ def perturb_by_laplace(
     progress: Callable[[int], None] = lambda _: None,
 ) -> jax.Array:
     """Replace each token by a random one."""
-    if strong.is_strong(key):
-        key = strong.bind(key, tokens, epsilon, table.squares, table.drawable, label="laplace")
+    if secure_keys.is_strong(key):
+        key = secure_keys.bind(key, tokens, epsilon, table.squares, table.drawable, label="laplace")
         arrays = table, epsilon, jax.random.key_data(key), tokens
         if all(map(is_known, jax.tree.leaves(arrays))):
             draw_now = functools.partial(_draw_nearest_exactly, progress=progress)
             return jnp.asarray(draw_now(*jax.tree.map(np.asarray, arrays)))
         like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
-        return strong.on_host(_draw_nearest_exactly, like, *arrays, each=True)
+        return secure_keys.on_host(_draw_nearest_exactly, like, *arrays, each=True)
 
     size, parts = min(len(tokens), _BLOCK), []
     blocks = jnp.pad(tokens, (0, -len(tokens) % size)).reshape(-1, size)
@@ -223,7 +225,7 @@ def _draw_nearest_exactly(
 ) -> np.ndarray:
     parts = []
     for first in range(0, len(tokens), _BLOCK):
-        seed = strong.stream(strong.seeds_of(words)[0], ("block", first), 32)
+        seed = secure_keys.stream(secure_keys.seeds_of(words)[0], ("block", first), 32)
         block = tokens[first : first + _BLOCK]
         parts.append(exact_samplers.draw_nearest(to_host(table), float(epsilon), seed, block))
         progress(len(block))
@@ -232,5 +234,5 @@ def _draw_nearest_exactly(
 
 @jax.jit
 def _block(table: Table, epsilon: ArrayLike, key: jax.Array, tokens: jax.Array) -> jax.Array:
-    noise = unit_noise(key, len(tokens), table.rows.shape[1])
-    return nearest(table, table.rows[tokens] + noise / epsilon)
+    shift = unit_noise(key, len(tokens), table.rows.shape[1])
+    return nearest(table, table.rows[tokens] + shift / epsilon)

@@ -13,11 +13,11 @@ from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, positive
 from dpjax.privacy import Guarantee, Mechanism
-from dpjax.privacy.checks import Sizes
-from dpjax.privacy.flow import mark_exact
+from dpjax.privacy.arrays import Sizes
+from dpjax.privacy.exactness import mark_exact
 from dpjax.privacy.guarantee import METRIC
 from dpjax.privacy.release import EXACT
-from dpjax.privacy.strong import is_strong
+from dpjax.privacy.secure_keys import is_strong
 from dpjax.pytrees import is_known
 from dpjax.text.vocabulary import Table, Vocabulary, make_table
 

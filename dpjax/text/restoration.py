@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError
-from dpjax.privacy.checks import Sizes
+from dpjax.privacy.arrays import Sizes
 from dpjax.text.release import Release
 from dpjax.text.scores import normalise
 from dpjax.text.vocabulary import Spelling, spell

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.privacy.strong import stream
+from dpjax.privacy.secure_keys import stream
 
 Law = Callable[[np.ndarray], Any]  # from tokens to their rows
 # From a block's tokens, rows and chunk sums, and each draw's row and place in the text, to tokens.

@@ -16,8 +16,7 @@ from jax.typing import ArrayLike
 from dpjax.errors import InputError
 from dpjax.lm.hub import DEFAULT_MODEL, Files
 from dpjax.lm.tokenizer import Tokenizer
-from dpjax.privacy.checks import Sizes
-from dpjax.privacy.precision import einsum
+from dpjax.privacy.arrays import Sizes, einsum
 
 _NEAR = 0.01  # of two squared norms' sum; under it, the product form has cancelled too much
 _EMBEDDINGS = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in)\.weight")

@@ -20,8 +20,8 @@ from dpjax.io.cache import until_edited
 from dpjax.io.tables.matrix import aligned
 from dpjax.io.tables.table import READING_KEYS, ReadingKeys, label
 from dpjax.privacy import Mechanism
-from dpjax.privacy.keys import numpy_generator
 from dpjax.privacy.sampling import REPLACE
+from dpjax.privacy.secure_keys import numpy_generator
 
 # Classifying by attention: private images are the keys, and their one-hot digits the values. A key
 # is an image's first D principal components, at norm 1. The components come from 1,000 images that

@@ -25,7 +25,7 @@ from dpjax.lm.hub import Files
 from dpjax.lm.shapes import read_shape
 from dpjax.lm.tokenizer import Tokenizer
 from dpjax.privacy import Mechanism, seeded_key
-from dpjax.privacy.keys import numpy_generator
+from dpjax.privacy.secure_keys import numpy_generator
 from dpjax.text.calibration import public_prose
 
 _LOGITS = 6.0  # the width of the range that per_query keeps

@@ -10,8 +10,8 @@ import numpy as np
 from dpjax import attention, audit, noisyhead, sweep
 from dpjax.errors import count, positive
 from dpjax.privacy import Family
-from dpjax.privacy.keys import numpy_generator
 from dpjax.privacy.sampling import ADD_REMOVE
+from dpjax.privacy.secure_keys import numpy_generator
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

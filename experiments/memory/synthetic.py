@@ -21,7 +21,7 @@ from dpjax.memory.limit_law import regions
 from dpjax.memory.methods import baselines
 from dpjax.memory.plan import Retrieval
 from dpjax.privacy import Mechanism
-from dpjax.privacy.keys import numpy_generator
+from dpjax.privacy.secure_keys import numpy_generator
 
 
 def three_modes(key: jax.Array, N: int, M: int) -> tuple[jax.Array, jax.Array]:

@@ -15,7 +15,7 @@ from dpjax.experiments import judging
 from dpjax.experiments.noisyhead import synthetic
 from dpjax.experiments.noisyhead.rate_claims import head_learns
 from dpjax.noisyhead.methods.published import paper_label_bound
-from dpjax.privacy.keys import numpy_generator
+from dpjax.privacy.secure_keys import numpy_generator
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -19,7 +19,7 @@ from dpjax.noisyhead import Features, Prompts
 from dpjax.noisyhead.detail import kept
 from dpjax.noisyhead.head import answers
 from dpjax.privacy import Mechanism
-from dpjax.privacy.precision import matmul
+from dpjax.privacy.arrays import matmul
 
 IMAGES, TEST_IMAGES, SIDE = 5000, 1000, 28
 _ORDERS = 64  # of the pixels, in a trial; sorting one for each image would be most of its time

@@ -18,7 +18,7 @@ from dpjax.experiments.text import common
 from dpjax.experiments.text.common import Example
 from dpjax.io.cache import until_edited
 from dpjax.io.documents import read_text
-from dpjax.privacy.keys import numpy_generator
+from dpjax.privacy.secure_keys import numpy_generator
 from dpjax.text.calibration import public_prose
 from dpjax.text.scores import majority
 

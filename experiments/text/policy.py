@@ -28,7 +28,7 @@ from dpjax.experiments.text.questions import (
 )
 from dpjax.lm.hub import documents_of, write_model
 from dpjax.privacy import seeded_key
-from dpjax.privacy.keys import numpy_generator
+from dpjax.privacy.secure_keys import numpy_generator
 from dpjax.text.calibration import public_prose
 from dpjax.text.readers import Style, read_style
 from dpjax.text.scores import Score, majority, normalise, score_all

@@ -15,7 +15,7 @@ from dpjax import sweep, text
 from dpjax.errors import InputError
 from dpjax.experiments.text import common
 from dpjax.io.documents import read_text
-from dpjax.privacy.keys import numpy_generator
+from dpjax.privacy.secure_keys import numpy_generator
 from dpjax.text import mechanisms
 from dpjax.text.attack import likeliest, marked, scored, with_context
 from dpjax.text.calibration import public_prose

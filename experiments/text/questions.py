@@ -16,7 +16,7 @@ from dpjax.experiments.text import common
 from dpjax.experiments.text.common import Example
 from dpjax.io.cache import until_edited
 from dpjax.io.content import decode, json_values, read_bytes, reading
-from dpjax.privacy.keys import numpy_generator
+from dpjax.privacy.secure_keys import numpy_generator
 
 _HUB = ("hotpotqa/hotpot_qa", "distractor/validation-00000-of-00001.parquet")
 

@@ -14,7 +14,7 @@ from dpjax.experiments.text import common
 from dpjax.experiments.text.privacy import law_of
 from dpjax.experiments.text.questions import read_questions
 from dpjax.lm.heads import DEFAULT_MASKED
-from dpjax.privacy.keys import numpy_generator
+from dpjax.privacy.secure_keys import numpy_generator
 from dpjax.text import attack
 from dpjax.text.attack import marked, scored
 from dpjax.text.calibration import public_prose

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.random import threefry2x32_p
 
 from dpjax.privacy import seeded_key
-from dpjax.privacy.precision import matmul
+from dpjax.privacy.arrays import matmul
 from dpjax.sweep.batches import batched, trial_keys
 
 _ENOUGH = 5.0  # seconds of rounds

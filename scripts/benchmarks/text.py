@@ -17,7 +17,7 @@ from dpjax.experiments.text.common import Example
 from dpjax.experiments.text.questions import haystack_example, read_questions
 from dpjax.lm.generate import Generation
 from dpjax.lm.shapes import Shape
-from dpjax.privacy.precision import einsum
+from dpjax.privacy.arrays import einsum
 
 EPSILON, SAMPLE, PROMPT = 7, 300, 512
 QUESTIONS: Path | None = None  # both are set from the command line

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from dpjax import InputError, attention
 from dpjax.attention import factorisation
 from dpjax.privacy import gaussian_multiplier, seeded_key
-from dpjax.privacy.floats import truncated_laplace
+from dpjax.privacy.noise import truncated_laplace
 
 NOISELESS = {"epsilon": math.inf, "delta": 1e-5}
 BUDGET = {"epsilon": 1, "delta": 1e-5}

@@ -18,7 +18,7 @@ from dpjax.noisyhead.descent import gradient_sum, sensitivity
 from dpjax.noisyhead.layer import LinearAttention, clipped_gradient_sum
 from dpjax.noisyhead.prompts import clip_features, second_moments
 from dpjax.privacy import clip_norm, gaussian_multiplier, seeded_key
-from dpjax.privacy.summation import rounding_allowance
+from dpjax.privacy.exact_sum import rounding_allowance
 
 PRIVATE = ["noisyhead", "dpsgd", "published"]
 C, G, R = 1.5, 0.5, 2.0

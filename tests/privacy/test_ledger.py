@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from dpjax import InputError, attention, memory, noisyhead, privacy
-from dpjax.privacy import ledger, release, spending
+from dpjax.privacy import ledger, release
 
 STORED = Path(__file__).parents[1] / "stored"
 MEMORY = ["release", "memory", "data=bank.npy", "queries=queries.npy", "r=1", "T=1", "delta=1e-5"]
@@ -173,7 +173,7 @@ def test_adjacencies_are_kept_apart():
     one, other = (privacy.Guarantee(1, 0, "row", each) for each in ("replace-one", "add_remove"))
     for guarantee in (one, other, one):
         privacy.charge(guarantee, dataset="ward")
-    assert [total.epsilon for total in spending.totals(charges())] == [2, 1]
+    assert [total.epsilon for total in ledger.totals(charges())] == [2, 1]
     with pytest.raises(InputError, match="do not add up"):
         privacy.charge(other, dataset="ward", budget=100)
 
@@ -236,7 +236,7 @@ def test_the_first_format_opens_and_its_draws_count(dpjax):
         before["secret"],
         before["draws"],
     )
-    spending.set_budget(spending.Origin("memo", None, (np.int32([1, 2, 3]).tobytes(),)), 9)
+    ledger.set_budget(ledger.Origin("memo", None, (np.int32([1, 2, 3]).tobytes(),)), 9)
     assert "epsilon=9, and has spent in 1 release" in dpjax("budget", "memo").out
 
 
@@ -312,7 +312,7 @@ def test_a_hundred_kills():
     )
     with ledger.open_ledger() as opened:
         paths = {Path(charge.path) for charge in opened.charges}
-        totals = [spending.totals(opened.charges_of(name))[0].epsilon for name in opened.datasets]
+        totals = [ledger.totals(opened.charges_of(name))[0].epsilon for name in opened.datasets]
     saved = set(Path("made").absolute().glob("[0-9]*"))
     assert saved < paths  # some kills fell between a charge and its release
     assert 3.7 < max(totals) <= 4

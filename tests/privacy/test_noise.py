@@ -5,12 +5,12 @@ import pytest
 import scipy.stats
 
 from dpjax import InputError
-from dpjax.privacy import add_gaussian_noise, add_laplace_noise, floats, fresh_key, seeded_key
+from dpjax.privacy import add_gaussian_noise, add_laplace_noise, fresh_key, noise, seeded_key
 
 SAMPLERS = [
-    (floats.exponential, scipy.stats.expon),
-    (floats.standard_normal, scipy.stats.norm),
-    (floats.standard_laplace, scipy.stats.laplace),
+    (noise.exponential, scipy.stats.expon),
+    (noise.standard_normal, scipy.stats.norm),
+    (noise.standard_laplace, scipy.stats.laplace),
 ]
 
 
@@ -31,7 +31,7 @@ def test_tail_goes_past_the_stock_normals_limit(monkeypatch):
         return jnp.where(jax.random.uniform(key, shape) < 0.9, 0, 1).astype(dtype) << 31
 
     monkeypatch.setattr(jax.random, "bits", mostly_zero)
-    assert floats.standard_normal(seeded_key(0), (997,), jnp.float32).max() > 20
+    assert noise.standard_normal(seeded_key(0), (997,), jnp.float32).max() > 20
 
 
 @pytest.mark.parametrize(("add", "std"), [(add_gaussian_noise, 3), (add_laplace_noise, 3 * 2**0.5)])
@@ -61,7 +61,7 @@ def test_vmap_draws_what_each_key_draws_alone():
     keys = jax.random.split(seeded_key(0), 5)
 
     def draw(key):
-        return floats.exponential(key, (3,), jnp.float32, 1)
+        return noise.exponential(key, (3,), jnp.float32, 1)
 
     np.testing.assert_allclose(jax.vmap(draw)(keys), [draw(key) for key in keys], rtol=1e-6)
 

@@ -21,8 +21,8 @@ from support import labelled_keys
 from dpjax import InputError, attention, memory, privacy
 from dpjax.audit import audit
 from dpjax.experiments.common import seeded
-from dpjax.privacy import budgets
-from dpjax.privacy.records import Records
+from dpjax.privacy import store as base
+from dpjax.privacy.store_records import Records
 
 KEY, BUDGET = privacy.seeded_key(0), {"epsilon": 4, "delta": 1e-5}
 K, Y, Q, _ = labelled_keys(700, 12, 3, M=40)
@@ -37,8 +37,8 @@ def filled(path=None, rows=slice(None), **terms):
 @pytest.fixture
 def totals(monkeypatch):
     """Each sum that is about to get its noise."""
-    seen, noisy = [], budgets.noisy
-    monkeypatch.setattr(budgets, "noisy", lambda *x: (seen.append(x[1].copy()), noisy(*x))[1])
+    seen, noisy = [], base.noisy
+    monkeypatch.setattr(base, "noisy", lambda *x: (seen.append(x[1].copy()), noisy(*x))[1])
     return seen
 
 
@@ -46,7 +46,7 @@ def totals(monkeypatch):
 @settings(max_examples=15)
 @given(st.integers(0, 10**6), st.integers(1, 30))
 def test_what_a_record_ever_adds_is_within_what_it_was_charged(kind, seed, expected):
-    rng, seen, noisy = np.random.default_rng(seed), [], budgets.noisy
+    rng, seen, noisy = np.random.default_rng(seed), [], base.noisy
     terms = {"D": 2, "queries": expected, **BUDGET}
     if kind == "memory":
         store, values = memory.Store(None, r=2, **terms), lambda: ()
@@ -55,13 +55,13 @@ def test_what_a_record_ever_adds_is_within_what_it_was_charged(kind, seed, expec
     else:
         store, values = attention.Store(None, Dv=3, **terms), lambda: [rng.choice([-9, 9], (1, 3))]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(budgets, "noisy", lambda *x: (seen.append(x[1].astype(object)), noisy(*x))[1])
+        patch.setattr(base, "noisy", lambda *x: (seen.append(x[1].astype(object)), noisy(*x))[1])
         for _ in range(8):
             store.insert(["ann"], rng.normal(size=(1, 2)), *values())
             store.query(rng.normal(size=(rng.integers(1, 40), 2)))
             share = store.spent().shares["ann"]
             store.delete(["ann"])
-    added = sum((x**2).sum() for x in seen) / budgets.WHOLE
+    added = sum((x**2).sum() for x in seen) / base.WHOLE
     assert 0.95 * share <= added <= share <= 1
     assert share > 0
 
@@ -73,7 +73,7 @@ def test_what_a_record_ever_adds_is_within_what_it_was_charged(kind, seed, expec
 def test_the_noise_is_that_of_one_release_of_the_whole_budget(terms, apart):
     store = attention.Store(None, D=2, **terms, **BUDGET)
     assert store._std == pytest.approx(apart * 2**25 * privacy.gaussian_multiplier(4, 1e-5))
-    drawn = budgets.noisy(bytes(32), np.zeros(20_000, int), store._std)
+    drawn = base.noisy(bytes(32), np.zeros(20_000, int), store._std)
     assert drawn.std() == pytest.approx(store._std, rel=0.02)
 
 
@@ -276,10 +276,10 @@ def transcripts(family, size, present, games=128):
         places, terms = np.eye(games), terms | {"D": games, "Dv": 1}
         record = [places, np.full((games, 1), size)]
     for seed in itertools.count(present, 2):
-        seen, noisy, lean = [], budgets.noisy, 0
+        seen, noisy, lean = [], base.noisy, 0
         store = seeded(family.Store(None, **terms), privacy.seeded_key(seed))
         with pytest.MonkeyPatch.context() as patch, store:
-            patch.setattr(budgets, "noisy", lambda *x, f=noisy, y=seen: (y.append(f(*x)), y[-1])[1])
+            patch.setattr(base, "noisy", lambda *x, f=noisy, y=seen: (y.append(f(*x)), y[-1])[1])
             for _ in range(36 if family is memory else 12):
                 if present:
                     store.insert(range(games), *record)
@@ -293,8 +293,8 @@ def uncharged_count(monkeypatch, family):
     def charge(accounts, wishes, clock, sizes=None):
         return real(accounts, wishes, clock, (sizes - 1 / 16) if family is memory else 0 * wishes)
 
-    real = budgets.charge
-    monkeypatch.setattr(budgets, "charge", charge)
+    real = base.charge
+    monkeypatch.setattr(base, "charge", charge)
 
 
 def renewed_budget(monkeypatch, family):

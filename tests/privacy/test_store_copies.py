@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 from dpjax import InputError, attention, memory, privacy
-from dpjax.privacy import store_file, witness
+from dpjax.privacy import store_file, store_witness
 
 STORED = Path(__file__).parents[1] / "stored"
 TERMS = {"D": 2, "r": 5, "T": 1, "epsilon": 4, "delta": 1e-6, "queries": 20}
@@ -212,7 +212,7 @@ def killed_at(step, action):
         return wrapper
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(witness, "write", mortal(witness.write))
+        patch.setattr(store_witness, "write", mortal(store_witness.write))
         patch.setattr(store_file, "write_head", mortal(store_file.write_head))
         try:
             action()
@@ -273,7 +273,7 @@ def outcome(content):
 @pytest.mark.parametrize("stride", [1009, pytest.param(7, marks=pytest.mark.slow)])
 def test_a_cut_or_damaged_file_refuses_or_is_unharmed(monkeypatch, stride):
     used(size=300).delete([0])
-    monkeypatch.setattr(witness, "write", lambda *_: None)  # so that each case starts alike
+    monkeypatch.setattr(store_witness, "write", lambda *_: None)  # so that each case starts alike
     whole = Path("a").read_bytes()
     expected, refused = outcome(whole), 0
     assert expected

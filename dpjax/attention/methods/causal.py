@@ -23,14 +23,14 @@ from dpjax.attention.problem import (
 from dpjax.attention.spec import Spec, check_context
 from dpjax.errors import InputError
 from dpjax.privacy import Guarantee, Mechanism, calibrate
-from dpjax.privacy.checks import as_pair, check_key
+from dpjax.privacy.arrays import as_pair, check_key
+from dpjax.privacy.exact_sum import from_grid
+from dpjax.privacy.exactness import mark_exact
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.flow import mark_exact
 from dpjax.privacy.mechanism import bind_key
 from dpjax.privacy.noise import with_noise
 from dpjax.privacy.release import EXACT, SEEDED
-from dpjax.privacy.split import from_grid
-from dpjax.privacy.strong import is_strong, settled, wrap
+from dpjax.privacy.secure_keys import is_strong, settled, wrap
 from dpjax.pytrees import Static, is_known, static_field
 
 

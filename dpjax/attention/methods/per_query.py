@@ -22,14 +22,12 @@ from dpjax.attention.problem import (
 from dpjax.attention.spec import Spec, check_context, check_queries
 from dpjax.errors import InputError, count
 from dpjax.privacy import Mechanism, calibrate
-from dpjax.privacy.advice import swamped, warn
-from dpjax.privacy.checks import Sizes, as_pair, check_key
+from dpjax.privacy.arrays import Sizes, as_float, as_pair, check_key, einsum
+from dpjax.privacy.exact_sum import add_exactly, in_blocks, sum_of_products
 from dpjax.privacy.family import with_neighbours
+from dpjax.privacy.mechanism import low_signal_warning, warn
 from dpjax.privacy.noise import with_gaussian_noise
-from dpjax.privacy.precision import as_float, einsum
 from dpjax.privacy.release import EXACT
-from dpjax.privacy.split import add_exactly
-from dpjax.privacy.summation import in_blocks, sum_of_products
 from dpjax.pytrees import Static, is_compiling, is_known
 
 _NO_RELEASE = "per_query answers given queries and has no release; use attention.Session"
@@ -72,7 +70,7 @@ def _context(data: Any) -> Any:
 def _advice(spec: Spec, std: float, N: int) -> dict[str, Any]:
     """Even rows of the greatest weight must outweigh the noise on an answer."""
     needed = std * math.sqrt(spec.Dv) / spec.values.unit_radius(spec.Dv)
-    return swamped(needed, N, "fewer queries, or a store")
+    return low_signal_warning(needed, N, "fewer queries, or a store")
 
 
 class Session:

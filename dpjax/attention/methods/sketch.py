@@ -21,14 +21,12 @@ from dpjax.attention.problem import (
 from dpjax.attention.spec import Spec, check_context, within_reach
 from dpjax.errors import InputError
 from dpjax.privacy import Mechanism, calibrate
-from dpjax.privacy.advice import swamped
-from dpjax.privacy.checks import as_array, as_pair
+from dpjax.privacy.arrays import as_array, as_float, as_pair, einsum, matmul
+from dpjax.privacy.exact_sum import add_exactly, in_blocks, rounding_allowance, sum_of_products
 from dpjax.privacy.family import with_neighbours
+from dpjax.privacy.mechanism import low_signal_warning
 from dpjax.privacy.noise import with_gaussian_noise
-from dpjax.privacy.precision import as_float, einsum, matmul
 from dpjax.privacy.release import EXACT, Release
-from dpjax.privacy.split import add_exactly
-from dpjax.privacy.summation import in_blocks, rounding_allowance, sum_of_products
 from dpjax.pytrees import Static, static_field
 
 BLOCK = 16384  # rows that are summed in float32
@@ -88,7 +86,7 @@ def sketch(problem: Problem, *, degree: int | None = None, tolerance: float = 0.
         # The noise on a query's sums, for rows of weight 1, against what the keys can change.
         noise = std * math.sqrt(polynomial.taylor(polynomial.largest_key_square(spec), spec.degree))
         signal = min(spec.reach, 1) / (spec.Dv if problem.labels else 1)
-        settings |= swamped(float(noise) / signal, problem.N, "or the method slots")
+        settings |= low_signal_warning(float(noise) / signal, problem.N, "or the method slots")
     kernel = Partial(_build, spec, Static((heads, problem.labels)), std)
     return Mechanism(kernel, guarantee, settings, noise=EXACT)
 

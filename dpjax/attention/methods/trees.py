@@ -33,7 +33,7 @@ from dpjax.attention.spec import Spec, check_context, within_reach
 from dpjax.attention.tree import level_sizes
 from dpjax.errors import InputError
 from dpjax.privacy import Mechanism, Method
-from dpjax.privacy.checks import as_pair
+from dpjax.privacy.arrays import as_pair
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.release import EXACT, Release
 from dpjax.pytrees import Static, static_field

@@ -16,11 +16,10 @@ from dpjax.memory.neighbours import ANY, LONE, SMALL, neighbours
 from dpjax.memory.plan import UNIT, Plan, Retrieval
 from dpjax.memory.problem import Problem, budget_of, plan_for
 from dpjax.privacy import Mechanism, clip_norm, gaussian_multiplier
-from dpjax.privacy.advice import swamped
+from dpjax.privacy.exact_sum import from_grid
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.mechanism import certify
+from dpjax.privacy.mechanism import certify, low_signal_warning
 from dpjax.privacy.noise import draws, with_noise
-from dpjax.privacy.split import from_grid
 
 _TARGETS = ("step", "path")
 
@@ -34,7 +33,7 @@ def ratio(problem: Problem) -> Mechanism:
     noise, guarantee = certify(sensitivity, z, delta, unit=UNIT, steps=T * problem.M)
     # With all the bank in its gate, a step's noise should still be shorter than the step.
     needed = float(noise) / problem.r * max(math.sqrt(problem.D), math.sqrt(3))
-    advice = swamped(needed, problem.N, "fewer queries or steps, or a store")
+    advice = low_signal_warning(needed, problem.N, "fewer queries or steps, or a store")
     plan = plan_for(problem, method="ratio", run=_run, noise=noise)
     return kernel.planned(plan, guarantee, z=z, **advice)
 

@@ -23,9 +23,9 @@ from dpjax.noisyhead.prompts import (
     training_features,
 )
 from dpjax.privacy import Mechanism
+from dpjax.privacy.arrays import einsum, matmul
 from dpjax.privacy.clipping import polar
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.precision import einsum, matmul
 
 _DIRECT_UP_TO = 12  # dimensions
 

@@ -12,10 +12,10 @@ from dpjax.noisyhead.neighbours import neighbours
 from dpjax.noisyhead.problem import Problem, checked_count, checked_scale, penalty
 from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
 from dpjax.privacy import Mechanism, calibrate
+from dpjax.privacy.exact_sum import rounding_allowance
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.noise import noisy_sums
 from dpjax.privacy.release import EXACT
-from dpjax.privacy.summation import rounding_allowance
 
 
 @with_neighbours(neighbours, "opposite targets")

@@ -20,12 +20,12 @@ from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
 from dpjax.noisyhead.sizes import find_sizes, sizes_share
 from dpjax.noisyhead.slopes import Mixed, head_inputs, inverse, leftover
 from dpjax.privacy import Mechanism, clip_norm, gaussian_multiplier
+from dpjax.privacy.arrays import matmul
+from dpjax.privacy.exact_sum import in_blocks, pairwise_sum
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.noise import noisy_sums
-from dpjax.privacy.precision import matmul
 from dpjax.privacy.release import EXACT
-from dpjax.privacy.strong import for_one_run
-from dpjax.privacy.summation import in_blocks, pairwise_sum
+from dpjax.privacy.secure_keys import for_one_run
 
 
 @with_neighbours(among_others)

@@ -18,7 +18,7 @@ from dpjax.noisyhead.sizes import find_sizes, sizes_share
 from dpjax.privacy import Mechanism
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.release import EXACT
-from dpjax.privacy.strong import for_one_run
+from dpjax.privacy.secure_keys import for_one_run
 
 _UNITS = np.array([2, 3, 2.5, 2.5], np.float32)  # usual sizes; longer tails need more room
 

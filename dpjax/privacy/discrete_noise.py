@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpjax.privacy import audit_keys
-from dpjax.privacy.strong import stream
+from dpjax.privacy.secure_keys import stream
 
 _CHUNK = 2**15  # draws for one key at a time, which stay in the processor's cache
 _GRID_BITS = 20  # the noise's scale is 2¹⁹ to 2²⁰ steps

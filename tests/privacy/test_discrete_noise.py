@@ -10,14 +10,14 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from dpjax.privacy import discrete
-from dpjax.privacy.discrete import GAUSSIAN, LAPLACE
+from dpjax.privacy import discrete_noise
+from dpjax.privacy.discrete_noise import GAUSSIAN, LAPLACE
 
 SEED = bytes(32)
 
 
 def draw(law, centre, parameter, size, bits=31):
-    return discrete.sample(
+    return discrete_noise.sample(
         law, [SEED], np.full((1, size), float(centre)), np.full((1, size), parameter), bits
     )[0]
 
@@ -86,7 +86,7 @@ def test_a_chance_far_below_any_float_is_still_decided():
 
     def below(zeros):
         bits = itertools.chain([0] * (zeros - 8), [1], itertools.repeat(0))
-        return discrete._is_below(0, 8, bits, 0, Fraction(2000))
+        return discrete_noise._is_below(0, 8, bits, 0, Fraction(2000))
 
     assert below(2885)
     assert not below(2884)
@@ -122,7 +122,9 @@ def test_the_discrete_laplace_loses_no_more_than_the_real_one(scale):
 @pytest.mark.parametrize("law", [GAUSSIAN, LAPLACE], ids=lambda law: law.name)
 @pytest.mark.parametrize("value", [0.0, -1e-300, math.pi, -1e9 / 3])
 def test_results_lie_on_a_grid_that_the_value_does_not_move(law, value):
-    noisy = discrete.add(law, [SEED], np.full((1, 20_000), value), np.full((1, 20_000), 3.0))[0]
+    noisy = discrete_noise.add(law, [SEED], np.full((1, 20_000), value), np.full((1, 20_000), 3.0))[
+        0
+    ]
     assert not (noisy * 2**18 % 1).any()
     assert (noisy * 2**17 % 1).any()
     peer = scipy.stats.norm if law is GAUSSIAN else scipy.stats.laplace

@@ -17,7 +17,7 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.io.atomic import sync_folder
 from dpjax.io.cache import clear_embeddings
-from dpjax.privacy import store_file, witness
+from dpjax.privacy import store_file, store_witness
 from dpjax.privacy.store_file import DamagedError, Head, LiveRecords
 
 log = logging.getLogger("dpjax")
@@ -123,26 +123,26 @@ class Records:
         """Make this the one file that answers, once `charge` has put it in the ledger."""
         file = self._own_file()
         with self._turn(), self._transaction() as db:
-            head, seen = self._checked_head(db, dtype), witness.read(self.identity)
-            if not witness.may_take_up(seen, head):
-                reason = witness.refusal(seen, head, file)
+            head, seen = self._checked_head(db, dtype), store_witness.read(self.identity)
+            if not store_witness.may_take_up(seen, head):
+                reason = store_witness.refusal(seen, head, file)
                 raise InputError(f"{self.name} cannot be taken up: it {reason}")
             charge()
             file.chmod(0o600)
-            witness.write(head, file, max(head.moves, seen.moves if seen else 0))
+            store_witness.write(head, file, max(head.moves, seen.moves if seen else 0))
         with self._change() as change:
             change.head.bound_for = None
 
     def hand_over(self, dtype: type[np.floating], address: str) -> None:
         """Stop answering here, and mark the file as one that `address` may take up."""
-        file, address = self._own_file(), witness.check_address(address)
+        file, address = self._own_file(), store_witness.check_address(address)
         with self._turn(), self._transaction() as db:
-            head, seen = self._checked_head(db, dtype), witness.read(self.identity)
-            if seen is None or not witness.may_hand_over(seen, head, address):
-                reason = witness.refusal(seen, head, file)
+            head, seen = self._checked_head(db, dtype), store_witness.read(self.identity)
+            if seen is None or not store_witness.may_hand_over(seen, head, address):
+                reason = store_witness.refusal(seen, head, file)
                 raise InputError(f"{self.name} cannot be handed over: it {reason}")
             # The witness goes first, so that there is no moment at which both places may answer.
-            witness.write(head, file, seen.moves, left_for=address)
+            store_witness.write(head, file, seen.moves, left_for=address)
             head.bound_for, head.moves = address, seen.moves + 1
             self._save(db, head)
 
@@ -153,7 +153,7 @@ class Records:
             self._closed, self._live = True, None
 
     def _create_if_absent(self, file: Path, terms: dict[str, Any]) -> None:
-        with witness.lock("new"):
+        with store_witness.lock("new"):
             found_there = file.exists()
             if not found_there:
                 file.parent.mkdir(parents=True, exist_ok=True)
@@ -162,13 +162,15 @@ class Records:
             with self._transaction() as db:
                 if file.stat().st_size:
                     return
-                if found_there and witness.was_store(file):
+                if found_there and store_witness.was_store(file):
                     raise InputError(
                         f"{self.name} held a store and is now empty; to make a new store there, "
                         "delete it first"
                     )
                 file.chmod(0o600)
-                store_file.create(db, Head(terms, secrets.token_hex(32), witness.store_address()))
+                store_file.create(
+                    db, Head(terms, secrets.token_hex(32), store_witness.store_address())
+                )
 
     def _own_file(self) -> Path:
         if self.file is None:
@@ -212,8 +214,8 @@ class Records:
                 change, before = _Change(db, head), copy.deepcopy(head)
                 if self.file:
                     try:
-                        seen = witness.read(self.identity)
-                        change.refusal = witness.refusal(seen, head, self.file)
+                        seen = store_witness.read(self.identity)
+                        change.refusal = store_witness.refusal(seen, head, self.file)
                     except InputError as error:  # records can still be seen and deleted
                         change.refusal = f"cannot be checked, as {error}"
                 yield change
@@ -224,14 +226,14 @@ class Records:
                     head.bound_for = None
                 self._save(db, head)
             if self.file and seen and not change.refusal:
-                witness.write(head, self.file, seen.moves)
+                store_witness.write(head, self.file, seen.moves)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         """Keep out every other thread and process, whichever copy of the store it has open."""
         with (
             self._threads_turn(),
-            witness.lock(self.identity) if self.file else contextlib.nullcontext(),
+            store_witness.lock(self.identity) if self.file else contextlib.nullcontext(),
         ):
             yield
 
@@ -267,7 +269,7 @@ class Records:
         if not file.exists():
             raise InputError(f"{self.name} is no longer there; if it was moved, open its new path")
         uri = f"{file.as_uri()}?mode=rw"
-        db = sqlite3.connect(uri, witness.PATIENCE, isolation_level=None, uri=True)
+        db = sqlite3.connect(uri, store_witness.PATIENCE, isolation_level=None, uri=True)
         with contextlib.closing(db):
             for pragma in _PRAGMAS:
                 db.execute(f"PRAGMA {pragma}")
