@@ -156,11 +156,17 @@ def chat_server():
             self.end_headers()
             self.wfile.write(content)
 
+        def do_GET(self):
+            self.send_response(200 if server.models else 404)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"data": server.models}).encode())
+
         def log_message(self, *words):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.prompts, server.script = [], [], []
+        server.requests, server.prompts, server.script, server.models = [], [], [], []
         server.reply = lambda prompt: f"reply {len(prompt)}"
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

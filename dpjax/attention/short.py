@@ -42,7 +42,7 @@ class Slots(Release):
         spec: The public sizes, bounds and scale.
         columns: The names of the keys' columns, if they had any.
         labels: The label that each coordinate of an answer stands for, if the values were labels.
-        text: If the keys were texts, their column and the model that embedded them.
+        text: If the keys were texts, their column, the model that embedded them, and any prompt.
         guarantee: What the release promises, or None.
         noise: How its noise was made.
     """
@@ -55,7 +55,7 @@ class Slots(Release):
     spec: Spec = static_field()
     columns: tuple[str, ...] | None = static_field(None)
     labels: tuple[str, ...] | None = static_field(None)
-    text: tuple[str, str] | None = static_field(None)
+    text: tuple[str, ...] | None = static_field(None)
 
     @property
     def is_batch(self) -> bool:

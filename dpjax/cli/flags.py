@@ -220,6 +220,7 @@ def _ask_flags(ask: argparse.ArgumentParser) -> None:
     add("--chunk", type=int, metavar="TOKENS", help="(5000, or a trained policy's own)")
     add("--memory-tokens", type=int, metavar="TOKENS", help="(1024, or a trained policy's own)")
     add("--answer-tokens", type=int, metavar="TOKENS", help="(256, or a trained policy's own)")
+    add("--no-thinking", dest="thinking", action="store_false", help="for a model that thinks")
     ask.set_defaults(for_server=())
     noted: dict[str, Any] = {"action": _ForServer, "help": "of a request to --server (%(default)s)"}
     add("--timeout", **noted, type=float, default=600, metavar="SECONDS")

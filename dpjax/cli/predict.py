@@ -63,7 +63,10 @@ def _attention(args: Any) -> dict[str, Any]:
         texts = shown["text"] = cells(
             Layout(text=column, **_reading(args)).table(args.file), column
         )
-        Q, known = lm.embed(texts, args.model or source[1]), np.array([x != "" for x in texts])
+        has_prompt = len(source) > 2  # if not, its keys were embedded plainly
+        prompt = source[2] if has_prompt else ""
+        Q = lm.embed(texts, args.model or source[1], prompt=prompt, truncate=has_prompt)
+        known = np.array([x != "" for x in texts])
     else:
         _refuse_text_flags(args)
         Q = _queries(args.file, release.columns, Options(**_reading(args)))

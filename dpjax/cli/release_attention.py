@@ -17,6 +17,7 @@ from dpjax.attention.methods.sketch import Sketch
 from dpjax.errors import InputError
 from dpjax.io.documents import read_text
 from dpjax.io.tables.table import listed
+from dpjax.lm.embedding import prompt_to_record
 from dpjax.privacy import Method, fresh_key
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.sweep.experiment import own_options
@@ -80,7 +81,9 @@ def release_attention(config: Any, method: Method) -> tuple[Any, str]:
     made = attention.release(fresh_key(), K, V, method=method, labels=labels, **given)
     made = dataclasses.replace(made, columns=names)
     if config.text and isinstance(made, (attention.Slots, Sketch)):
-        made = dataclasses.replace(made, text=(config.text, _public_name(model)))
+        made = dataclasses.replace(
+            made, text=(config.text, _public_name(model), *prompt_to_record(model))
+        )
     if not isinstance(made, attention.Slots):
         note_clipping("keys", K, bounds["keys"])
         return made, (

@@ -16,7 +16,7 @@ from dpjax import lm, text
 from dpjax.cli.text_noise import charge_plain_text, check_noise, noisy_text
 from dpjax.errors import InputError, count
 from dpjax.io.documents import read_text
-from dpjax.lm.client import as_text
+from dpjax.lm.client import escape_special_tokens
 from dpjax.privacy.ledger import private_words, state_folder
 from dpjax.sweep.progress import progress_bar
 from dpjax.text.reading import chunk_of
@@ -37,7 +37,8 @@ class _Preview:
 
     def reply(self, prompt: str, max_tokens: int) -> str:
         self.sent += 1
-        print(f"===== message {self.sent} =====\n{as_text(prompt) if self.to_server else prompt}")
+        shown = escape_special_tokens(prompt) if self.to_server else prompt
+        print(f"===== message {self.sent} =====\n{shown}")
         return f"(the reply to message {self.sent})"
 
 
@@ -83,13 +84,15 @@ def ask(args: argparse.Namespace) -> None:
         if isinstance(reader, text.ModelReader):
             reader.chat = _Preview(args.server is not None)
             text.read(release, question, reader, chunk=chunk, top=top)
+            if len(release.tokens) > chunk and not (args.chunk or top or reader.trained):
+                log.info("If the model's context holds all of this text, it goes in one message.")
         else:
             _print(printable(release.text))
         log.info("Nothing was sent. Without --dry-run, the same command sends this very text.")
         return
     chunks = min(math.ceil(len(release.tokens) / chunk), top or math.inf)
     with progress_bar("reading", int(chunks), "chunks") as advance:
-        options = {"chunk": chunk, "top": top, "journal": state_folder(), "progress": advance}
+        options = {"chunk": args.chunk, "top": top, "journal": state_folder(), "progress": advance}
         answer = text.read(release, question, reader, **options)  # type: ignore[arg-type]
     if not answer:
         log.warning("the reader found no answer")
@@ -129,15 +132,23 @@ def _reader(args: argparse.Namespace) -> text.Reader:
             raise InputError(
                 f"the {args.reader} reader writes no tokens, so it takes no limit on them"
             )
+        if not args.thinking:
+            raise InputError(f"the {args.reader} reader does not think; leave out --no-thinking")
         if args.reader == "extractive":
             return text.ExtractiveReader()
         return text.SpanReader(*filter(None, [args.model]))
     if args.server is None:
-        chat: lm.Chat = lm.Local(args.model or lm.DEFAULT_MODEL)
+        chat: lm.Chat = lm.Local(args.model or lm.DEFAULT_MODEL, thinking=args.thinking)
     elif args.model is None:
         raise InputError("--server needs --model, the model's name there")
     else:
-        chat = lm.Server(args.server, args.model, timeout=args.timeout, retries=args.retries)
+        chat = lm.Server(
+            args.server,
+            args.model,
+            timeout=args.timeout,
+            retries=args.retries,
+            thinking=args.thinking,
+        )
     return text.ModelReader(
         chat, memory_tokens=args.memory_tokens, answer_tokens=args.answer_tokens
     )

@@ -1,14 +1,17 @@
-"""What a reader needs of a language model."""
+"""What a reader needs of a language model, and a model that runs in this process."""
 
 import datetime
 import functools
 import hashlib
 import itertools
+import logging
 import os
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
 import jinja2.sandbox
 import numpy as np
 
@@ -19,22 +22,35 @@ from dpjax.lm.shapes import read_shape
 from dpjax.lm.tokenizer import Tokenizer
 from dpjax.privacy import seeded_key
 
-TEMPERATURE, TOP_P = 0.7, 0.95
+if TYPE_CHECKING:
+    from dpjax.lm.decoder import Decoder
+
+log = logging.getLogger("dpjax")
+
+TEMPERATURE, TOP_P = 0.7, 0.95  # of arXiv 2610.13132
 THOUGHT = ("<think>", "</think>")
 _MESSAGE = "the-message-goes-here"
 _ATTEMPTS = 3
 
 
 class CutOff(ModelError):
-    """A reply ran into its limit of tokens. `text` is what there is of it."""
+    """A reply ran into its limit of tokens.
 
-    def __init__(self, message: str, text: str = "") -> None:
+    Attributes:
+        text: What there is of the reply, without any thought that was marked as one.
+        after_thought: Whether a thought was marked. If not, `text` may itself be an unfinished
+            thought, since a chat template can open one without the reply showing it.
+    """
+
+    def __init__(self, message: str, text: str = "", *, after_thought: bool = False) -> None:
         super().__init__(message)
-        self.text = text
+        self.text, self.after_thought = text, after_thought
 
 
 class Chat(Protocol):
     """What a `ModelReader` needs of a language model.
+
+    If its `reply` also takes `greedy`, that is true when a document is asked about directly.
 
     Attributes:
         name: Tells it from other models, for resuming.
@@ -52,7 +68,7 @@ class Chat(Protocol):
         'Paris'
     """
 
-    name: str  # tells it from other models, for resuming
+    name: str
 
     def reply(self, prompt: str, max_tokens: int) -> str:
         """Answer one user message.
@@ -67,12 +83,18 @@ class Chat(Protocol):
 
 
 def without_thought(reply: str) -> str:
-    """A template may open the thought itself, and a reply may end before closing it."""
+    """Return the reply without its thought, which may lack its opening or closing mark."""
     return reply.rpartition(THOUGHT[1])[2].partition(THOUGHT[0])[0].strip()
 
 
+@functools.cache
+def warn_still_thinking(name: str) -> None:
+    """Warn, once for each model, that it ignored the request not to think."""
+    log.warning("%s still thinks, though it was asked not to; its thought is left out", name)
+
+
 def seed_of(prompt: str, attempt: int) -> int:
-    """From the prompt alone, so that a request holds nothing else and a reading can be repeated."""
+    """Return a seed that depends only on the prompt and attempt, so a reading can be repeated."""
     digest = hashlib.sha256(f"{attempt} {prompt}".encode(errors="replace")).digest()
     return int.from_bytes(digest[:4]) >> 1
 
@@ -85,6 +107,7 @@ class Local:
 
     Args:
         name: Its Hugging Face name, or its folder. It must have a chat template.
+        thinking: If false, ask a model that thinks before it answers not to.
 
     Attributes:
         config: The contents of its `config.json`.
@@ -92,30 +115,31 @@ class Local:
         tokenizer: Turns text into tokens, and back.
     """
 
-    def __init__(self, name: str | os.PathLike[str] = DEFAULT_MODEL) -> None:
+    def __init__(
+        self, name: str | os.PathLike[str] = DEFAULT_MODEL, *, thinking: bool = True
+    ) -> None:
         files = Files.of(name)
-        self.config = config = files.json("config.json")
-        self.name, self.window = files.name, read_shape(config, files.name).window
+        self.name, self.thinking = files.name, thinking
+        self.config = files.json("config.json")
+        self.window = read_shape(self.config, files.name).window
         self.version = file_states(top_files(Path(files.name).expanduser()))  # of a folder
         self.tokenizer = Tokenizer(files)
-        around = _template(files)
-        self._around = [self.tokenizer.encode(part, trusted=True) for part in around]
-        ends = [
-            c.get("eos_token_id")
-            for c in (config, files.json("generation_config.json", optional=True))
-        ]
-        marks = (self.tokenizer.encode(mark, trusted=True) for mark in THOUGHT)
-        self._marks = {
-            int(ids[0]): m for m, ids in zip(THOUGHT, marks, strict=True) if len(ids) == 1
-        }
-        self._opens_a_thought = around[1].rstrip().endswith(THOUGHT[0])
-        self.stop = {
-            *set(self.tokenizer.special) - self._marks.keys(),
-            *np.hstack([e for e in ends if e is not None] or [[]]),
-        }
+        before, after = _render_template(files, thinking)
+        self._opens_a_thought = after.rstrip().endswith(THOUGHT[0])
+        if self._opens_a_thought and not thinking:  # the template has no switch
+            after, self._opens_a_thought = f"{after}\n{THOUGHT[1]}\n\n", False
+        self._before, self._after = (
+            self.tokenizer.encode(part, trusted=True) for part in (before, after)
+        )
+        marks = {mark: self.tokenizer.encode(mark, trusted=True) for mark in THOUGHT}
+        self._thought_marks = {int(ids[0]): mark for mark, ids in marks.items() if len(ids) == 1}
+        self.stop = set(self.tokenizer.special) - self._thought_marks.keys()
+        for config in (self.config, files.json("generation_config.json", optional=True)):
+            if (ends := config.get("eos_token_id")) is not None:
+                self.stop.update(np.ravel(ends).tolist())
 
     @functools.cached_property
-    def decoder(self) -> Any:
+    def decoder(self) -> "Decoder":
         """The Flax model, whose weights are loaded when it is first asked for."""
         from dpjax.lm.decoder import load_decoder  # Flax is slow to import
 
@@ -133,55 +157,83 @@ class Local:
         Returns:
             The tokens that the model continues from, (length,).
         """
-        return np.concatenate([self._around[0], self.tokenizer.encode(prompt), self._around[1]])
+        return np.concatenate([self._before, self.tokenizer.encode(prompt), self._after])
 
-    def reply(self, prompt: str, max_tokens: int) -> str:
-        """Sample an answer to one user message.
-
-        The seed comes from the prompt, so a reading can be repeated.
+    def may_fit(self, prompt: str, max_tokens: int) -> bool:
+        """Return whether the model's context holds a message and its answer.
 
         Args:
             prompt: The message.
             max_tokens: The most tokens in the answer.
 
         Returns:
-            The answer, which is never empty.
+            True if both fit, with the chat template.
+        """
+        return len(self.tokens(prompt)) + max_tokens <= self.window
+
+    def reply(self, prompt: str, max_tokens: int, *, greedy: bool = False) -> str:
+        """Generate an answer to one user message.
+
+        The seed comes from the prompt, so a reading can be repeated.
+
+        Args:
+            prompt: The message.
+            max_tokens: The most tokens in the answer.
+            greedy: Take the likeliest token at each step, in place of sampling.
+
+        Returns:
+            The answer, which is never empty. The model's thought is left out.
 
         Raises:
-            ModelError: If three attempts give an empty reply.
+            ModelError: If the replies are empty, or the model is still thinking at its limit.
         """
-        from dpjax.lm.generate import generate
+        from dpjax.lm.generate import generate  # Flax is slow to import
 
-        options: dict[str, Any] = {"temperature": TEMPERATURE, "top_p": TOP_P, "stop": self.stop}
-        for attempt in range(_ATTEMPTS):
-            key = seeded_key(seed_of(prompt, attempt))
-            (reply,) = generate(key, self.decoder, [self.tokens(prompt)], max_tokens, **options)
-            runs = itertools.groupby(reply, self._marks.get)
-            said = "".join(mark or self.tokenizer.decode(list(run)) for mark, run in runs)
-            said = THOUGHT[0] * self._opens_a_thought + said
-            if text := without_thought(said):
+        for attempt in range(1 if greedy else _ATTEMPTS):
+            (tokens,) = generate(
+                seeded_key(seed_of(prompt, attempt)),
+                self.decoder,
+                [self.tokens(prompt)],
+                max_tokens,
+                temperature=0 if greedy else TEMPERATURE,
+                top_p=TOP_P,
+                stop=self.stop,
+            )
+            reply = self._decode(tokens)
+            if THOUGHT[0] in reply and not self.thinking:
+                warn_still_thinking(self.name)
+            if text := without_thought(reply):
                 return text
-            if len(reply) == max_tokens and THOUGHT[0] in said:
-                raise CutOff(f"{self.name} was still thinking at {max_tokens} tokens; allow more")
-        raise ModelError(f"{self.name} gave an empty reply {_ATTEMPTS} times")
+            if len(tokens) == max_tokens and THOUGHT[0] in reply:
+                raise CutOff(
+                    f"{self.name} was still thinking at {max_tokens} tokens; allow more answer or "
+                    "memory tokens, or turn its thinking off"
+                )
+        raise ModelError(f"{self.name} gave an empty reply")
+
+    def _decode(self, tokens: list[int]) -> str:
+        """Return a reply's text with the marks of its thought, which the tokenizer would drop."""
+        runs = itertools.groupby(tokens, self._thought_marks.get)
+        text = "".join(mark or self.tokenizer.decode(list(run)) for mark, run in runs)
+        return THOUGHT[0] + text if self._opens_a_thought else text
 
 
-class _Generation(jinja2.ext.Extension):
-    """transformers marks the assistant's text for training. Here the mark does nothing."""
+class _GenerationTag(jinja2.ext.Extension):
+    """Accepts and ignores the tag with which transformers marks the assistant's text."""
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Any) -> Any:
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> None:
+def _raise_exception(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-def _template(files: Files) -> list[str]:
-    """The text before and after a user's message."""
+def _render_template(files: Files, thinking: bool) -> list[str]:
+    """Return the chat template's text before and after a user's message."""
     config = files.json("tokenizer_config.json", optional=True)
     source = config.get("chat_template")
     if isinstance(source, list):
@@ -195,13 +247,15 @@ def _template(files: Files) -> list[str]:
         for k, v in config.items()
         if k.endswith("_token")
     }
+    if not thinking:
+        names["enable_thinking"] = False
     # A template is code from the model's authors.
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     sandbox.globals |= {
         "strftime_now": datetime.datetime.now().strftime,
-        "raise_exception": _refuse,
+        "raise_exception": _raise_exception,
     }
     messages = [{"role": "user", "content": _MESSAGE}]
     try:

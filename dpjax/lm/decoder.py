@@ -6,54 +6,60 @@ Its products are at JAX's default precision, at which an accelerator rounds thei
 import functools
 import logging
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding
 
 from dpjax.errors import InputError
 from dpjax.lm.hub import Files
 from dpjax.lm.shapes import Shape, read_shape
 
-BLOCK = 256  # positions; a long cache's length is a multiple
-_SHORT = 64
+_BLOCK = 256  # positions; a long cache's length is a multiple
+_SHORT_CACHE = 64  # positions, up to which a cache is not rounded up
 _MASKED = -1e30
+_RunningSoftmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, weights, top score
 log = logging.getLogger("dpjax")
 
-Weights = Mapping[str, Any]  # by their names in a Hugging Face checkpoint
-_FEW = 64  # rows, up to which preparing a narrow weight costs more than its product
+Weights = Mapping[str, np.ndarray]  # by their names in a Hugging Face checkpoint
+_FEW_ROWS = 64  # rows, up to which preparing a narrow weight costs more than its product
 
 
 class Cache(NamedTuple):
-    """One layer's, each (batch, kv_heads, positions, depth)."""
+    """One layer's keys and values, each (batch, kv_heads, positions, depth)."""
 
     keys: jax.Array
     values: jax.Array
 
 
-def empty_caches(shape: Shape, batch: int, length: int, sharding: Any = None) -> list[Cache]:
-    """A long one is rounded up to a power of two, so that few sizes are compiled."""
-    length = length if length <= _SHORT else max(BLOCK, 1 << (length - 1).bit_length())
-    zeros = _zeros((batch, shape.kv_heads, length, shape.depth), sharding)
+def empty_caches(
+    shape: Shape, batch: int, length: int, sharding: NamedSharding | None = None
+) -> list[Cache]:
+    """Return a cache for each layer. Lengths round up to a power of two, so few are compiled."""
+    length = length if length <= _SHORT_CACHE else max(_BLOCK, 1 << (length - 1).bit_length())
+    zeros = _cache_maker((batch, shape.kv_heads, length, shape.depth), sharding)
     return [zeros() for _ in range(shape.layers)]
 
 
 @functools.cache
-def _zeros(size: tuple[int, ...], sharding: Any) -> Any:
+def _cache_maker(size: tuple[int, ...], sharding: NamedSharding | None) -> Callable[[], Cache]:
+    """Return a compiled function that makes one empty cache on the right devices."""
     return jax.jit(lambda: Cache(*jnp.zeros((2, *size), jnp.float32)), out_shardings=sharding)
 
 
 def attend_cached(
     q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, start: jax.Array, padding: jax.Array
 ) -> tuple[jax.Array, Cache]:
-    """Write k and v from slot `start`, and attend. All are (batch, new, heads, depth).
+    """Write k and v to the cache from slot `start`, and return the attention and the cache.
 
-    Each row's first `padding` slots are hidden. Only the blocks in use are read.
+    q, k and v are (batch, new, heads, depth). Each row's first `padding` slots are hidden. The
+    cache is read in blocks that fit the processor's own, and only as far as it is in use.
     """
-    (B, new, _, depth), groups, size = q.shape, k.shape[2], min(BLOCK, cache.keys.shape[2])
+    (B, new, _, depth), groups, size = q.shape, k.shape[2], min(_BLOCK, cache.keys.shape[2])
     cache = Cache(
         *(
             jax.lax.dynamic_update_slice_in_dim(old, x.swapaxes(1, 2), start, 2)
@@ -63,7 +69,7 @@ def attend_cached(
     rows = (q * depth**-0.5).swapaxes(1, 2).reshape(B, groups, -1, depth)
     slots = start + jnp.tile(jnp.arange(new), rows.shape[2] // new)
 
-    def add(block: jax.Array, carry: Any, masked: bool = True) -> Any:
+    def add(block: jax.Array, carry: _RunningSoftmax, masked: bool = True) -> _RunningSoftmax:
         total, weight, before = carry
         keys, values = (jax.lax.dynamic_slice_in_dim(x, block * size, size, 2) for x in cache)
         seen = block * size + jnp.arange(size)
@@ -89,7 +95,7 @@ def attend_cached(
 
 
 class Linear(nnx.Module):
-    """The named projections side by side, as one product."""
+    """Several named projections of one input, computed as one product."""
 
     def __init__(self, weights: Weights, prefix: str, *names: str) -> None:
         parts = [weights[f"{prefix}{name}.weight"] for name in names]
@@ -112,8 +118,8 @@ class Linear(nnx.Module):
         B = np.zeros((rows, rank), np.float32)
         self.adapter = nnx.data((nnx.LoRAParam(jnp.asarray(A)), nnx.LoRAParam(jnp.asarray(B))))
 
-    def named(self) -> Iterator[tuple[str, np.ndarray]]:
-        """The projections apart again, with the adapter merged in."""
+    def named_weights(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield each projection under its name in a checkpoint, with the adapter merged in."""
         joined = {"weight": np.asarray(self.weight[...], np.float32)}
         if self.adapter is not None:
             A, B = (np.asarray(factor[...]) for factor in self.adapter)
@@ -126,6 +132,8 @@ class Linear(nnx.Module):
 
 
 class Norm(nnx.Module):
+    """Root-mean-square normalisation."""
+
     def __init__(self, weights: Weights, prefix: str, name: str, epsilon: float) -> None:
         self.name, self.epsilon = f"{name}.weight", epsilon
         self.scale = nnx.Param(jnp.asarray(weights[prefix + self.name]))
@@ -134,11 +142,13 @@ class Norm(nnx.Module):
         unit = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon)
         return unit * self.scale[...].astype(x.dtype)
 
-    def named(self) -> Iterator[tuple[str, np.ndarray]]:
+    def named_weights(self) -> Iterator[tuple[str, np.ndarray]]:
         yield self.name, np.asarray(self.scale[...])
 
 
 class Layer(nnx.Module):
+    """One decoder layer: attention, and then a gated MLP."""
+
     def __init__(self, shape: Shape, weights: Weights, prefix: str) -> None:
         self.shape = shape
         self.attention_norm = Norm(weights, prefix, "input_layernorm", shape.norm_epsilon)
@@ -149,13 +159,14 @@ class Layer(nnx.Module):
         self.down = Linear(weights, prefix, "mlp.down_proj")
 
     def heads(self, x: jax.Array, turns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Q, K and V, each (batch, length, heads, depth)."""
+        """Return Q, K and V, each (batch, length, heads, depth)."""
         shape = self.shape
         joined = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, shape.depth)
         q, k, v = jnp.split(joined, [shape.heads, shape.heads + shape.kv_heads], axis=2)
         return _rotate(q, turns), _rotate(k, turns), v
 
     def finish(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+        """Return the layer's output, from its input and the result of attention."""
         x = x + self.out(attended.reshape(*x.shape[:2], -1))
         gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
         return x + self.down(jax.nn.silu(gate) * up)
@@ -166,12 +177,13 @@ class Layer(nnx.Module):
     def extend(
         self, x: jax.Array, turns: jax.Array, cache: Cache, start: jax.Array, padding: jax.Array
     ) -> tuple[jax.Array, Cache]:
+        """Return the output for new tokens, and the cache with their keys and values added."""
         attended, cache = attend_cached(*self.heads(x, turns), cache, start, padding)
         return self.finish(x, attended), cache
 
 
 class Ends(nnx.Module):
-    """Tokens in, and logits out."""
+    """The two ends of a decoder: the embedding table, and the head that gives logits."""
 
     def __init__(self, shape: Shape, weights: Weights, tied: bool) -> None:
         self.shape = shape
@@ -180,7 +192,7 @@ class Ends(nnx.Module):
         self.head = nnx.data(None if tied else Linear(weights, "", "lm_head"))
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The embeddings, and the cosines and sines that every layer turns its heads by."""
+        """Return the embeddings, and the cosines and sines that each layer turns its heads by."""
         angles = positions[..., None, None].astype(jnp.float32) * np.array(
             self.shape.frequencies, "f"
         )
@@ -193,6 +205,8 @@ class Ends(nnx.Module):
 
 
 class Decoder(nnx.Module):
+    """A Llama or Qwen2 decoder."""
+
     def __init__(self, shape: Shape, weights: Weights, *, tied: bool) -> None:
         self.shape, self.ends = shape, Ends(shape, weights, tied)
         self.layers = nnx.List(
@@ -200,30 +214,30 @@ class Decoder(nnx.Module):
         )
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        """The logits at every position of (batch, length) tokens, without a cache."""
+        """Return the logits at every position of (batch, length) tokens, without a cache."""
         x, turns = self.ends.embed(tokens, jnp.arange(tokens.shape[1])[None])
         for layer in self.layers:
             x = layer(x, turns)
         return self.ends.logits(x)
 
     def weights(self) -> Weights:
-        """What a checkpoint holds, with any adapters merged in."""
+        """Return the weights as a checkpoint holds them, with any adapters merged in."""
         found = {"model.embed_tokens.weight": np.asarray(self.ends.table[...])}
         blocks = {"": self.ends} | {f"model.layers.{i}.": x for i, x in enumerate(self.layers)}
         for prefix, block in blocks.items():
             for _, part in nnx.iter_children(block):
                 if isinstance(part, (Linear, Norm)):
-                    found |= {prefix + name: array for name, array in part.named()}
+                    found |= {prefix + name: array for name, array in part.named_weights()}
         return found
 
 
 def load_decoder(name: str | os.PathLike[str]) -> Decoder:
-    """From a Hugging Face name or a folder, with safetensors weights in one file or in shards."""
+    """Load a decoder by its Hugging Face name or folder, from safetensors weights."""
     files = Files.of(name)
     config = files.json("config.json")
     shape, weights = read_shape(config, files.name), files.tensors()
     if jax.default_backend() != "cpu":
-        log.info("The decoder's products are %s.", _precision())
+        log.info("The decoder's products are %s.", _describe_precision())
     try:
         table = weights["model.embed_tokens.weight"]
         # As in transformers, a head that differs from the table is kept whatever the config says.
@@ -234,8 +248,8 @@ def load_decoder(name: str | os.PathLike[str]) -> Decoder:
         raise InputError(f"the weights of {files.name} lack {error}") from None
 
 
-def _precision() -> str:
-    """What its products use on an accelerator."""
+def _describe_precision() -> str:
+    """Return words for the precision of products on this accelerator."""
     if asked := jax.config.jax_default_matmul_precision:  # type: ignore[attr-defined]
         return f"at the precision that you set, {asked}"
     narrow = "bfloat16" if jax.default_backend() == "tpu" else "TF32 where the card has it"
@@ -243,9 +257,10 @@ def _precision() -> str:
 
 
 def _project(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """For one token on a CPU, XLA would compute x again for each row of the weight.
+    """Return x·weightᵀ, in the form that is fastest for x's number of rows.
 
-    It drops an optimisation barrier first, but fuses nothing into a branch.
+    For one row on a CPU, XLA would fuse the computing of x into the product, and repeat it for each
+    row of the weight. It ignores an optimisation barrier, but fuses nothing into a branch.
     """
 
     def product() -> jax.Array:
@@ -256,7 +271,7 @@ def _project(x: jax.Array, weight: jax.Array) -> jax.Array:
         return jax.lax.cond(jnp.isnan(x.ravel()[0]), lambda: lost, product)
 
     rows = x.size // x.shape[-1]
-    if 1 < rows <= _FEW and weight.dtype != x.dtype:  # on the left, it is not transposed too
+    if 1 < rows <= _FEW_ROWS and weight.dtype != x.dtype:  # on the left, it is not transposed too
         return jnp.moveaxis(jnp.tensordot(weight.astype(x.dtype), x, (1, x.ndim - 1)), 0, -1)
     if rows > 1:
         return product()
@@ -264,6 +279,7 @@ def _project(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _rotate(x: jax.Array, turns: jax.Array) -> jax.Array:
+    """Apply the rotary positions to each head."""
     (cos, sin), (first, second) = turns, jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
@@ -277,9 +293,10 @@ def reply_log_probs(
     temperature: float = 1.0,
     remat: bool = False,
 ) -> jax.Array:
-    """Of each token of (batch, R) replies, after prompts of these lengths. Padding is on the right.
+    """Return the log-probability of each token of (batch, R) replies, differentiably.
 
-    With `remat`, a gradient keeps each layer's input alone and computes the layer again.
+    The prompts have these `lengths`, and padding is on the right. With `remat`, a gradient keeps
+    only each layer's input and computes the layer again.
     """
     rows, places = (
         jnp.arange(len(prompts))[:, None],
@@ -291,7 +308,7 @@ def reply_log_probs(
         graph, states = nnx.graphdef(decoder.layers[0]), map(nnx.state, decoder.layers)
 
         @jax.checkpoint
-        def through(x: jax.Array, state: Any) -> tuple[jax.Array, None]:
+        def through(x: jax.Array, state: nnx.State) -> tuple[jax.Array, None]:
             return nnx.merge(graph, state)(x, turns), None
 
         x, _ = jax.lax.scan(through, x, jax.tree.map(lambda *each: jnp.stack(each), *states))

@@ -1,4 +1,4 @@
-"""Texts as unit vectors, from a BERT-style encoder."""
+"""Texts as unit vectors from a BERT-style encoder, with a cache that only its owner can read."""
 
 import contextlib
 import dataclasses
@@ -7,11 +7,12 @@ import hashlib
 import json
 import logging
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,59 +23,94 @@ from dpjax.lm.hub import Files
 from dpjax.lm.shapes import read_encoder_shape
 from dpjax.lm.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from dpjax.lm.encoder import Encoder
+
 log = logging.getLogger("dpjax")
 
+# These were trained with a prefix on every text, which only their model cards mention.
+_E5 = re.compile(r"(.*--)?(multilingual-)?e5-(small|base|large)(?!.*instruct).*", re.I)
+_E5_PREFIXES = ("query: ", "passage: ")
 _OLD_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean"}
 
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 """The default model for embedding texts: English, 384 dimensions, 90 MB."""
 _FORMAT = 1  # of the cache; raise it when the stored bytes, or how a vector is made, change
-_PART = 8192  # about the most texts in one file of the cache, and so in the work that a kill loses
+_TEXTS_PER_FILE = 8192  # of the cache, roughly; a kill loses at most one file's work
 
 _ABANDONED = 3600  # seconds, after which a draft's writer must have been killed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    width: int
+    """How a model turns a text into one vector."""
+
+    width: int  # of a vector
     limit: int  # of a text's tokens, with the special ones
     pooling: str  # mean or cls
     lowercase: bool
+    prompt: str  # put before each text
+    pools_prompt: bool
 
 
-def read_recipe(files: Files) -> Recipe:
-    """A plain encoder is pooled by the mean, as sentence-transformers does."""
+def read_recipe(files: Files, *, prompt: str | None = None, truncate: bool = True) -> Recipe:
+    """Return the recipe in a model's sentence-transformers files, or else mean pooling."""
     shape = read_encoder_shape(files.json("config.json"), files.name)
-    pooling, settings = "mean", {}
-    if modules := _modules(files):
+    pooling, settings, saved = {}, {}, {}
+    if modules := _read_modules(files):
         kinds = [kind for kind, _ in modules]
         if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
             raise InputError(
                 f"{files.name} has the modules {', '.join(kinds)}; "
                 "only Transformer, Pooling and Normalize run here, in that order"
             )
-        if files.json("config_sentence_transformers.json", optional=True).get(
-            "default_prompt_name"
-        ):
-            raise InputError(f"{files.name} puts a prompt before each text, which is not done here")
-        pooling = _pooling(files.json(f"{modules[1][1]}/config.json"), files.name)
+        pooling = files.json(f"{modules[1][1]}/config.json")
         settings = files.json("sentence_bert_config.json", optional=True)
+        saved = files.json("config_sentence_transformers.json", optional=True)
     limit = (
         settings.get("max_seq_length")
         or files.json("tokenizer_config.json", optional=True).get("model_max_length")
         or shape.window
     )
+    width = saved.get("truncate_dim") if truncate else None
+    width = shape.width if width is None else count(f"truncate_dim of {files.name}", width)
     return Recipe(
-        width=shape.width,
+        width=min(width, shape.width),
         limit=min(count(f"the longest text of {files.name}", limit, least=3), shape.window),
-        pooling=pooling,
+        pooling=_pooling_mode(pooling, files.name),
         lowercase=bool(settings.get("do_lower_case")),
+        prompt=_default_prompt(saved, files.name) if prompt is None else prompt,
+        pools_prompt=bool(pooling.get("include_prompt", True)),
     )
 
 
-def _modules(files: Files) -> list[tuple[str, str]]:
-    """The kind and the folder of each. Another package's module keeps its full name."""
+def prompt_to_record(model: str) -> tuple[str, ...]:
+    """Return the prompt that a release must record, or nothing if the model embeds texts plainly.
+
+    A release that records none is asked with no prompt and no truncation, as all were in 0.1.0.
+    """
+    files = Files.of(model)
+    recipe = read_recipe(files)
+    return () if recipe == read_recipe(files, prompt="", truncate=False) else (recipe.prompt,)
+
+
+def _default_prompt(saved: Mapping[str, Any], model: str) -> str:
+    """Return the prompt that a model saved as its default, or else E5's prefix, if either."""
+    if name := saved.get("default_prompt_name"):
+        prompts = saved.get("prompts")
+        prompt = prompts.get(name) if isinstance(prompts, dict) else None
+        if not isinstance(prompt, str):
+            raise InputError(f"{model} names the default prompt {name!r}, and has no such prompt")
+        return prompt
+    path = Path(model)
+    # The hub's cache keeps a model in models--OWNER--NAME/snapshots/COMMIT.
+    folder = path.parent.parent if path.parent.name == "snapshots" else path
+    return _E5_PREFIXES[0] if _E5.fullmatch(folder.name) else ""
+
+
+def _read_modules(files: Files) -> list[tuple[str, str]]:
+    """Return each module's kind and folder. Another package's keeps its full name."""
     if (path := files.find("modules.json")) is None:
         return []
     try:
@@ -87,7 +123,8 @@ def _modules(files: Files) -> list[tuple[str, str]]:
         raise InputError(f"{path} is damaged: {error}") from None
 
 
-def _pooling(config: dict[str, Any], where: str) -> str:
+def _pooling_mode(config: dict[str, Any], where: str) -> str:
+    """Return "mean" or "cls", from either format of a pooling module's config."""
     old = [
         key.removeprefix("pooling_mode_")
         for key, on in config.items()
@@ -101,7 +138,12 @@ def _pooling(config: dict[str, Any], where: str) -> str:
 
 
 def embed(
-    texts: Iterable[str], model: str | os.PathLike[str] = DEFAULT_ENCODER, *, cache: bool = True
+    texts: Iterable[str],
+    model: str | os.PathLike[str] = DEFAULT_ENCODER,
+    *,
+    cache: bool = True,
+    prompt: str | None = None,
+    truncate: bool = True,
 ) -> np.ndarray:
     """Turn each text into a unit vector.
 
@@ -116,6 +158,10 @@ def embed(
             them, the vector is the mean over the tokens.
         cache: Keep the vectors in `~/.cache/dpjax/embeddings`, or under `XDG_CACHE_HOME`, where
             only you can read them. They stay until you delete that folder, or a record of a store.
+        prompt: What to put before each text. By default it is the model's saved default prompt, or
+            `query: ` for a model that is named as an E5. A text that already starts with one of
+            E5's prefixes does not get a second.
+        truncate: Keep only as many dimensions as the model's saved `truncate_dim`, if it has one.
 
     Returns:
         The vectors, (N, D) in float32.
@@ -129,19 +175,21 @@ def embed(
         >>> lm.embed(["My card is lost", "Where is my card?"]).shape  # doctest: +SKIP
         (2, 384)
     """
-    strings, files = _strings(texts), Files.of(model)
-    recipe = read_recipe(files)
+    strings, files = _checked_strings(texts), Files.of(model)
+    if not isinstance(prompt, str | None):
+        raise InputError(f"prompt must be text, got {type(prompt).__name__}")
+    recipe = read_recipe(files, prompt=prompt, truncate=truncate)
     rows: dict[str, int] = {}
     order = np.array([rows.setdefault(text, len(rows)) for text in strings], np.intp)
     distinct = list(rows)
-    found = np.zeros(len(distinct), _entry(recipe))
+    found = np.zeros(len(distinct), _entry_dtype(recipe))
 
     embedder = _embedder(
         files, recipe, (files.path("config.json"), files.path("tokenizer.json"), *files.shards())
     )
     store = PrivateCache(embedding_folder() if cache else None)
-    with _progress(len(distinct)) as advance:
-        for key, part in _parts(distinct, embedder.digest if cache else b""):
+    with _progress_bar(len(distinct)) as advance:
+        for key, part in _cache_files(distinct, embedder.digest if cache else b""):
             if (stored := store.read(key)) is not None:
                 found[part] = np.frombuffer(stored, found.dtype)
                 advance(len(part))
@@ -162,7 +210,7 @@ class _Embedder:
 
     @functools.cached_property
     def digest(self) -> bytes:
-        """Of all that a vector depends on, apart from its text."""
+        """A hash of all that a vector depends on, apart from its text."""
         digest = hashlib.sha256(f"{_FORMAT} {self.recipe}".encode())
         for path in self.paths:
             with path.open("rb") as file:
@@ -170,7 +218,8 @@ class _Embedder:
         return digest.digest()
 
     @functools.cached_property
-    def loaded(self) -> tuple[Tokenizer, Any]:
+    def loaded(self) -> tuple[Tokenizer, "Encoder"]:
+        """The tokenizer and the encoder, checked against each other."""
         from dpjax.lm.encoder import load_encoder  # Flax is slow to import
 
         name = self.files.name
@@ -182,34 +231,44 @@ class _Embedder:
         return tokenizer, encoder
 
     def __call__(self, texts: Sequence[str], advance: Callable[[int], None]) -> np.ndarray:
+        """Return each text's vector, and whether the text was cut."""
         from dpjax.lm.encoder import hidden_states
 
         (tokenizer, encoder), recipe = self.loaded, self.recipe
         (start, end), room = tokenizer.frame, recipe.limit - 2
-        found, framed = np.zeros(len(texts), _entry(recipe)), []
+        found, framed = np.zeros(len(texts), _entry_dtype(recipe)), []
         for i, text in enumerate(texts):
-            tokens = tokenizer.encode(text.lower() if recipe.lowercase else text)
+            has_prefix = recipe.prompt in _E5_PREFIXES and text.startswith(_E5_PREFIXES)
+            tokens = self._encode(text if has_prefix else recipe.prompt + text)
             found["cut"][i] = len(tokens) > room
             framed.append(np.concatenate([[start], tokens[:room], [end]]))
+        skipped = 0
+        if recipe.prompt and not recipe.pools_prompt:  # the start token is left out with it
+            skipped = 1 + len(self._encode(recipe.prompt))
         for i, states in hidden_states(encoder, framed):
-            pooled = states[0].astype(float) if recipe.pooling == "cls" else states.sum(0, float)
-            if not 0 < (norm := np.sqrt(np.sum(pooled**2))) < np.inf:
+            pooled = states[min(skipped, len(states) - 1) :, : recipe.width].astype(float)
+            vector = pooled[0] if recipe.pooling == "cls" else pooled.sum(0)
+            if not 0 < (norm := np.sqrt(np.sum(vector**2))) < np.inf:
                 raise InputError(f"the weights of {self.files.name} give a zero or a NaN vector")
-            found["vector"][i] = pooled / norm
+            found["vector"][i] = vector / norm
             advance(1)
         return found
+
+    def _encode(self, text: str) -> np.ndarray:
+        tokenizer, _ = self.loaded
+        return tokenizer.encode(text.lower() if self.recipe.lowercase else text)
 
 
 _embedder = until_edited(_Embedder)
 
 
-def _entry(recipe: Recipe) -> np.dtype:
-    """What is kept of a text."""
+def _entry_dtype(recipe: Recipe) -> np.dtype:
+    """Return the dtype of what is kept for a text: its vector, and whether it was cut."""
     return np.dtype([("vector", "<f4", (recipe.width,)), ("cut", "?")], align=True)
 
 
-def _strings(texts: Any) -> list[str]:
-    """An error gives an item's place and type, and never its content."""
+def _checked_strings(texts: Iterable[str]) -> list[str]:
+    """Return the texts as a list. An error gives an item's place and type, never its content."""
     single = isinstance(texts, (str, bytes)) or not isinstance(texts, Iterable)
     # These would yield their keys or their columns, or yield in no order.
     table = isinstance(texts, (Mapping, Set)) or len(getattr(texts, "shape", [0])) != 1
@@ -227,10 +286,13 @@ def _strings(texts: Any) -> list[str]:
     return strings
 
 
-def _parts(texts: Sequence[str], model: bytes) -> Iterator[tuple[str, list[int]]]:
-    """The key and the texts of each file. Hashes share them out, so an edit spares most files."""
+def _cache_files(texts: Sequence[str], model: bytes) -> Iterator[tuple[str, list[int]]]:
+    """Yield each cache file's name and the indices of its texts.
+
+    Texts are shared out by their hashes, so that editing one leaves most files valid.
+    """
     digests = [hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts]
-    parts: list[list[int]] = [[] for _ in range(2 ** (len(texts) // _PART).bit_length())]
+    parts: list[list[int]] = [[] for _ in range(2 ** (len(texts) // _TEXTS_PER_FILE).bit_length())]
     for i in sorted(range(len(texts)), key=digests.__getitem__):
         parts[int.from_bytes(digests[i][:4]) % len(parts)].append(i)
     for part in filter(None, parts):
@@ -239,8 +301,8 @@ def _parts(texts: Sequence[str], model: bytes) -> Iterator[tuple[str, list[int]]
 
 
 @contextlib.contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    """Yields the function to call with each number of texts done."""
+def _progress_bar(total: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances a progress bar, which only a terminal shows."""
     from rich import console, progress
 
     stderr = console.Console(stderr=True)
@@ -264,7 +326,7 @@ def _progress(total: int) -> Iterator[Callable[[int], None]]:
 
 
 class PrivateCache:
-    """With no folder, or one that cannot be used, it keeps nothing."""
+    """Files that only their owner can read. Without a usable folder, it keeps nothing."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -284,6 +346,7 @@ class PrivateCache:
                     draft.unlink()
 
     def read(self, key: str) -> bytes | None:
+        """Return a file's content, or None if it is missing or damaged."""
         try:
             stored = (self._folder / key).read_bytes() if self._folder else b""
         except OSError:
@@ -291,7 +354,7 @@ class PrivateCache:
         return stored[32:] if stored[:32] == _checksum(key, stored[32:]) else None
 
     def write(self, key: str, content: bytes) -> None:
-        """There is no fsync, as the checksum catches what a power cut leaves."""
+        """Write a file. There is no fsync, as the checksum catches what a power cut leaves."""
         if self._folder is None:
             return
         try:

@@ -42,6 +42,8 @@ _Block = dict[int, list[int]]  # the indices of its texts, by their padded lengt
 
 
 class LayerNorm(nnx.Module):
+    """Normalisation to zero mean and unit variance, with a learned scale and bias."""
+
     def __init__(self, weights: Weights, prefix: str, epsilon: float) -> None:
         self.epsilon = epsilon
         self.scale = nnx.Param(jax.device_put(weights[f"{prefix}LayerNorm.weight"]))
@@ -54,7 +56,7 @@ class LayerNorm(nnx.Module):
 
 
 class Inputs(nnx.Module):
-    """Tokens in, and what the first layer reads out."""
+    """The embeddings of tokens and positions, which the first layer reads."""
 
     def __init__(self, shape: EncoderShape, weights: Weights) -> None:
         positions = weights["embeddings.position_embeddings.weight"][shape.first_position :]
@@ -69,7 +71,7 @@ class Inputs(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """What a layer does to each token alone. `attend` comes between `qkv` and `finish`."""
+    """The parts of a layer that act on each token alone. `attend` comes between them."""
 
     def __init__(self, shape: EncoderShape, weights: Weights, prefix: str) -> None:
         self.shape = shape
@@ -81,11 +83,14 @@ class Layer(nnx.Module):
         self.mlp_norm = LayerNorm(weights, f"{prefix}output.", shape.norm_epsilon)
 
     def finish(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+        """Return the layer's output, from its input and the result of attention."""
         x = self.attention_norm(x + self.out(attended))
         return self.mlp_norm(x + self.down(_activate(self.up(x), self.shape.activation)))
 
 
 class Encoder(nnx.Module):
+    """A BERT-style encoder. For many texts, `hidden_states` is faster than calling it."""
+
     def __init__(self, shape: EncoderShape, weights: Weights) -> None:
         self.shape, self.inputs = shape, Inputs(shape, weights)
         self.layers = nnx.List(
@@ -98,7 +103,7 @@ class Encoder(nnx.Module):
         )
 
     def __call__(self, tokens: jax.Array, mask: jax.Array) -> jax.Array:
-        """The last hidden states, (batch, length, width). `mask` is false at the padding."""
+        """Return the last hidden states, (batch, length, width). `mask` is false at padding."""
         shape, length, mask = self.shape, tokens.shape[1], jnp.asarray(mask, bool)
         if length > shape.window:
             raise InputError(f"this encoder reads at most {shape.window} tokens, got {length}")
@@ -110,12 +115,12 @@ class Encoder(nnx.Module):
         return x
 
     def distance_scores(self) -> jax.Array | None:
-        """What MPNet adds to attention's scores, (bins, heads)."""
+        """Return what MPNet adds to attention's scores, (bins, heads), or None for the others."""
         return None if self.relative is None else self.relative[...]
 
 
 def attend(qkv: jax.Array, mask: jax.Array, by_distance: jax.Array | None, heads: int) -> jax.Array:
-    """From (batch, length, 3·width) to (batch, length, width)."""
+    """Return self-attention's (batch, length, width) from Q, K and V side by side."""
     batch, length = mask.shape
     q, k, v = qkv.reshape(batch, length, 3, heads, -1).transpose(2, 0, 3, 1, 4)
     scores = jnp.einsum("bhqd,bhkd->bhqk", q * q.shape[-1] ** -0.5, k)
@@ -135,14 +140,17 @@ def _activate(x: jax.Array, name: str) -> jax.Array:
 
 
 def _distance_bins(length: int) -> np.ndarray:
-    """MPNet's 16 for each direction: one for each of 0 to 7, then wider and wider up to 128."""
+    """Return MPNet's bin for each pair of positions.
+
+    There are 16 for each direction: one for each distance up to 7, and then ever wider ones.
+    """
     ahead = np.arange(length) - np.arange(length)[:, None]
     edges = [*range(1, 9), 12, 16, 23, 32, 46, 64, 91]
     return np.digitize(np.abs(ahead), edges) + 16 * (ahead > 0)
 
 
 def load_encoder(name: str | os.PathLike[str]) -> Encoder:
-    """From a Hugging Face name or a folder. Any head in the checkpoint is left out."""
+    """Load an encoder by its Hugging Face name or folder, without any head that it has."""
     files = Files.of(name)
     shape = read_encoder_shape(files.json("config.json"), files.name)
     held = files.tensors(lambda key: _as_bert(key).startswith(("embeddings.", "encoder.")))
@@ -159,13 +167,14 @@ def load_encoder(name: str | os.PathLike[str]) -> Encoder:
 
 
 def _as_bert(name: str) -> str:
+    """Return the name that a weight has in a bare BERT's checkpoint."""
     for pattern, replacement in _RENAMED.items():
         name = re.sub(pattern, replacement, name)
     return name
 
 
 class _Layout(NamedTuple):
-    """Of a block's texts of one padded length."""
+    """Where a block's texts of one padded length lie in it."""
 
     spread: jax.Array  # (rows, length): each padded text's places in the block
     mask: jax.Array  # (rows, length)
@@ -175,18 +184,25 @@ class _Layout(NamedTuple):
 def hidden_states(
     encoder: Encoder, texts: Sequence[np.ndarray]
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Each text's index and its (length, width) states, in no particular order. None is empty."""
+    """Yield each text's index and (length, width) states, in any order. No text may be empty.
+
+    Texts lie end to end in blocks of one size, so the large products see little padding and compile
+    once. Only attention pads a text, to a length that its own length decides. A neighbour can move
+    a text within a block, but never changes the shape of anything that is computed. So it changes
+    no bit where a kernel treats all rows alike, and elsewhere only the rounding.
+    """
     # A second block keeps the cores busy during the steps that XLA does not share out.
     pool = concurrent.futures.ThreadPoolExecutor(2)
     try:
-        blocks = _blocks([len(text) for text in texts])
-        for states in pool.map(functools.partial(_run, encoder, texts), blocks):
+        blocks = _pack([len(text) for text in texts])
+        for states in pool.map(functools.partial(_run_block, encoder, texts), blocks):
             yield from states
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _blocks(sizes: Sequence[int]) -> Iterator[_Block]:
+def _pack(sizes: Sequence[int]) -> Iterator[_Block]:
+    """Yield blocks that together hold every text once, with similar lengths together."""
     lengths = [_LENGTHS[bisect.bisect_left(_LENGTHS, size)] for size in sizes]
     block: _Block = {}
     used = 0
@@ -202,7 +218,7 @@ def _blocks(sizes: Sequence[int]) -> Iterator[_Block]:
 
 
 def _layout(sizes: Sequence[int], length: int, start: int) -> _Layout:
-    """For texts that lie end to end from `start`."""
+    """Return the layout of texts of these sizes that lie end to end from `start`."""
     rows = np.zeros((_ROWS.get(length, 1), 1), np.int32)
     rows[: len(sizes), 0] = sizes
     mask = np.arange(length) < rows
@@ -213,9 +229,10 @@ def _layout(sizes: Sequence[int], length: int, start: int) -> _Layout:
     return _Layout(*jax.device_put((spread.astype(np.int32), mask, packed)))
 
 
-def _run(
+def _run_block(
     encoder: Encoder, texts: Sequence[np.ndarray], block: _Block
 ) -> list[tuple[int, np.ndarray]]:
+    """Return the index and the hidden states of each text in a block."""
     tokens, positions = np.zeros((2, max(_BLOCK, *block)), np.int32)
     layouts, places, end = [], {}, 0
     for length, chosen in block.items():
@@ -226,7 +243,7 @@ def _run(
             tokens[start:end], positions[start:end] = texts[i], np.arange(end - start)
     by_distance, heads = encoder.distance_scores(), encoder.shape.heads
     with jax.default_matmul_precision("highest"):  # so that a GPU gives what a CPU does
-        x = _start(encoder.inputs, tokens, positions)
+        x = _embed(encoder.inputs, tokens, positions)
         for layer in encoder.layers:
             qkv, attended = _qkv(layer, x), x
             for layout in layouts:
@@ -237,7 +254,7 @@ def _run(
 
 
 # All of an encoder's layers share these programs.
-_start = jax.jit(Inputs.__call__)
+_embed = jax.jit(Inputs.__call__)
 _qkv = jax.jit(lambda layer, x: layer.qkv(x))
 _finish = jax.jit(Layer.finish)
 
@@ -246,7 +263,7 @@ _finish = jax.jit(Layer.finish)
 def _attend(
     qkv: jax.Array, layout: _Layout, others: jax.Array, by_distance: jax.Array | None, heads: int
 ) -> jax.Array:
-    """The block's other tokens keep their rows of `others`."""
+    """Return `others` with the rows of this layout's tokens replaced by their attention."""
     attended = attend(qkv[layout.spread], layout.mask, by_distance, heads)
     rows = attended.reshape(layout.mask.size, -1)[layout.packed]
     return jnp.where(layout.packed[:, None] >= 0, rows, others)

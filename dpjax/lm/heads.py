@@ -1,10 +1,10 @@
-"""An encoder with a linear head on each token, and texts cut into windows of whole words for it."""
+"""Encoders with a head: a linear one on each token, or one that predicts masked tokens."""
 
 import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,17 @@ from dpjax.lm.shapes import read_encoder_shape
 from dpjax.lm.tokenizer import Tokenizer
 from dpjax.privacy.arrays import matmul
 
+if TYPE_CHECKING:
+    from dpjax.lm.encoder import Encoder
+
 _WORD = re.compile(r"(?:[^\W_]|[\u0300-\u036f]){1,100}|\S")  # as BERT splits a text
 DEFAULT_MASKED = "distilbert/distilroberta-base"
-_PARTS = ("dense.weight", "dense.bias", "layer_norm.weight", "layer_norm.bias", "bias")
+_MASKED_HEAD = ("dense.weight", "dense.bias", "layer_norm.weight", "layer_norm.bias", "bias")
 
 
 class Window(NamedTuple):
+    """A run of whole words from a text, as tokens."""
+
     tokens: np.ndarray
     places: list[tuple[int, int]]  # of each word in the text
     cuts: np.ndarray  # each word's first token, and then the end
@@ -29,6 +34,8 @@ class Window(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Headed:
+    """A BERT or DistilBERT with a linear head on each token. Its layers load at first use."""
+
     name: str
     config: dict[str, Any]
     tokenizer: Tokenizer
@@ -41,17 +48,18 @@ class Headed:
         return len(self.bias)
 
     @functools.cached_property
-    def encoder(self) -> Any:
+    def encoder(self) -> "Encoder":
         from dpjax.lm.encoder import load_encoder  # Flax is slow to import
 
         return load_encoder(self.name)
 
     def framed(self, *parts: np.ndarray) -> np.ndarray:
+        """Return the parts joined, with the start token first and a separator after each."""
         first, last = self.tokenizer.frame
         return np.concatenate([[first], *(np.r_[part, last] for part in parts)]).astype(np.int32)
 
     def scores(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Each text's (length, outputs)."""
+        """Return the head's (length, outputs) scores for each framed text."""
         from dpjax.lm.encoder import hidden_states
 
         found = {i: x @ self.weight.T + self.bias for i, x in hidden_states(self.encoder, texts)}
@@ -60,30 +68,33 @@ class Headed:
     def windows(
         self, text: str, size: int, overlap: int, read: Callable[[int, int], str] | None = None
     ) -> Iterator[Window]:
-        """Of at most `size` tokens, lazily. `read` gives the word that stands for a place."""
+        """Yield the text as overlapping windows of whole words, of at most `size` tokens.
+
+        If given, `read` takes a word's start and end, and returns the spelling to encode.
+        """
         held: list[tuple[tuple[int, int], np.ndarray]] = []
         used = 0
         for word in _WORD.finditer(text):
             if not len(tokens := self.pieces(read(*word.span()) if read else word[0])[: size // 4]):
                 continue
             if used + len(tokens) > size:
-                yield _window(held)
+                yield _join_window(held)
                 while used > min(overlap, size // 2):
                     used -= len(held.pop(0)[1])
             held.append((word.span(), tokens))
             used += len(tokens)
         if held:
-            yield _window(held)
+            yield _join_window(held)
 
 
-def _window(held: list[tuple[tuple[int, int], np.ndarray]]) -> Window:
+def _join_window(held: list[tuple[tuple[int, int], np.ndarray]]) -> Window:
     places, tokens = zip(*held, strict=True)
     return Window(np.concatenate(tokens), list(places), np.cumsum([0, *map(len, tokens)]))
 
 
 @functools.lru_cache(maxsize=3)
 def load_headed(name: str, head: str) -> Headed:
-    """`head` is its name in the checkpoint."""
+    """Load an encoder with the linear head that its checkpoint names `head`."""
     files = Files.of(name)
     config = files.json("config.json")
     if read_encoder_shape(config, name).kind not in ("bert", "distilbert"):
@@ -97,35 +108,43 @@ def load_headed(name: str, head: str) -> Headed:
 
 
 class Masked:
+    """A RoBERTa with its head for masked tokens."""
+
     def __init__(self, name: str) -> None:
         from dpjax.lm.encoder import load_encoder  # Flax is slow to import
 
         files = Files.of(name)
-        head = files.tensors(lambda key: key.removeprefix("lm_head.") in _PARTS)
-        if len(head) != len(_PARTS):
+        head = files.tensors(lambda key: key.removeprefix("lm_head.") in _MASKED_HEAD)
+        if len(head) != len(_MASKED_HEAD):
             raise InputError(f"{name} is no RoBERTa with a head for masked tokens")
         self.tokenizer, self.encoder = Tokenizer(files), load_encoder(name)
-        self._head = [jnp.asarray(head[f"lm_head.{part}"], jnp.float32) for part in _PARTS]
+        self._head = [jnp.asarray(head[f"lm_head.{part}"], jnp.float32) for part in _MASKED_HEAD]
         self.mask = int(self.tokenizer.encode("<mask>", trusted=True)[-1])
 
     def predictions(
         self, texts: Sequence[tuple[np.ndarray, np.ndarray]]
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """For framed tokens and places in them: their index, and each token's chance there."""
+        """Yield each text's index, and every token's chance at each of its chosen places.
+
+        A text is given as its framed tokens and those places.
+        """
         from dpjax.lm.encoder import hidden_states
 
         table, epsilon = self.encoder.inputs.table[...], self.encoder.shape.norm_epsilon
         for index, states in hidden_states(self.encoder, [tokens for tokens, _ in texts]):
             rows = states[texts[index][1]]
             padded = np.pad(rows, ((0, -len(rows) % 32), (0, 0)))
-            yield index, np.asarray(_chances(padded, table, epsilon, *self._head))[: len(rows)]
+            yield (
+                index,
+                np.asarray(_token_chances(padded, table, epsilon, *self._head))[: len(rows)],
+            )
 
 
 load_masked = functools.lru_cache(maxsize=1)(Masked)
 
 
 @jax.jit
-def _chances(x: jax.Array, table: jax.Array, epsilon: float, *head: jax.Array) -> jax.Array:
+def _token_chances(x: jax.Array, table: jax.Array, epsilon: float, *head: jax.Array) -> jax.Array:
     weight, bias, scale, shift, prior = head
     x = jax.nn.gelu(matmul(x, weight.T) + bias, approximate=False)
     x = jax.nn.standardize(x, epsilon=epsilon)

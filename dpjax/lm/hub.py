@@ -1,4 +1,4 @@
-"""A model's files, from a local folder or from Hugging Face. Only what is asked for is fetched."""
+"""Reading a model's files from a folder or from Hugging Face, and writing a model's folder."""
 
 import dataclasses
 import json
@@ -18,10 +18,10 @@ from dpjax.io.atomic import new_folder
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """The default reader, whose embeddings are also the default table for the noise."""
-_SINGLE = "model.safetensors"
-_USUAL = ("config.json", "tokenizer.json")
-_COPIED = ("tokenizer.json", "special_tokens_map.json", "chat_template.jinja")
-_SETTINGS = ("tokenizer_config.json", "generation_config.json")
+_WEIGHTS = "model.safetensors"
+_USUAL_FILES = ("config.json", "tokenizer.json")
+_COPIED_FILES = ("tokenizer.json", "special_tokens_map.json", "chat_template.jinja")
+_SETTINGS_FILES = ("tokenizer_config.json", "generation_config.json")
 _PATH_ENDINGS = ("_path", "_file", "_dir")  # of keys such as _name_or_path and vocab_file
 
 
@@ -35,6 +35,8 @@ class _Offline(ModelError):
 
 @dataclasses.dataclass(frozen=True)
 class Files:
+    """A model's files, by its folder or its Hugging Face name. Each is fetched when asked for."""
+
     name: str
 
     @classmethod
@@ -42,9 +44,10 @@ class Files:
         return cls(os.fspath(name))
 
     def find(self, file: str, needed: bool = False) -> Path | None:
-        """The file, or None if the model has none.
+        """Return the file's path, or None if the model has no such file.
 
-        Where the hub is out of reach, a cached model is taken to lack what its cache lacks.
+        Where the hub is out of reach, a cached model is taken to lack what its cache lacks, unless
+        the file is `needed`.
         """
         folder = Path(self.name).expanduser()
         if folder.is_dir():
@@ -59,11 +62,13 @@ class Files:
             return None
 
     def path(self, file: str) -> Path:
+        """Return the path of a file that the model must have."""
         if (path := self.find(file, needed=True)) is None:
             raise InputError(f"cannot find {file} in the model {self.name}")
         return path
 
     def json(self, file: str, *, optional: bool = False) -> dict[str, Any]:
+        """Return a JSON file's content. An `optional` file that is missing counts as empty."""
         path = self.find(file) if optional else self.path(file)
         try:
             return dict(json.loads(path.read_bytes())) if path else {}
@@ -71,14 +76,16 @@ class Files:
             raise InputError(f"{path} is damaged: {error}") from None
 
     def shards(self, wanted: Callable[[str], bool] = lambda _: True) -> list[Path]:
-        """The files that hold the weights whose names are wanted."""
-        shards = {_SINGLE}
-        if not self.find(_SINGLE) and (index := self.json(f"{_SINGLE}.index.json", optional=True)):
+        """Return the files that hold the weights whose names are wanted."""
+        shards = {_WEIGHTS}
+        if not self.find(_WEIGHTS) and (
+            index := self.json(f"{_WEIGHTS}.index.json", optional=True)
+        ):
             shards = {file for name, file in index.get("weight_map", {}).items() if wanted(name)}
         return [self.path(file) for file in sorted(shards)]
 
     def tensors(self, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, np.ndarray]:
-        """The weights whose names are wanted."""
+        """Return the weights whose names are wanted."""
         found: dict[str, np.ndarray] = {}
         for path in self.shards(wanted):
             try:
@@ -89,8 +96,13 @@ class Files:
         return found
 
 
+def one_line(message: str) -> str:
+    """Return a server's message as one short line, with nothing that a terminal would obey."""
+    return "".join(filter(str.isprintable, " ".join(message.split())))[:300]
+
+
 def _download(name: str, file: str) -> Path | None:
-    """The cache comes first, so that a model which was fetched once needs no connection."""
+    """Return a file from the cache or else from the hub, or None if the model lacks it."""
     import huggingface_hub  # slow to import
     from huggingface_hub import errors
 
@@ -100,29 +112,35 @@ def _download(name: str, file: str) -> Path | None:
         return Path(huggingface_hub.hf_hub_download(name, file))
     except errors.RemoteEntryNotFoundError:
         return None
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{name} is gated: accept its terms on its Hugging Face page, and then log in with "
+            "`hf auth login` or set HF_TOKEN"
+        ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
-            f"{name} is neither a folder nor a model that Hugging Face offers"
+            f"{name} is neither a folder nor a model that Hugging Face offers; if it is private, "
+            "log in with `hf auth login`"
         ) from None
     except Exception as error:
-        # A mirror says less than the hub does about what is missing.
-        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-        if any(getattr(response, "status_code", None) == 404 for response in responses):
-            return None
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        cached = (huggingface_hub.try_to_load_from_cache(name, each) for each in _USUAL)
-        offline = isinstance(error, errors.LocalEntryNotFoundError) and any(cached)
-        raise (_Offline if offline else ModelError)(
-            f"cannot fetch {file} of {name}: {cause}"
-        ) from None
+        # The library reports most refusals as a lost connection, with the real one as the cause.
+        cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return None  # a mirror says less than the hub does about what is missing
+        message = f"cannot fetch {file} of {name}: {one_line(str(cause)) or type(cause).__name__}"
+        is_cached = any(huggingface_hub.try_to_load_from_cache(name, f) for f in _USUAL_FILES)
+        if isinstance(error, errors.LocalEntryNotFoundError) and is_cached:
+            raise _Offline(message) from None
+        raise ModelError(message) from None
 
 
 def write_model(
-    folder: Path, weights: Mapping[str, np.ndarray], documents: Mapping[str, Any]
+    folder: Path, weights: Mapping[str, np.ndarray], documents: Mapping[str, object]
 ) -> None:
-    """In float32, since bfloat16 would round a small update away.
+    """Write a model's folder, in the layout that transformers and `Local` read.
 
-    `documents` holds the other files by name, each as a path to copy or as JSON's content.
+    Weights are saved in float32, since bfloat16 would round a small update away. `documents` holds
+    the other files by name, each as a path to copy or as JSON's content.
     """
     with new_folder(folder) as draft:
         arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in weights.items()}
@@ -134,12 +152,12 @@ def write_model(
                 (draft / name).write_text(json.dumps(content, indent=1))
 
 
-def documents_of(name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+def documents_of(name: str, changes: Mapping[str, object]) -> dict[str, object]:
     """Return a model's files other than its weights, with these changes to its config."""
     files = Files.of(name)
     config = files.json("config.json") | {"dtype": "float32", "torch_dtype": "float32"}
-    copied = {file: path for file in _COPIED if (path := files.find(file))}
-    settings = {file: files.json(file) for file in _SETTINGS if files.find(file)}
+    copied = {file: path for file in _COPIED_FILES if (path := files.find(file))}
+    settings = {file: files.json(file) for file in _SETTINGS_FILES if files.find(file)}
     settings["config.json"] = config | dict(changes)
     return copied | {file: _without_paths(content) for file, content in settings.items()}
 

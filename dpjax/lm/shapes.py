@@ -1,4 +1,4 @@
-"""A decoder's sizes, from a Llama or Qwen2 config.json."""
+"""The sizes of a decoder or an encoder, from its config.json. Reading them imports no Flax."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from dpjax.errors import InputError
 
-_KINDS = ("bert", "distilbert", "mpnet", "roberta", "xlm-roberta")
+_ENCODER_KINDS = ("bert", "distilbert", "mpnet", "roberta", "xlm-roberta")
 _ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 _DISTILBERT_KEYS = {
     "dim": "hidden_size",
@@ -22,6 +22,8 @@ _DISTILBERT_KEYS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shape:
+    """The sizes of a Llama or Qwen2 decoder."""
+
     vocabulary: int
     width: int
     hidden: int
@@ -35,6 +37,7 @@ class Shape:
 
 
 def read_shape(config: Mapping[str, Any], where: str) -> Shape:
+    """Return a decoder's sizes, or refuse one that does not run here. `where` names it."""
     if (kind := config.get("model_type")) not in ("llama", "qwen2"):
         raise InputError(f"{where} is a {kind} model; only llama and qwen2 run here. Use a server")
     if config.get("use_sliding_window") or config.get("hidden_act", "silu") != "silu":
@@ -54,13 +57,14 @@ def read_shape(config: Mapping[str, Any], where: str) -> Shape:
             depth=depth,
             window=config["max_position_embeddings"],
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            frequencies=tuple(_frequencies(config, depth, where).tolist()),
+            frequencies=tuple(_rotary_frequencies(config, depth, where).tolist()),
         )
     except KeyError as error:
         raise InputError(f"the config of {where} lacks {error}") from None
 
 
-def _frequencies(config: Mapping[str, Any], depth: int, where: str) -> np.ndarray:
+def _rotary_frequencies(config: Mapping[str, Any], depth: int, where: str) -> np.ndarray:
+    """Return the angle by which each pair of a head's dimensions turns per position."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     base = rope.get("rope_theta") or config.get("rope_theta", 10_000)
     frequencies = float(base) ** (-np.arange(0, depth, 2) / depth)
@@ -78,6 +82,8 @@ def _frequencies(config: Mapping[str, Any], depth: int, where: str) -> np.ndarra
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderShape:
+    """The sizes of a BERT-style encoder."""
+
     kind: str
     vocabulary: int
     width: int
@@ -91,8 +97,10 @@ class EncoderShape:
 
 
 def read_encoder_shape(config: Mapping[str, Any], where: str) -> EncoderShape:
-    if (kind := config.get("model_type")) not in _KINDS:
-        raise InputError(f"{where} is a {kind} model; the encoders here are {', '.join(_KINDS)}")
+    """Return an encoder's sizes, or refuse one that does not run here. `where` names it."""
+    if (kind := config.get("model_type")) not in _ENCODER_KINDS:
+        known = ", ".join(_ENCODER_KINDS)
+        raise InputError(f"{where} is a {kind} model; the encoders here are {known}")
     if kind == "distilbert":
         config = {_DISTILBERT_KEYS.get(key, key): value for key, value in config.items()}
     if (activation := config.get("hidden_act", "gelu")) not in _ACTIVATIONS:

@@ -23,6 +23,11 @@ _UNKNOWN = ("<unk>", "[unk]")  # marked as special, but they stand for text
 
 
 class Tokenizer:
+    """Turns text into a model's tokens, and back.
+
+    `ids` lists every token, and `special` those that control the model and stand for no text.
+    """
+
     def __init__(self, files: Files) -> None:
         words = None if files.find("tokenizer.json") else files.find("vocab.txt")
         path = words or files.path("tokenizer.json")
@@ -32,7 +37,7 @@ class Tokenizer:
         try:
             source = path.read_text("utf-8")
             editable = tokenizers.Tokenizer.from_str(
-                _word_pieces(source, bool(lower)) if words else source
+                _tokenizer_json(source, bool(lower)) if words else source
             )
             self._compiled = _compile(editable)
             added = self._compiled.added_tokens.values()
@@ -48,11 +53,13 @@ class Tokenizer:
         self.special = [i for i, token in self._compiled.added_tokens.items() if token.special]
 
     def encode(self, text: str, *, trusted: bool = False) -> np.ndarray:
-        """Only `trusted` text, a chat template's own, may spell special tokens."""
-        tokens = self._ids(text, trusted)
-        if trusted or self._spelt.keys().isdisjoint(tokens):
+        """Return the text's tokens. Only `trusted` text, a template's, may spell special ones."""
+        tokens = self._encode(text, trusted)
+        if trusted or self._spelled_out.keys().isdisjoint(tokens):
             return np.array(tokens, np.int32)
-        return np.array([i for token in tokens for i in self._spelt.get(token, [token])], np.int32)
+        return np.array(
+            [i for token in tokens for i in self._spelled_out.get(token, [token])], np.int32
+        )
 
     @functools.cached_property
     def frame(self) -> list[int]:
@@ -61,16 +68,19 @@ class Tokenizer:
         return list(self._compiled.encode("", add_special_tokens=True, **options).ids)
 
     @functools.cached_property
-    def _spelt(self) -> dict[int, list[int]]:
-        """Special tokens that are also plain pieces, as in XLM-RoBERTa, a character at a time."""
+    def _spelled_out(self) -> dict[int, list[int]]:
+        """For each special token that plain text can produce, the tokens of its characters.
+
+        XLM-RoBERTa has such tokens.
+        """
         names = {i: self._compiled.added_tokens[i].content for i in self.special}
         return {
-            i: [j for character in name for j in self._ids(character, False) if j not in names]
+            i: [j for character in name for j in self._encode(character, False) if j not in names]
             for i, name in names.items()
-            if name.lower() not in _UNKNOWN and i in self._ids(name, False)
+            if name.lower() not in _UNKNOWN and i in self._encode(name, False)
         }
 
-    def _ids(self, text: str, trusted: bool) -> list[int]:
+    def _encode(self, text: str, trusted: bool) -> list[int]:
         encoding = self._compiled.encode(
             text.encode(errors="replace").decode(),
             add_special_tokens=False,
@@ -81,6 +91,7 @@ class Tokenizer:
         return list(encoding.ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Return the tokens' text, without any special token."""
         return self._compiled.decode(tokens)
 
     @functools.cached_property
@@ -100,8 +111,8 @@ class Tokenizer:
         return pieces
 
 
-def _word_pieces(words: str, lower: bool) -> str:
-    """The tokenizer.json of a BERT that has only its vocab.txt."""
+def _tokenizer_json(words: str, lower: bool) -> str:
+    """Return a tokenizer.json for a BERT that has only its vocab.txt."""
     vocab = {word: i for i, word in enumerate(words.removesuffix("\n").split("\n"))}
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     names = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -127,11 +138,12 @@ def _word_pieces(words: str, lower: bool) -> str:
 
 
 def _compile(editable: Any) -> Any:
-    return editable.compile() if hasattr(editable, "compile") else _Before1(editable)
+    """Return a tokenizer with the interface of tokenizers 1, whichever release is installed."""
+    return editable.compile() if hasattr(editable, "compile") else _LegacyTokenizer(editable)
 
 
-class _Before1:
-    """What we use of tokenizers 1, on the 0.x releases that transformers 5 requires."""
+class _LegacyTokenizer:
+    """The part of tokenizers 1 that is used here, on the 0.x that transformers 5 requires."""
 
     _lock = threading.Lock()
 

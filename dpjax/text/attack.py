@@ -1,11 +1,11 @@
-"""Guessing the clean tokens from noisy ones: each alone, or with a masked language model."""
+"""How much of a text an attacker recovers from its release, with or without a language model."""
 
 import collections
 import functools
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from dpjax.text.release import Release
 from dpjax.text.sampling import Law, each_row
 from dpjax.text.vocabulary import Vocabulary
 
-# It owes nothing to the tagger, so that it can judge the tagger too.
+# Independent of the tagger of names, so that it can judge that tagger too.
 _MARKED = re.compile(r"(?<=[a-z,;] )[A-Z][a-z]+(?: [A-Z][a-z]+)*|\b\d{4,}\b")
 _WINDOW, _SIDE, _PART = 100, 12, 2000  # tokens: guessed at once, of context, and held at a time
 _STRIDE, _ROUNDS = 5, 2  # every fifth token is masked in a pass, and each in two passes
@@ -86,13 +86,14 @@ def leaks(
 
 
 def marked(document: str) -> list[Span]:
+    """Return the capitalised words inside sentences, and the long numbers."""
     return [Span(*found.span(), "name") for found in _MARKED.finditer(document)]
 
 
 def scored(
     clean: np.ndarray, alone: np.ndarray, right: np.ndarray, ranges: Sequence[tuple[int, int, bool]]
 ) -> Leaks:
-    """`alone` and `right` say which tokens each attacker has."""
+    """Return the shares recovered. `alone` and `right` mark the tokens that each attacker got."""
     values = collections.defaultdict(list)
     for first, stop, _ in ranges:
         values[clean[first:stop].tobytes()].append(bool(right[first:stop].all()))
@@ -106,13 +107,16 @@ def scored(
 
 
 def public_prior(counts: np.ndarray) -> np.ndarray:
-    """Good and Turing: the unseen tokens together are as common as those seen once."""
+    """Return each token's chance from public counts, by Good and Turing's rule.
+
+    The unseen tokens together are as common as those that were seen once.
+    """
     prior = np.where(counts > 0, counts, max(np.sum(counts == 1), 1) / max(np.sum(counts == 0), 1))
     return np.asarray(prior / prior.sum())
 
 
 def likeliest(law: Law, counts: np.ndarray, noisy: np.ndarray) -> np.ndarray:
-    """Bayes' guess for each token, among those that the prior has seen and those that were sent."""
+    """Return Bayes' guess for each noisy token alone, among the tokens counted or sent."""
     (sent, places), prior = np.unique(noisy, return_inverse=True), public_prior(counts)
     candidates = np.union1d(np.flatnonzero(counts), sent)
     best, guesses = np.zeros(len(sent)), sent.copy()
@@ -125,20 +129,22 @@ def likeliest(law: Law, counts: np.ndarray, noisy: np.ndarray) -> np.ndarray:
 def with_context(
     law: Law, counts: np.ndarray, noisy: np.ndarray, vocabulary: Vocabulary, model: str
 ) -> np.ndarray:
-    """Each token in turn is masked, and guessed by Bayes' rule with the mechanism's likelihoods.
+    """Return a guess for each token, by Bayes' rule with a masked language model's prior.
 
-    Its prior is a product of powers of two: the model's, given the sure guesses about it, and the
-    public counts. The powers are those that make the noisy text likeliest.
+    Each token is masked in turn. Its prior is a product of powers of two priors: the model's, given
+    the confident guesses around it, and the public one. The powers are those that make the noisy
+    text likeliest.
     """
     parts = np.array_split(noisy, -(-len(noisy) // _PART))
-    return np.concatenate([_guess(law, counts, part, vocabulary, model) for part in parts])
+    return np.concatenate([_guess_part(law, counts, part, vocabulary, model) for part in parts])
 
 
-def _guess(
+def _guess_part(
     law: Law, counts: np.ndarray, noisy: np.ndarray, vocabulary: Vocabulary, model: str
 ) -> np.ndarray:
+    """Return the guesses of `with_context` for a part of the text that fits in memory."""
     masked, (candidates, likelihood) = load_masked(model), _likelihoods(law, counts, noisy)
-    spelt, heads, weights = _translation(vocabulary, masked)
+    spelled, heads, weights = _in_model_tokens(vocabulary, masked)
     public = np.float32(public_prior(counts)[candidates])
     expected = np.tile(public, (len(noisy), 1))
     posterior = _normalised(public * likelihood)
@@ -146,7 +152,7 @@ def _guess(
         shown = np.where(posterior.max(1) > _SURE, candidates[posterior.argmax(1)], -1)
         starts = range(offset, len(noisy), _WINDOW)
         windows = [np.arange(at, min(at + _WINDOW, len(noisy)), _STRIDE) for at in starts]
-        texts = [_masked_text(masked, spelt, shown, places) for places in windows]
+        texts = [_masked_text(masked, spelled, shown, places) for places in windows]
         for i, chances in masked.predictions(texts):
             expected[windows[i]] = chances[:, heads[candidates]] * weights[candidates] + 1e-12
         joints = (_normalised(expected**a * public**b) * likelihood for a, b in _POWERS)
@@ -155,7 +161,7 @@ def _guess(
 
 
 def _likelihoods(law: Law, counts: np.ndarray, noisy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The candidates, and the chance that each gives each noisy token, (length, candidates)."""
+    """Return the candidates, and the chance that each gives each noisy token."""
     (sent, places), V = np.unique(noisy, return_inverse=True), len(counts)
     near = [np.argpartition(row, -_NEAREST)[-_NEAREST:].copy() for row in each_row(law, sent, V)]
     candidates = np.unique(np.concatenate([np.flatnonzero(counts), sent, *near]))
@@ -163,28 +169,38 @@ def _likelihoods(law: Law, counts: np.ndarray, noisy: np.ndarray) -> tuple[np.nd
     return candidates, np.stack(chances, 1)[places]
 
 
-def _normalised(rows: Any) -> np.ndarray:
+def _normalised(rows: np.ndarray) -> np.ndarray:
     return np.asarray(rows / rows.sum(1, keepdims=True))
 
 
 def _masked_text(
-    masked: Masked, spelt: list[np.ndarray], shown: np.ndarray, places: np.ndarray
+    masked: Masked, spelled: list[np.ndarray], shown: np.ndarray, places: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The model's tokens about these places, and where the places are. -1 is masked too."""
+    """Return the model's tokens around these places, and where the masked places are in them.
+
+    A token that is -1 in `shown` is masked too.
+    """
     (first, last), start = masked.tokenizer.frame, max(places[0] - _SIDE, 0)
     own = shown[start : places[-1] + _SIDE + 1].copy()
     own[places - start] = -1
-    parts = [[first], *([masked.mask] if token < 0 else spelt[token][:3] for token in own), [last]]
+    parts = [
+        [first],
+        *([masked.mask] if token < 0 else spelled[token][:3] for token in own),
+        [last],
+    ]
     return np.concatenate(parts).astype(np.int32), np.cumsum([*map(len, parts)])[places - start]
 
 
 @functools.lru_cache(maxsize=1)
-def _translation(
+def _in_model_tokens(
     vocabulary: Vocabulary, masked: Masked
 ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-    """Each of our tokens in the model's, the first of those, and the share of its chance."""
-    spelt = [
+    """Return, for each of our tokens, the model's tokens for it, their first, and a weight.
+
+    The weight discounts a token that the model spells in several pieces.
+    """
+    spelled = [
         masked.tokenizer.encode(p.decode(errors="replace")) for p in vocabulary.tokenizer.pieces
     ]
-    heads = np.array([each[0] if len(each) else masked.mask for each in spelt])
-    return spelt, heads, np.array([0.02 ** abs(len(each) - 1) for each in spelt])
+    heads = np.array([each[0] if len(each) else masked.mask for each in spelled])
+    return spelled, heads, np.array([0.02 ** abs(len(each) - 1) for each in spelled])

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import SupportsFloat
 
 import jax.numpy as jnp
 import numpy as np
@@ -72,8 +72,8 @@ def epsilon_for(
     return float(f"{epsilon:.3g}")
 
 
-def _solve(kept: Callable[[float], Any], share: float) -> float:
-    """The ε at which `kept` is `share`, or 0 if there is none."""
+def _solve(kept: Callable[[float], SupportsFloat], share: float) -> float:
+    """Return the ε at which `kept` equals `share`, or 0 if there is none."""
 
     def excess(log: float) -> float:
         return float(kept(math.exp(log))) - share
@@ -83,7 +83,10 @@ def _solve(kept: Callable[[float], Any], share: float) -> float:
 
 
 def _least_epsilons(table: Table, tokens: np.ndarray, seed: int) -> np.ndarray:
-    """For one draw of noise n, x stays the nearest while ε ≥ 2n·(e_y − e_x)/d² for every y."""
+    """Return the least ε at which `laplace` keeps each token, for one draw of its noise.
+
+    With the noise n, x stays the nearest while ε ≥ 2n·(e_y − e_x)/d² for every y.
+    """
     noise = mechanisms.unit_noise(seeded_key(seed), len(tokens), table.rows.shape[1])
     pull = einsum("td,vd->tv", noise, table.rows) - jnp.sum(noise * table.rows[tokens], 1)[:, None]
     gaps = distances(table, tokens)
@@ -94,7 +97,7 @@ def _least_epsilons(table: Table, tokens: np.ndarray, seed: int) -> np.ndarray:
 
 @functools.cache
 def public_prose() -> str:
-    """Its paragraphs of running text, each once."""
+    """Return English prose that needs no download: the paragraphs of Python's reference."""
     from pydoc_data.topics import topics
 
     paragraphs = (part for text in topics.values() for part in text.split("\n\n"))

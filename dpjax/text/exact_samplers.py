@@ -1,7 +1,8 @@
-"""Uniform numbers with endless digits, which make a sampler exact.
+"""The samplers of a fresh key, which give each token exactly the chance that real numbers would.
 
-A sampler reads the first 53 bits of each, and decides in floating point where rounding cannot
-change the outcome. In the rare other case it reads more bits, in interval arithmetic.
+Both read uniform numbers with endless digits. They take the first 53 bits of each, and decide in
+floating point where rounding cannot change the outcome. In the rare other case they read more bits,
+in interval arithmetic. docs/text.md has the proofs.
 """
 
 import dataclasses
@@ -78,7 +79,11 @@ def rough_bounds(
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """The exact sampler, on the host."""
+    """Draws a token in exact proportion to exp(−ε·min(d, cap)/2), by rejection, on the host.
+
+    Fast arithmetic gives only an upper bound on each weight. A token is proposed in proportion to
+    its bound, and kept with the chance weight / bound, which is decided exactly.
+    """
 
     table: HostTable
     epsilon: float
@@ -119,7 +124,7 @@ class Sampler:
             if not len(left):
                 break
             seed = stream(self.seed, ("attempt", int(places[0]), attempt), 32)
-            proposed, slots = sampling.by_slots(
+            proposed, slots = sampling.propose_by_slots(
                 bounds, sums, which[left], self.table.drawable, HEADROOM / unit, seed
             )
             found = proposed >= 0
@@ -190,7 +195,11 @@ class Sampler:
 
 
 def draw_nearest(table: HostTable, epsilon: float, seed: bytes, tokens: np.ndarray) -> np.ndarray:
-    """Add noise to each token's row, and return the nearest tokens."""
+    """Add Laplace noise to each token's row, and return the nearest tokens.
+
+    Each step rules out the tokens that are not the nearest whatever its rounding did: in float32,
+    in float64, and then in intervals.
+    """
     D = table.rows.shape[1]
     leading = leading_bits(seed, len(tokens) * 3 * D).reshape(-1, 3, D)
     with np.errstate(all="ignore"):  # leading bits of zero give a NaN, which rules nothing out

@@ -1,13 +1,13 @@
-"""The mechanisms `exponential` and `truncated`: P(y | x) ∝ exp(−ε·min(d(x, y), cap)/2).
+"""The three ways to replace a token: `exponential`, `truncated` and `laplace`.
 
-A row is computed for each distinct token. A fresh key draws exactly, by `exact_samplers`. A seeded
-key, which is for experiments, draws from the float32 weights by their inverse CDF.
+The first two draw y with a chance proportional to exp(−ε·min(d(x, y), cap)/2). `laplace` adds noise
+of density ∝ exp(−ε‖z‖) to the embedding, and takes the nearest token. A fresh key draws exactly, by
+`exact_samplers`. A seeded key, which is for experiments, draws in float32.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,17 @@ from dpjax.pytrees import is_compiling, is_known
 from dpjax.text import exact_samplers, sampling
 from dpjax.text.problem import Problem, perturbation_of, perturbing, rounded_down
 from dpjax.text.sampling import LEAST_BLOCK, Law, block_size, draw_tokens
-from dpjax.text.vocabulary import Table, by_product, distances, is_own, to_host, typical_distance
+from dpjax.text.vocabulary import (
+    Table,
+    distances,
+    is_own,
+    squares_by_product,
+    to_host,
+    typical_distance,
+)
 
-_BLOCK = 512  # tokens at once
-_PART = 2048  # rows at once
+_LAPLACE_BLOCK = 512  # tokens at once
+_ROWS_AT_ONCE = 2048  # rows at once
 
 
 def exponential(problem: Problem) -> Mechanism:
@@ -44,6 +51,7 @@ def truncated(problem: Problem, *, cap: float | None = None) -> Mechanism:
 
 
 def _weighted(problem: Problem, most: float, /, **settings: float) -> Mechanism:
+    """Return the mechanism that draws by weights, counting a distance up to `most`."""
     # A special token is not its own nearest, so float64 must be able to tell which token is.
     if problem.guarantee and not np.asarray(problem.table.drawable).all():
         diameter = 2 * math.sqrt(np.asarray(problem.table.squares).max())
@@ -52,8 +60,8 @@ def _weighted(problem: Problem, most: float, /, **settings: float) -> Mechanism:
     return perturbing(problem, perturb_by_weights, rounded_down(most), **settings)
 
 
-def law_of(mechanism: Mechanism) -> Callable[[Any], jax.Array] | None:
-    """From tokens to their rows of `weights`, or None for a mechanism of another kind."""
+def law_of(mechanism: Mechanism) -> Law | None:
+    """Return the function from tokens to their `weights`, or None for another kind of mechanism."""
     step = perturbation_of(mechanism)
     return (
         functools.partial(weights, *step.args) if step and step.func is perturb_by_weights else None
@@ -62,43 +70,25 @@ def law_of(mechanism: Mechanism) -> Callable[[Any], jax.Array] | None:
 
 @jax.jit
 def weights(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.Array) -> jax.Array:
-    """Each token's row, scaled so that its largest weight is 1."""
+    """Return each token's row of weights, scaled so that the largest is 1."""
     capped = jnp.where(table.drawable, jnp.minimum(distances(table, tokens), cap), jnp.inf)
     return jnp.exp((capped.min(1, keepdims=True) - capped) * epsilon / 2)
 
 
+@jax.jit
 def quick_weights(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.Array) -> jax.Array:
-    """`weights` in one pass. A token that is not drawable, or has a near twin, gets an inf."""
-    squares, margins = by_product(table, tokens)
+    """Return `weights` in one pass, with an inf for a special token or one with a near twin."""
+    squares, margins = squares_by_product(table, tokens)
     rows = jnp.exp(jnp.minimum(jnp.sqrt(squares), cap) * (epsilon / -2))
     others = jnp.where(table.drawable, jnp.where(margins > 0, rows, jnp.inf), 0)
     return jnp.where(is_own(table, tokens), jnp.where(table.drawable, 1, jnp.inf), others)
 
 
+@jax.jit
 def device_bounds(table: Table, epsilon: ArrayLike, cap: ArrayLike, tokens: jax.Array) -> jax.Array:
     """Bound each token's weights from above, on the device."""
     products = einsum("td,vd->tv", table.rows[tokens], table.rows)
     return exact_samplers.rough_bounds(table, epsilon, cap, tokens, products)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1, keep_unused=True)
-def _written_over(rows_of: Callable[..., jax.Array], spare: jax.Array, *args: Any) -> jax.Array:
-    return rows_of(*args)
-
-
-def _in_blocks(
-    rows_of: Callable[..., jax.Array], table: Table, epsilon: ArrayLike, cap: ArrayLike
-) -> Law:
-    """A block lasts until the third call after it, which reuses its memory: new pages are slow."""
-    blocks: list[jax.Array] = []
-
-    def law(tokens: np.ndarray) -> jax.Array:
-        shape = len(tokens), len(table.rows)
-        spare = blocks.pop(0) if len(blocks) == 3 else jnp.empty(shape, jnp.float32)
-        blocks.append(_written_over(rows_of, spare, table, epsilon, cap, tokens))
-        return blocks[-1]
-
-    return law
 
 
 def perturb_by_weights(
@@ -109,7 +99,7 @@ def perturb_by_weights(
     tokens: jax.Array,
     progress: Callable[[int], None] = lambda _: None,
 ) -> jax.Array:
-    """Replace each token by a random one."""
+    """Replace each token by one that is drawn by its weights."""
     traced = not all(map(is_known, (key, tokens, epsilon, table.rows))) or is_compiling()
     long = not traced and block_size(len(table.rows), len(tokens)) > LEAST_BLOCK
     if secure_keys.is_strong(key):
@@ -122,16 +112,16 @@ def perturb_by_weights(
         if traced:
             like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
             return secure_keys.on_host(_draw_by_rejection, like, *arrays, each=True)
-        rough = _in_blocks(device_bounds, table, epsilon, cap) if long else None
+        rough = functools.partial(device_bounds, table, epsilon, cap) if long else None
         draw_now = functools.partial(_draw_by_rejection, rough=rough, progress=progress)
         return jnp.asarray(draw_now(*jax.tree.map(np.asarray, arrays)))
 
     bits = jax.random.bits(key, (len(tokens), 2), jnp.uint32)
     if traced:  # the distinct tokens are not known, so each position gets a row
-        return sampling.compiled(weights(table, epsilon, cap, tokens), bits)
+        return sampling.draw_under_jit(weights(table, epsilon, cap, tokens), bits)
     laws: list[Law] = [functools.partial(weights, table, epsilon, cap)]
     if long:
-        laws.insert(0, _in_blocks(quick_weights, table, epsilon, cap))
+        laws.insert(0, functools.partial(quick_weights, table, epsilon, cap))
     draw = functools.partial(_draw_by_bits, np.asarray(bits))
     return jnp.asarray(draw_tokens(laws, draw, np.asarray(tokens), len(table.rows), progress))
 
@@ -145,6 +135,7 @@ def _draw_by_rejection(
     rough: Law | None = None,
     progress: Callable[[int], None] = lambda _: None,
 ) -> np.ndarray:
+    """Return exact draws on the host, from the key's `words`."""
     (seed,) = secure_keys.seeds_of(words)
     sampler = exact_samplers.Sampler(to_host(table), float(epsilon), float(cap), seed)
     laws = [rough or sampler.rough_bounds, sampler.tight_bounds]
@@ -159,7 +150,8 @@ def _draw_by_bits(
     which: np.ndarray,
     places: np.ndarray,
 ) -> np.ndarray:
-    return sampling.on_host(rows, sums, which, bits[places])
+    """Return a seeded key's draws for one block of rows."""
+    return sampling.draw_on_host(rows, sums, which, bits[places])
 
 
 def laplace(problem: Problem) -> Mechanism:
@@ -168,7 +160,7 @@ def laplace(problem: Problem) -> Mechanism:
 
 
 def unit_noise(key: jax.Array, size: int, dim: int) -> jax.Array:
-    """At ε=1: a uniform direction, times a Gamma(dim) radius, which is a sum of exponentials."""
+    """Return noise for ε=1: a uniform direction times a radius from Gamma(dim)."""
     direction_key, radius_key = jax.random.split(key)
     normal = noise.standard_normal(direction_key, (size, dim), jnp.float32)
     radius = noise.exponential(radius_key, (size, dim), jnp.float32).sum(1, keepdims=True)
@@ -176,9 +168,9 @@ def unit_noise(key: jax.Array, size: int, dim: int) -> jax.Array:
 
 
 def nearest(table: Table, points: jax.Array) -> jax.Array:
-    """Over the whole vocabulary, in parts whose scores stay in the processor's cache."""
+    """Return the token nearest to each point, scoring the table in parts that fit the cache."""
     offsets = jnp.where(table.drawable, table.squares / 2, jnp.inf)
-    V, size = len(offsets), min(len(offsets), _PART)
+    V, size = len(offsets), min(len(offsets), _ROWS_AT_ONCE)
 
     def best_of(first: jax.Array) -> tuple[jax.Array, jax.Array]:
         rows, shift = (jax.lax.dynamic_slice_in_dim(x, first, size) for x in (table.rows, offsets))
@@ -198,7 +190,7 @@ def perturb_by_laplace(
     tokens: jax.Array,
     progress: Callable[[int], None] = lambda _: None,
 ) -> jax.Array:
-    """Replace each token by a random one."""
+    """Replace each token by the one nearest to its noisy embedding."""
     if secure_keys.is_strong(key):
         key = secure_keys.bind(key, tokens, epsilon, table.squares, table.drawable, label="laplace")
         arrays = table, epsilon, jax.random.key_data(key), tokens
@@ -208,10 +200,12 @@ def perturb_by_laplace(
         like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
         return secure_keys.on_host(_draw_nearest_exactly, like, *arrays, each=True)
 
-    size, parts = min(len(tokens), _BLOCK), []
+    size, parts = min(len(tokens), _LAPLACE_BLOCK), []
     blocks = jnp.pad(tokens, (0, -len(tokens) % size)).reshape(-1, size)
     for number, block_key in enumerate(jax.random.split(key, len(blocks))):
-        parts.append(jax.block_until_ready(_block(table, epsilon, block_key, blocks[number])))
+        parts.append(
+            jax.block_until_ready(_laplace_block(table, epsilon, block_key, blocks[number]))
+        )
         progress(min(size, len(tokens) - number * size))
     return jnp.concatenate(parts)[: len(tokens)]
 
@@ -223,16 +217,19 @@ def _draw_nearest_exactly(
     tokens: np.ndarray,
     progress: Callable[[int], None] = lambda _: None,
 ) -> np.ndarray:
+    """Return exact draws on the host, from the key's `words`."""
     parts = []
-    for first in range(0, len(tokens), _BLOCK):
+    for first in range(0, len(tokens), _LAPLACE_BLOCK):
         seed = secure_keys.stream(secure_keys.seeds_of(words)[0], ("block", first), 32)
-        block = tokens[first : first + _BLOCK]
+        block = tokens[first : first + _LAPLACE_BLOCK]
         parts.append(exact_samplers.draw_nearest(to_host(table), float(epsilon), seed, block))
         progress(len(block))
     return np.concatenate(parts)
 
 
 @jax.jit
-def _block(table: Table, epsilon: ArrayLike, key: jax.Array, tokens: jax.Array) -> jax.Array:
+def _laplace_block(
+    table: Table, epsilon: ArrayLike, key: jax.Array, tokens: jax.Array
+) -> jax.Array:
     shift = unit_noise(key, len(tokens), table.rows.shape[1])
     return nearest(table, table.rows[tokens] + shift / epsilon)

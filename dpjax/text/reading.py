@@ -1,4 +1,4 @@
-"""The untrusted side: a reader goes through the release's chunks, and never gets clean text."""
+"""The untrusted side: a reader goes through a release's chunks, and never gets clean text."""
 
 import hashlib
 import hmac
@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from dpjax.errors import InputError, count
 from dpjax.io.sealed import SUFFIX, read_sealed, write_sealed
-from dpjax.text.readers import best_chunks
+from dpjax.text.readers import ModelReader, best_chunks
 from dpjax.text.release import CHUNK, Release
 
 _DIGITS = 24  # of a reading's digest
@@ -25,7 +25,7 @@ class Reader(Protocol):
         name: Tells it from other readers, for resuming.
     """
 
-    name: str  # tells it from other readers, for resuming
+    name: str
 
     def start(self, question: str) -> Any:
         """Begin a reading.
@@ -76,6 +76,9 @@ def read(
     The reader sees the release and the question, and nothing else. Any number of readings costs no
     more privacy.
 
+    A `ModelReader` is asked directly about a text of one chunk. Unless `chunk` or `top` is given,
+    so is a longer text that the model's context is known to hold.
+
     Args:
         release: From `sanitize` or `load`.
         question: Public: the reader sees it as it is.
@@ -96,6 +99,15 @@ def read(
     chunks = release.chunks(chunk_of(reader) if chunk is None else chunk)
     if top is not None:
         chunks = best_chunks(question, chunks, count("top", top))
+    if isinstance(reader, ModelReader) and not reader.trained:
+        answer = None
+        if len(chunks) == 1:
+            answer = reader.answer_directly(question, chunks[0])
+        elif chunk is None and top is None:
+            answer = reader.answer_if_it_fits(question, release.text)
+        if answer is not None:
+            progress(len(chunks))
+            return answer
     kept = None if journal is None else open_journal(Path(journal), reader.name, question, chunks)
     done, memory = 0, reader.start(question)
     if kept and (saved := kept.load()):
@@ -113,11 +125,16 @@ def read(
 
 
 def chunk_of(reader: Reader) -> int:
+    """Return the number of tokens in a chunk that the reader is used to."""
     return getattr(reader, "chunk", CHUNK)
 
 
 class Journal:
-    """The progress of the reading that has this digest."""
+    """A reader's memory on disk, from which a reading resumes.
+
+    A memory quotes the text. So it is sealed under a digest of the reading, which nobody can work
+    out without that text. Version 1 kept it in plain JSON, in a file named by the same digest.
+    """
 
     def __init__(self, folder: Path, digest: str) -> None:
         name = hmac.digest(digest.encode(), b"name", "sha256").hex()[:_DIGITS]

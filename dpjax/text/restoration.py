@@ -48,20 +48,22 @@ def restore(answer: str, release: Release, document: str | ArrayLike) -> str:
     if unchanged or normalise(answer) in ("yes", "no"):
         return answer
     noisy = release.spelling._replace(text=release.text.translate(_SPACES))
-    pair, flat = _Pair(noisy, spell(release.vocabulary, clean, "\r\f\v")), answer.translate(_SPACES)
+    alignment, flat = (
+        _Alignment(noisy, spell(release.vocabulary, clean, "\r\f\v")),
+        answer.translate(_SPACES),
+    )
     units = [unit.span() for unit in _UNITS.finditer(flat)]
 
     def span(first: int, stop: int) -> slice:
         return slice(units[first][0], units[stop - 1][1])
 
-    reach = dict(
-        enumerate(_reaches(flat, units, noisy.text))
-    )  # by first unit, for those still open
+    # For each unit that may still start a span, the unit at which that span would stop.
+    reach = dict(enumerate(_longest_matches(flat, units, noisy.text)))
     replaced = {}
     while reach := {first: stop for first, stop in reach.items() if stop > first}:
         first = max(reach, key=lambda i: units[reach[i] - 1][1] - units[i][0])
         stop = reach.pop(first)
-        if (hidden := pair.behind(flat[span(first, stop)])) is not None:
+        if (hidden := alignment.clean_text_of(flat[span(first, stop)])) is not None:
             replaced[first] = span(first, stop), hidden
             reach = {
                 i: min(end, first) if i < first else end
@@ -73,8 +75,8 @@ def restore(answer: str, release: Release, document: str | ArrayLike) -> str:
     return answer
 
 
-def _reaches(answer: str, units: list[tuple[int, int]], text: str) -> Iterator[int]:
-    """For each first unit, the end of the longest run of units that the text holds."""
+def _longest_matches(answer: str, units: list[tuple[int, int]], text: str) -> Iterator[int]:
+    """Yield, for each unit of the answer, the end of the longest run from it that the text has."""
     stop = 0
     for first, (start, _) in enumerate(units):
         stop, step = max(stop, first), len(units) if not first else 1
@@ -88,28 +90,32 @@ def _reaches(answer: str, units: list[tuple[int, int]], text: str) -> Iterator[i
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pair:
+class _Alignment:
+    """The noisy and the clean text, which correspond token by token."""
+
     noisy: Spelling
     clean: Spelling
 
-    def behind(self, span: str) -> str | None:
-        """The clean text that every occurrence of the span agrees on, if there is one."""
+    def clean_text_of(self, span: str) -> str | None:
+        """Return the clean text behind a noisy span, or None unless all its occurrences agree."""
         found: set[str] = set()
         at = self.noisy.text.find(span)
         while at >= 0 and len(found) < 2:
             edges = (self.noisy.text[max(i - 1, 0) : i + 1] for i in (at, at + len(span)))
             if not any(map(_INSIDE.fullmatch, edges)):
-                found.add(self._at(at, at + len(span)))
+                found.add(self._clean_between(at, at + len(span)))
             at = self.noisy.text.find(span, at + 1)
         return found.pop() if len(found) == 1 else None
 
-    def _at(self, start: int, end: int) -> str:
-        """A token at an edge that is covered in part counts whole if only space is left over."""
+    def _clean_between(self, start: int, end: int) -> str:
+        """Return the clean text behind a range of the noisy one.
+
+        A token that the range covers in part counts whole only if just space is left over.
+        """
         (text, starts), (clean, places) = self.noisy, self.clean
         first, last = np.searchsorted(starts, [start, end - 1], "right") - 1
-        last = max(
-            last, np.searchsorted(starts, end, "right") - 2
-        )  # the rest of the last character
+        # The last character's remaining bytes may be tokens of their own.
+        last = max(last, np.searchsorted(starts, end, "right") - 2)
         head = tail = ""
         if text[starts[first] : start].strip():
             head, first = text[start : min(end, starts[first + 1])], first + 1

@@ -1,8 +1,13 @@
-"""Going through a text's distinct tokens, with a block of their rows of weights at a time."""
+"""Drawing tokens from rows of weights, a block of a text's distinct tokens at a time.
+
+`propose_by_slots` is exact, and proposes the tokens of a fresh key. `draw_on_host` and
+`draw_under_jit` serve seeded keys, by the inverse CDF with at least 53 random bits. The host uses
+float64, and compiled code, which may have none, uses long integers. The same bits give both the
+same token, but for a chance of about V·2⁻⁵³.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +16,7 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.privacy.secure_keys import stream
 
-Law = Callable[[np.ndarray], Any]  # from tokens to their rows
+Law = Callable[[np.ndarray], np.ndarray | jax.Array]  # from tokens to their rows of weights
 # From a block's tokens, rows and chunk sums, and each draw's row and place in the text, to tokens.
 Draw = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
@@ -51,24 +56,25 @@ def draw_tokens(
             np.split(counts, range(size, len(counts), size)),
             np.split(order, starts[size::size]),
         )
-        for block in zip(_blocks(law, tokens, size), *groups, strict=True):
+        for block in zip(_row_blocks(law, tokens, size), *groups, strict=True):
             fill(*block)
     return noisy
 
 
 def each_row(law: Law, tokens: np.ndarray, V: int) -> Iterator[np.ndarray]:
-    return itertools.chain.from_iterable(_blocks(law, tokens, block_size(V, len(tokens))))
+    """Yield each token's row of weights, computing them in blocks."""
+    return itertools.chain.from_iterable(_row_blocks(law, tokens, block_size(V, len(tokens))))
 
 
 def block_size(V: int, length: int) -> int:
-    """It goes by the text's `length`, so that texts of one length share compiled code."""
+    """Return the rows in a block. It goes by the text's length, so that few sizes compile."""
     if min(length, V // 2) <= 256:
         return LEAST_BLOCK
     return min(max(_BLOCK_BYTES // (128 * V), 3), 16) * 32
 
 
-def _blocks(law: Law, tokens: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    """The next block is computed while this one is read."""
+def _row_blocks(law: Law, tokens: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Yield the tokens' rows in blocks, computing the next while this one is read."""
     started = map(law, np.pad(tokens, (0, -len(tokens) % size), "edge").reshape(-1, size))
     pending = next(started)
     for first in range(0, len(tokens), size):
@@ -77,29 +83,31 @@ def _blocks(law: Law, tokens: np.ndarray, size: int) -> Iterator[np.ndarray]:
 
 
 def chunk_sums(rows: np.ndarray) -> np.ndarray:
-    """Of each row's chunks, in float64. Only the chunks that a draw lands in are read again."""
+    """Return the float64 sum of each chunk of each row, so that a draw reads only one chunk."""
     whole = rows.shape[1] // _CHUNK * _CHUNK
     sums = np.einsum("rcv->rc", rows[:, :whole].reshape(len(rows), -1, _CHUNK), dtype=float)
     rest = [rows[:, whole:].sum(1, float, keepdims=True)] * (whole < rows.shape[1])
     return np.hstack([sums, *rest])
 
 
-def on_host(rows: np.ndarray, sums: np.ndarray, which: np.ndarray, bits: np.ndarray) -> np.ndarray:
-    """For each pair of uint32 in `bits`, a draw from the row that `which` names.
+def draw_on_host(
+    rows: np.ndarray, sums: np.ndarray, which: np.ndarray, bits: np.ndarray
+) -> np.ndarray:
+    """Draw a token for each pair of uint32 in `bits`, from the row that `which` names.
 
     A uniform below 1 gives a point below the total, so a token of weight zero is never drawn.
     """
-    edges = _edges(sums)
+    edges = _chunk_edges(sums)
     points = (bits[:, 0] * 2.0**21 + (bits[:, 1] >> 11)) * 2.0**-53 * edges[which, -1]
-    chunks = _passed(edges, which, points) - 1
-    weights, _, read = _read(rows, which, chunks)
+    chunks = _searchsorted_rows(edges, which, points) - 1
+    weights, _, read = _read_chunks(rows, which, chunks)
     ends, rest = np.cumsum(weights, 1, float), points - edges[which, chunks]
     # Rounding may leave the point past its chunk's last weight, which then takes it.
     rest = np.minimum(rest, np.nextafter(ends[read, -1], 0))
-    return chunks * _CHUNK + _passed(ends, read, rest)
+    return chunks * _CHUNK + _searchsorted_rows(ends, read, rest)
 
 
-def by_slots(
+def propose_by_slots(
     rows: np.ndarray,
     sums: np.ndarray,
     which: np.ndarray,
@@ -113,32 +121,35 @@ def by_slots(
     whole numbers. A pick that lands on a spare one gives the token −1.
     """
     # A chunk has room for its tokens' slots, however its float64 sum was rounded.
-    edges = _edges(np.ceil(sums * (scale * (1 + 2.0**-40))).astype(np.int64) + _CHUNK)
+    edges = _chunk_edges(np.ceil(sums * (scale * (1 + 2.0**-40))).astype(np.int64) + _CHUNK)
     words = np.frombuffer(stream(seed, "slots", 8 * len(which)), "<i8") & (_WORDS - 1)
     totals = edges[which, -1]
     laps, slots = np.divmod(words, totals)
     drawn, held = np.full(len(which), -1), np.zeros(len(which), np.int64)
     inside = np.flatnonzero(laps < _WORDS // totals)  # the last lap would favour the first slots
     which, slots = which[inside], slots[inside]
-    chunks = _passed(edges, which, slots) - 1
+    chunks = _searchsorted_rows(edges, which, slots) - 1
     slots -= edges[which, chunks]
-    weights, tokens, read = _read(rows, which, chunks)
+    weights, tokens, read = _read_chunks(rows, which, chunks)
     counts = np.multiply(weights, scale, dtype=float).astype(np.int64) + 1
     counts *= drawable.take(tokens, mode="clip") & (tokens < len(drawable))
-    places = _passed(np.cumsum(counts, 1), read, slots)
+    places = _searchsorted_rows(np.cumsum(counts, 1), read, slots)
     taken = places < _CHUNK
     at = read[taken], places[taken]
     drawn[inside[taken]], held[inside[taken]] = tokens[at], counts[at]
     return drawn, held
 
 
-def _edges(sums: np.ndarray) -> np.ndarray:
-    """Where each chunk starts, and then the total."""
+def _chunk_edges(sums: np.ndarray) -> np.ndarray:
+    """Return where each chunk starts in its row's total, and then that total."""
     return np.pad(np.cumsum(sums, 1), ((0, 0), (1, 0)))
 
 
-def _read(rows: np.ndarray, which: np.ndarray, chunks: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The distinct chunks' weights and tokens, and which is each draw's. Past V, weights are 0."""
+def _read_chunks(rows: np.ndarray, which: np.ndarray, chunks: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the distinct chunks' weights and tokens, and which of them each draw is in.
+
+    Weights past the end of a row are 0.
+    """
     V = rows.shape[1]
     distinct, read = np.unique(which * V + chunks * _CHUNK, return_inverse=True)
     places = distinct[:, None] + np.arange(_CHUNK)
@@ -146,8 +157,8 @@ def _read(rows: np.ndarray, which: np.ndarray, chunks: np.ndarray) -> tuple[np.n
     return np.where(tokens < V, rows.take(places, mode="clip"), 0), tokens, read
 
 
-def _passed(ends: np.ndarray, which: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """`searchsorted(ends[w], p, "right")` for all pairs at once, by bisection."""
+def _searchsorted_rows(ends: np.ndarray, which: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Return `searchsorted(ends[w], p, "right")` for each row w and point p, by bisection."""
     size, flat = ends.shape[1], ends.ravel()
     at = first = which * size
     while size > 1:
@@ -156,8 +167,8 @@ def _passed(ends: np.ndarray, which: np.ndarray, points: np.ndarray) -> np.ndarr
     return at - first + (flat[at] <= points)
 
 
-def compiled(rows: jax.Array, bits: jax.Array) -> jax.Array:
-    """A draw from each row, whose largest weight is 1. Weights are cut to multiples of 2⁻⁶⁰."""
+def draw_under_jit(rows: jax.Array, bits: jax.Array) -> jax.Array:
+    """Draw a token from each row, whose largest weight is 1, with weights cut at 2⁻⁶⁰."""
     if rows.shape[1] > _BASE**2:  # a digit's sum would overflow
         raise InputError(f"under jit a table may have at most {_BASE**2:,} rows")
     zero = jnp.zeros((len(rows), 1), jnp.int32)
@@ -169,18 +180,18 @@ def compiled(rows: jax.Array, bits: jax.Array) -> jax.Array:
     high, low = bits[:, :1], bits[:, 1:]
     words = (high >> 22, high >> 12, high >> 2, high << 8 | low >> 24, low >> 14, low >> 4)
     uniform = [(word & (_BASE - 1)).astype(jnp.int32) for word in words]
-    total = _carried([digit[:, -1:] for digit in cdf])
+    total = _carry([digit[:, -1:] for digit in cdf])
     product = [zero] * (len(total) + _DIGITS)
     for i, a in enumerate(total):
         for j, b in enumerate(uniform, 1):
             product[i + j] = product[i + j] + a * b
-    point = _carried(product)[: len(total)]
-    ahead = _carried([p - c for p, c in zip(point, cdf, strict=True)])[0] >= 0
+    point = _carry(product)[: len(total)]
+    ahead = _carry([p - c for p, c in zip(point, cdf, strict=True)])[0] >= 0
     return jnp.sum(ahead, axis=1, dtype=jnp.int32)
 
 
-def _carried(digits: Sequence[jax.Array]) -> list[jax.Array]:
-    """The same number with every digit but the first, which holds the sign, below the base."""
+def _carry(digits: Sequence[jax.Array]) -> list[jax.Array]:
+    """Return the same number with every digit below the base, but the first, which is signed."""
     digits = list(digits)
     for i in range(len(digits) - 1, 0, -1):
         digits[i - 1], digits[i] = digits[i - 1] + (digits[i] >> _BITS), digits[i] & (_BASE - 1)

@@ -1,4 +1,4 @@
-"""EM, F1 and SubEM, after lower-casing and removing punctuation and articles."""
+"""Scores of an answer: exact match, F1 and substring match."""
 
 import re
 import string
@@ -11,7 +11,7 @@ from dpjax.errors import InputError
 
 
 class Score(NamedTuple):
-    """Each from 0 to 1."""
+    """An answer's scores, each from 0 to 1."""
 
     em: float
     f1: float
@@ -42,7 +42,7 @@ def score(prediction: str, answers: str | Sequence[str]) -> Score:
 
 
 def score_all(prediction: str, asked: Sequence[Sequence[str]]) -> Score:
-    """With several things asked, SubEM is the share found, and EM and F1 are against them all."""
+    """Score an answer to several things: SubEM is the share found, EM and F1 are against all."""
     each = [score(prediction, answers) for answers in asked]
     if len(each) == 1:
         return each[0]
@@ -51,12 +51,13 @@ def score_all(prediction: str, asked: Sequence[Sequence[str]]) -> Score:
 
 
 def majority(answers: Sequence[str]) -> str:
-    """The first of the commonest answers that are not empty."""
+    """Return the first of the commonest answers that are not empty."""
     votes = Counter(filter(None, map(normalise, answers)))
     return max(answers, key=lambda each: votes[normalise(each)])
 
 
 def normalise(text: str) -> str:
+    """Return the text in lower case, without punctuation, articles or extra space."""
     bare = (
         c for c in text.lower() if c not in string.punctuation and unicodedata.category(c)[0] != "P"
     )
@@ -64,6 +65,7 @@ def normalise(text: str) -> str:
 
 
 def _against(prediction: str, answer: str) -> Score:
+    """Return the scores against one gold answer."""
     said, gold = normalise(prediction), normalise(answer)
     if not gold:  # an answer such as "The The" would be inside every prediction
         said, gold = (" ".join(text.lower().split()) for text in (prediction, answer))

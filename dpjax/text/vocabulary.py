@@ -1,4 +1,4 @@
-"""A public tokenizer with its embedding table."""
+"""A public tokenizer with its embedding table, the distances in it, and tokens as text."""
 
 import dataclasses
 import functools
@@ -18,16 +18,18 @@ from dpjax.lm.hub import DEFAULT_MODEL, Files
 from dpjax.lm.tokenizer import Tokenizer
 from dpjax.privacy.arrays import Sizes, einsum
 
-_NEAR = 0.01  # of two squared norms' sum; under it, the product form has cancelled too much
+_TWIN_MARGIN = 0.01  # of two squared norms' sum; under it, the product form has cancelled too much
 _EMBEDDINGS = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in)\.weight")
 # Bytes that are no UTF-8, and control characters, which a terminal would obey.
 _UNPRINTABLE = re.compile("[\udc80-\udcff\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Table(NamedTuple):
+    """The embeddings, between whose rows a guarantee's distances are measured."""
+
     rows: jax.Array  # (V, dim), less their mean, which changes no distance and rounds less
     squares: jax.Array  # of their norms
-    drawable: jax.Array
+    drawable: jax.Array  # false for special tokens, which are never sent
 
 
 class HostTable(NamedTuple):
@@ -44,6 +46,7 @@ def to_host(table: Table) -> HostTable:
 
 
 def make_table(embeddings: ArrayLike, drawable: ArrayLike | None = None) -> Table:
+    """Return the centred table of these embeddings. By default every row can be drawn."""
     rows = np.array(Sizes().check("embeddings", embeddings, "V dim"), np.float32)
     if not np.abs(rows).max() < 1e12:
         raise InputError("the embeddings must be finite, and within ±1e12")
@@ -55,13 +58,18 @@ def make_table(embeddings: ArrayLike, drawable: ArrayLike | None = None) -> Tabl
 
 
 def is_own(table: Table, tokens: jax.Array) -> jax.Array:
+    """Return a (tokens, V) mask that is true at each token's own column."""
     return tokens[:, None] == jnp.arange(len(table.rows), dtype=jnp.int32)
 
 
 @jax.jit
 def distances(table: Table, tokens: jax.Array) -> jax.Array:
-    """From each token to every row, (tokens, V). A row with a near twin is taken directly."""
-    own, (squares, margins) = is_own(table, tokens), by_product(table, tokens)
+    """Return the distances from each token to every row, (tokens, V).
+
+    They come from one product. A token with a near twin would lose precision that way, so its
+    distances are computed again from differences.
+    """
+    own, (squares, margins) = is_own(table, tokens), squares_by_product(table, tokens)
     twins = jnp.min(jnp.where(own, 1, margins), axis=1) <= 0
     order = jnp.argsort(~twins)
 
@@ -73,15 +81,15 @@ def distances(table: Table, tokens: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.where(own, 0, jax.lax.fori_loop(0, twins.sum(), directly, squares)))
 
 
-def by_product(table: Table, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Squared distances, and how far each is above that of a near twin."""
+def squares_by_product(table: Table, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return squared distances from one product, and margins that are negative at near twins."""
     sums = table.squares[tokens, None] + table.squares
     squares = sums - 2 * einsum("td,vd->tv", table.rows[tokens], table.rows)
-    return squares, squares - _NEAR * sums
+    return squares, squares - _TWIN_MARGIN * sums
 
 
 def typical_distance(table: Table) -> float:
-    """The median, between tokens spread evenly over the vocabulary."""
+    """Return the median distance between tokens spread evenly over the vocabulary."""
     tokens = np.flatnonzero(table.drawable)
     rows = np.asarray(table.rows[tokens[:: -(-len(tokens) // 512)]], float)
     squares = np.sum(rows**2, axis=1)
@@ -102,7 +110,7 @@ class Vocabulary:
     """
 
     name: str
-    fingerprint: str  # of the table and the tokens' spellings
+    fingerprint: str
     tokenizer: Tokenizer
     table: Table
     hub_name: str | None = None
@@ -137,10 +145,8 @@ def load_vocabulary(name: str | os.PathLike[str] = DEFAULT_MODEL) -> Vocabulary:
 
 @functools.lru_cache(maxsize=2)
 def _load(files: Files) -> Vocabulary:
-    tokenizer, found = (
-        Tokenizer(files),
-        files.tensors(lambda name: bool(_EMBEDDINGS.fullmatch(name))),
-    )
+    tokenizer = Tokenizer(files)
+    found = files.tensors(lambda name: bool(_EMBEDDINGS.fullmatch(name)))
     if not found:
         raise InputError(f"the weights of {files.name} hold no embedding table")
     size = len(tokenizer.pieces)
@@ -158,12 +164,14 @@ def _load(files: Files) -> Vocabulary:
 
 
 class Spelling(NamedTuple):
+    """Tokens as text, with the place where each one starts."""
+
     text: str
     starts: np.ndarray  # of each token, and then the end. A character belongs to its first token
 
 
 def spell(vocabulary: Vocabulary, tokens: np.ndarray, kept: str = "") -> Spelling:
-    """`kept` holds the control characters to leave as they are."""
+    """Return the tokens' text and places. Control characters not in `kept` become U+FFFD."""
     pieces = list(map(vocabulary.tokenizer.pieces.__getitem__, tokens.tolist()))
     ends = np.cumsum(np.fromiter(map(len, pieces), int, len(pieces)))
     text = b"".join(pieces).decode(errors="surrogateescape")
@@ -177,4 +185,5 @@ def spell(vocabulary: Vocabulary, tokens: np.ndarray, kept: str = "") -> Spellin
 
 
 def printable(text: str) -> str:
+    """Return the text with U+FFFD for each invalid byte and control character."""
     return _UNPRINTABLE.sub("\ufffd", text)

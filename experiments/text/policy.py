@@ -32,6 +32,7 @@ from dpjax.privacy.secure_keys import numpy_generator
 from dpjax.text.calibration import public_prose
 from dpjax.text.readers import Style, read_style
 from dpjax.text.scores import Score, majority, normalise, score_all
+from dpjax.text.training import checkpoints
 from dpjax.text.training.grpo import Actor, Episode, Reading, Recipe, train_step
 from dpjax.text.training.learner import Learner, Objective
 
@@ -296,8 +297,6 @@ def _train(
     key: jax.Array, actor: Actor, plan: Plan, task: Task, workspace: sweep.Workspace
 ) -> dict[str, Any]:
     """The curves, as arrays with a value for each step, and a usual step's times."""
-    from dpjax.text.training.checkpoints import run_steps  # Orbax is slow to import
-
     config = plan.config
     noise = config if REGIMES[config.method].on_noise else dataclasses.replace(config, **_NO_NOISE)
 
@@ -307,7 +306,7 @@ def _train(
         episodes = _episodes(noise_key, noise, examples, task.L)
         return train_step(step_key, actor, episodes, plan.recipe)
 
-    steps = run_steps(
+    steps = checkpoints.run_steps(
         actor.learner, plan.steps, step, workspace.folder / "checkpoints", workspace.log
     )
     curves = {name: np.array([step[name] for step in steps]) for name in steps[0]}

@@ -2,7 +2,9 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -10,7 +12,7 @@ import pytest
 from support import labelled_keys, visits
 from tiny import write_encoder
 
-from dpjax import InputError, attention, noisyhead, privacy
+from dpjax import InputError, attention, lm, noisyhead, privacy
 from dpjax.attention.files import Layout, cells
 from dpjax.attention.labels import released_set
 from dpjax.io.tables.read import read_table
@@ -47,6 +49,21 @@ def test_from_texts_to_labels(dpjax, texts, labels):
     assert "give it as --model" in dpjax("predict", "r.st", "new.csv", "--text", "note").err
     found = table(dpjax("predict", "r.st", "new.csv", "--text", "note", "--model", "encoder"))
     assert found.prediction.fillna("").tolist() == ["no", "", "'=007"]  # and so no formula
+
+
+@pytest.mark.parametrize(
+    ("made_with", "asked_with", "prompt"),
+    [("e5-small", "encoder", "query: "), ("encoder", "e5-small", "")],
+)
+def test_queries_get_the_prompt_that_the_keys_got(dpjax, texts, made_with, asked_with, prompt):
+    """The folders differ only in their names. The second case is a release that has no prompt."""
+    shutil.copytree("encoder", "e5-small")
+    words = [word for word in texts if not word.startswith("model=")]
+    assert dpjax(*RELEASE, *words, f"model={made_with}", "labels=[no, b]").status == 0
+    Path("new.csv").write_text("body\naaaa aa\n")
+    with mock.patch.object(lm, "embed", wraps=lm.embed) as embed:
+        assert dpjax("predict", "r.st", "new.csv", "--model", asked_with).status == 0
+    assert embed.call_args.kwargs == {"prompt": prompt, "truncate": bool(prompt)}
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,35 @@ def test_a_thought_does_not_stop_a_reply_and_is_left_out(folder, monkeypatch):
     assert (model.stop, model.reply("Who?", 9)) == ({256, 257}, "Ann")
 
 
+@pytest.mark.parametrize(
+    ("ending", "thinking", "not_thinking"),
+    [
+        ("{% if enable_thinking is false %}!{% endif %}", "hi", "hi!"),
+        ("<think>", "hi<think>", "hi<think>\n</think>\n\n"),
+    ],
+)
+def test_thinking_can_be_turned_off(folder, ending, thinking, not_thinking):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}" + ending)
+    prompts = [lm.Local(folder, thinking=on).tokens("hi").tolist() for on in (True, False)]
+    assert [bytes(tokens).decode() for tokens in prompts] == [thinking, not_thinking]
+
+
+def test_a_thought_that_the_template_opened_is_no_memory(folder, monkeypatch):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}<think>")
+    monkeypatch.setattr(generate, "generate", lambda *_, **__: [list(b"Let me")])
+    with pytest.raises(lm.ModelError, match="still thinking"):
+        text.ModelReader(lm.Local(folder), memory_tokens=6).update("Who?", "", "Ann")
+
+
+def test_a_greedy_reply_takes_the_likeliest_tokens(tiny):
+    model = lm.Local(tiny)
+    tokens = model.tokens("hi").tolist()
+    likeliest = int(generate.Generation(model.decoder, [tokens], 1).logits().argmax())
+    assert model.reply("hi", 1, greedy=True) == model.tokenizer.decode([likeliest])
+    assert model.may_fit("hi", model.window - len(tokens))
+    assert not model.may_fit("hi", model.window - len(tokens) + 1)
+
+
 def test_a_head_that_differs_is_kept(folder, tiny):
     edit(folder / "config.json", lambda config: config | {"tie_word_embeddings": True})
     heads = [load_decoder(each).weights()["lm_head.weight"] for each in (folder, tiny)]

@@ -142,6 +142,32 @@ def test_sentence_transformers_files_are_followed(folder, pooling, caplog):
         assert caplog.messages == [f"2 of 3 texts were cut to the 4 tokens that {folder} reads"]
 
 
+@pytest.mark.parametrize(("include_prompt", "first"), [(True, 0), (False, 2)])
+def test_a_saved_prompt_and_truncate_dim_are_obeyed(folder, include_prompt, first):
+    plain = lm.embed(["ab"], folder)
+    add_modules(folder, {"pooling_mode": "mean", "include_prompt": include_prompt})
+    saved = {"prompts": {"x": "a ", "y": "b "}, "default_prompt_name": "x", "truncate_dim": 6}
+    edit(folder / "config_sentence_transformers.json", **saved)
+    (states,) = padded_states(folder, [[2, 5, 5, 42, 3]])
+    expected = unit(states[first:, :6].mean(0))
+    np.testing.assert_allclose(lm.embed(["ab"], folder), [expected], atol=1e-5)
+    np.testing.assert_array_equal(lm.embed(["ab"], folder, prompt="", truncate=False), plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix"),
+    [
+        ("e5-small-v2", "query: "),
+        ("models--intfloat--multilingual-e5-base/snapshots/0a1b", "query: "),
+        ("multilingual-e5-large-instruct", ""),
+        ("e5-small-v2/another", ""),
+    ],
+)
+def test_e5_gets_its_prefix_once(bert, tmp_path, name, prefix):
+    found = lm.embed(["ab", "passage: ab"], shutil.copytree(bert, tmp_path / name))
+    np.testing.assert_array_equal(found, lm.embed([f"{prefix}ab", "passage: ab"], bert))
+
+
 def test_a_special_token_that_is_also_a_piece_stays_text(tmp_path):
     special = ["<s>", "<unk>"]
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
@@ -206,7 +232,8 @@ def test_what_is_not_text_is_refused(bert, texts, message):
         ("config.json", {"max_position_embeddings": 512}, "sizes in its config"),
         ("tokenizer.json", {"post_processor": None}, "start and end"),
         ("Pooling/config.json", {"pooling_mode_max_tokens": True}, "by mean and max_tokens"),
-        ("config_sentence_transformers.json", {"default_prompt_name": "query"}, "a prompt"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "query"}, "no such prompt"),
+        ("config_sentence_transformers.json", {"truncate_dim": 0}, "truncate_dim"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(folder, file, changes, message):
@@ -237,7 +264,7 @@ def test_the_cache_follows_the_texts_and_the_weights(folder, cache, computed):
 
 
 def test_an_edit_spares_most_of_the_cache(bert, computed, monkeypatch):
-    monkeypatch.setattr(embedding, "_PART", 8)
+    monkeypatch.setattr(embedding, "_TEXTS_PER_FILE", 8)
     texts = [str(i) for i in range(60)]
     first = lm.embed(texts, bert)
     computed.clear()
@@ -309,7 +336,7 @@ def fetch_or_skip(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in REFERENCE if "/" in name])
 def test_real_models_give_the_vectors_of_sentence_transformers(name):
-    found = lm.embed(REAL_TEXTS, fetch_or_skip(name))
+    found = lm.embed(REAL_TEXTS, fetch_or_skip(name), prompt="")  # they add no prefix to E5
     np.testing.assert_allclose(found[:, :32], REFERENCE[name], atol=1e-5)
 
 

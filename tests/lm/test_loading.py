@@ -1,11 +1,14 @@
-"""The tokenizer on either side of tokenizers 1, and when a test that needs a model is skipped."""
+"""The tokenizer, a hub that refuses, and when a test that needs a model is skipped."""
 
+import functools
+import http.server
 import json
 import shutil
+import threading
 
 import pytest
 
-from dpjax import InputError
+from dpjax import InputError, lm
 from dpjax.lm.hub import Files
 from dpjax.lm.tokenizer import Tokenizer
 
@@ -45,3 +48,35 @@ def test_only_a_failed_fetch_skips(vocabulary_or_skip, tiny, tmp_path, monkeypat
     with pytest.raises((InputError, pytest.skip.Exception)) as raised:
         vocabulary_or_skip("nobody/nothing")
     assert raised.type is InputError
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "error", "message"),
+    [
+        (401, {"X-Error-Code": "GatedRepo"}, InputError, "lab/model is gated: accept its terms"),
+        (403, {"X-Error-Code": "GatedRepo"}, InputError, "lab/model is gated"),
+        (403, {"X-Error-Message": "Not in your region"}, lm.ModelError, "403.*Not in your region"),
+        (404, {"X-Error-Code": "RepoNotFound"}, InputError, "neither a folder nor a model"),
+        (404, {}, InputError, "cannot find config.json"),
+    ],
+)
+def test_a_hubs_refusal_is_explained(tmp_path, monkeypatch, status, headers, error, message):
+    import huggingface_hub as hub
+
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            for header in headers.items():
+                self.send_header(*header)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as mock:
+        threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
+        local = {"endpoint": f"http://127.0.0.1:{mock.server_port}", "cache_dir": tmp_path}
+        download = functools.partial(hub.hf_hub_download, token=False, **local)
+        monkeypatch.setattr(hub, "hf_hub_download", download)
+        try:
+            with pytest.raises(error, match=message):
+                lm.Local("lab/model")
+        finally:
+            mock.shutdown()

@@ -1,17 +1,11 @@
-"""The training loop's checkpoints, on a learner that only counts. As a script, this is one host."""
+"""The training loop's checkpoints, on a learner that only counts."""
 
 import errno
-import os
-import subprocess
-import sys
-from pathlib import Path
 from unittest.mock import patch
 
-import local_slurm
 import numpy as np
 import pytest
 
-from dpjax.sweep import hosts
 from dpjax.text.training.checkpoints import run_steps
 
 
@@ -62,15 +56,10 @@ def test_a_passing_read_error_is_not_damage(tmp_path):
     assert steps_taken(2, tmp_path / "saved") == [1]
 
 
-@pytest.mark.slow
-def test_each_host_continues_from_its_own(tmp_path):
-    command = [sys.executable, __file__, f"127.0.0.1:{local_slurm.free_port()}"]
-    variables = os.environ | {"PYTHONPATH": str(Path(local_slurm.__file__).parent)}
-    both = [subprocess.Popen([*command, host], cwd=tmp_path, env=variables) for host in "01"]
-    assert [host.wait(120) for host in both] == [0, 0]
-
-
-if __name__ == "__main__":
-    with hosts.joined(hosts.Cluster(sys.argv[1], 2, int(sys.argv[2]))):
-        steps_taken(2, Path(sys.argv[2]))
-        assert steps_taken(3, Path(sys.argv[2])) == [2]
+def test_a_kill_while_saving_is_no_damage_and_two_checkpoints_are_kept(tmp_path):
+    steps_taken(1, tmp_path / "saved")
+    (tmp_path / "saved/2/.half.draft").mkdir(parents=True)
+    assert steps_taken(2, tmp_path / "saved") == [1]
+    assert steps_taken(3, tmp_path / "saved") == [2]
+    assert sorted(path.name for path in tmp_path.glob("saved/*")) == ["2", "3"]
+    assert not list(tmp_path.glob("damaged-*"))

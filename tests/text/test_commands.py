@@ -126,6 +126,13 @@ def test_a_lasting_fault_is_named_and_the_reading_resumes(ask, server, monkeypat
     assert "first memory" in interrupted
 
 
+def test_thinking_is_turned_off_by_a_flag(run, ask, server):
+    assert ask("--no-thinking").status == 0
+    assert all(b'"enable_thinking":false' in request for request in server.requests)
+    words = ("--epsilon", 6, "--reader", "extractive", "--no-thinking")
+    assert_refused(run("ask", "doc.txt", QUESTION, *words), "does not think")
+
+
 def test_a_releases_name_shows_nothing_of_the_text(ask, monkeypatch):
     for folder in ("one", "two"):
         monkeypatch.setenv("XDG_STATE_HOME", folder)
@@ -160,7 +167,7 @@ def test_special_tokens_stay_text_for_a_server(server):
 def test_the_other_readers(run, tiny):
     quiet = ["doc.txt", QUESTION, "--epsilon", 1000]
     assert run("ask", *quiet, "--reader", "extractive").out == "The code for the vault is 471100.\n"
-    too_long = run("ask", *quiet, "--model", tiny)
+    too_long = run("ask", *quiet, "--model", tiny, "--answer-tokens", 2000)
     assert too_long.status == 2
     assert "use a smaller chunk or memory" in too_long.err
 

@@ -107,7 +107,7 @@ def test_bounds_hold_on_the_host_the_device_and_with_tf32(name):
         np.testing.assert_allclose(tight, true, rtol=1e-6, atol=1e-37)
         for bounds in (
             sampler.rough_bounds(tokens),
-            np.asarray(jax.jit(mechanisms.device_bounds)(table, epsilon, 1e38, tokens)),
+            np.asarray(mechanisms.device_bounds(table, epsilon, 1e38, tokens)),
             exact_samplers.rough_bounds(table, epsilon, 1e38, tokens, cut),
         ):
             assert np.isfinite(bounds).all() or name in ("twins", "underflow")
@@ -128,7 +128,7 @@ def test_each_slot_is_picked_by_one_number(monkeypatch):
     sums = np.nan_to_num(sampling.chunk_sums(rows), posinf=0)
     monkeypatch.setattr(sampling, "_WORDS", 1024)
     monkeypatch.setattr(sampling, "stream", lambda *_: np.arange(1024, dtype="<i8").tobytes())
-    drawn, held = sampling.by_slots(rows, sums, np.zeros(1024, int), drawable, 100.0, SEED)
+    drawn, held = sampling.propose_by_slots(rows, sums, np.zeros(1024, int), drawable, 100.0, SEED)
     expected = drawable * 1
     expected[[0, 63, 70, 149]] = [101, 31, 1, 26]
     np.testing.assert_array_equal(np.bincount(drawn[drawn >= 0]), 2 * expected)  # two whole laps
@@ -229,7 +229,7 @@ def test_far_pairs_of_the_default_vocabulary_have_their_true_chances(smol, epsil
     tokens = np.r_[tokens, np.argmax(np.where(table.drawable, table.squares, 0))]
     sampler = exact_samplers.Sampler(table, epsilon, 1e38, SEED)
     gaps = scipy.spatial.distance.cdist(table.rows[tokens], table.rows)
-    bounds = np.asarray(jax.jit(mechanisms.device_bounds)(smol.table, epsilon, 1e38, tokens))
+    bounds = np.asarray(mechanisms.device_bounds(smol.table, epsilon, 1e38, tokens))
     cut = cut_to_tf32(table.rows[tokens]) @ cut_to_tf32(table.rows).T
     true = np.exp(-epsilon / 2 * gaps) * table.drawable
     for each in (bounds, exact_samplers.rough_bounds(table, epsilon, 1e38, tokens, cut)):

@@ -43,8 +43,8 @@ def test_a_token_of_chance_under_float32s_step_can_be_drawn():
     row = np.float32([0, 1, 1e-12, 0])
     bits = np.uint32([[0, 0], [2**32 - 1, 0], [2**32 - 1, 2**32 - 1]])
     sums = sampling.chunk_sums(row[None])
-    assert sampling.on_host(row[None], sums, np.zeros(3, int), bits).tolist() == [1, 1, 2]
-    assert sampling.compiled(np.tile(row, (3, 1)), bits).tolist() == [1, 1, 2]
+    assert sampling.draw_on_host(row[None], sums, np.zeros(3, int), bits).tolist() == [1, 1, 2]
+    assert sampling.draw_under_jit(np.tile(row, (3, 1)), bits).tolist() == [1, 1, 2]
 
 
 def test_the_draws_match_exact_integers():
@@ -58,9 +58,9 @@ def test_the_draws_match_exact_integers():
     for row, (high, low) in zip(rows.tolist(), bits.tolist(), strict=True):
         cdf = list(itertools.accumulate(int(weight * 2**60) for weight in row))
         expected.append(bisect.bisect_right(cdf, (high << 28 | low >> 4) * cdf[-1] >> 60))
-    assert jax.jit(sampling.compiled)(rows, bits).tolist() == expected
+    assert jax.jit(sampling.draw_under_jit)(rows, bits).tolist() == expected
     sums = sampling.chunk_sums(rows)
-    assert sampling.on_host(rows, sums, np.arange(300), bits).tolist() == expected
+    assert sampling.draw_on_host(rows, sums, np.arange(300), bits).tolist() == expected
     assert len(set(expected[:100])) > 10
 
 
@@ -72,7 +72,7 @@ def test_near_twins_keep_their_distance():
 
 
 def test_a_long_text_is_drawn_as_in_float64_with_twins_and_special_tokens(strong_key, monkeypatch):
-    monkeypatch.setattr(text.rows, "_BLOCK_BYTES", 1)  # so that blocks reuse their memory
+    monkeypatch.setattr(sampling, "_BLOCK_BYTES", 1)  # so that there are several blocks
     points, drawable = np.random.default_rng(0).normal(size=(700, 16)), np.arange(700) != 9
     points[600] = points[3] * 1.01
     table, gaps = make_table(points, drawable), scipy.spatial.distance.cdist(points, points)

@@ -130,7 +130,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_nothing_recompiles(dpjax, 
     process = subprocess.Popen(
         [sys.executable, "-m", "dpjax", *words], env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     )
-    while process.poll() is None and not list(Path("killed").glob("work/*/0/checkpoints/1")):
+    while process.poll() is None and not list(Path("killed").glob("work/*/0/checkpoints/1/run")):
         time.sleep(0.01)
     process.kill()
     assert process.wait() == -signal.SIGKILL

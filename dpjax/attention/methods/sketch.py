@@ -52,7 +52,7 @@ class Sketch(Release):
     layout: str = static_field("single")  # or "heads", or "causal"
     columns: tuple[str, ...] | None = static_field(None)  # the keys' names, if they had any
     labels: tuple[str, ...] | None = static_field(None)  # these two as in `Slots`
-    text: tuple[str, str] | None = static_field(None)
+    text: tuple[str, ...] | None = static_field(None)
 
     @property
     def is_batch(self) -> bool:

@@ -1,53 +1,27 @@
-"""The loop of a training run, which continues from its last Orbax checkpoint."""
+"""The loop of a training run, which continues from its last whole checkpoint."""
 
-import dataclasses
-import errno
 import json
 import logging
-import os
+import shutil
 import time
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from dpjax.errors import InputError
+from dpjax.io.atomic import DRAFTS, new_folder
 from dpjax.text.training.learner import Learner
 
 log = logging.getLogger("dpjax")
 
-_FORMAT = 1
-_FILE = "run.npz"
-_PASSING = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE)  # no sign of damage
 SAVE_EVERY = 15.0  # seconds of work that a kill can cost
+_FORMAT = 1
+_FILE = Path("run/run.npz")  # in a folder named by the step; a zip file has checksums
+_KEPT = 2  # checkpoints
+_DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError, ValueError)
 Figures = dict[str, float]
-
-
-class _Handler(ocp.CheckpointHandler):
-    """Orbax's own handlers write nothing on any host but the first. A zip file has checksums."""
-
-    def save(self, directory: Any, args: "_Run") -> None:
-        with Path(directory, _FILE).open("wb") as file:
-            np.savez(file, *args.state, format=_FORMAT, history=json.dumps(args.history))
-            file.flush()
-            os.fsync(file.fileno())
-
-    def restore(self, directory: Any, args: "_Run") -> "_Run":
-        with np.load(Path(directory, _FILE), allow_pickle=False) as saved:
-            if (version := saved["format"]) > _FORMAT:
-                raise InputError(f"{directory} has the newer format {version}; upgrade dpjax")
-            state = [saved[f"arr_{i}"] for i in range(len(args.state))]
-            return _Run(state, json.loads(saved["history"].item()))
-
-
-@ocp.args.register_with_handler(_Handler, for_save=True, for_restore=True)
-@dataclasses.dataclass
-class _Run(ocp.args.CheckpointArgs):
-    state: list[jax.Array]
-    history: list[Figures]
 
 
 def run_steps(
@@ -57,56 +31,59 @@ def run_steps(
     folder: Path,
     show: Callable[[Figures], None],
 ) -> list[Figures]:
-    """Each step's figures, which `show` also gets. A step must depend on its number alone."""
-    me = jax.process_index()  # on several hosts, each trains alone
-    alone = ocp.options.MultiprocessingOptions(me, {me}, folder.absolute().as_posix())
-    options = ocp.CheckpointManagerOptions(
-        max_to_keep=2,
-        create=False,
-        enable_async_checkpointing=False,
-        cleanup_tmp_directories=True,
-        multiprocessing_options=alone,
-    )
-    folder.mkdir(exist_ok=True)
-    with ocp.CheckpointManager(folder.absolute(), options=options) as manager:
-        history = _restore(manager, learner)
-        for figures in history:
-            show(figures)
-        saved = time.monotonic()
-        while len(history) < steps:
-            history.append(step(len(history)))
-            show(history[-1])
-            if len(history) in (1, steps) or time.monotonic() > saved + SAVE_EVERY:
-                manager.save(len(history), args=_named(learner, history), force=True)
-                saved = time.monotonic()
-                log.info("step %d of %d: reward %.3f", len(history), steps, history[-1]["reward"])
+    """Run the steps that are left, and return every step's figures, which `show` also gets.
+
+    A step must depend only on its number and the learner's state, so that resuming changes nothing.
+    """
+    for draft in folder.glob(f"*/{DRAFTS}"):  # left by a kill
+        shutil.rmtree(draft.parent)
+    history = _restore(folder, learner)
+    for figures in history:
+        show(figures)
+    saved = time.monotonic()
+    while len(history) < steps:
+        history.append(step(len(history)))
+        show(history[-1])
+        if len(history) in (1, steps) or time.monotonic() > saved + SAVE_EVERY:
+            _save(folder, learner, history)
+            saved = time.monotonic()
+            log.info("step %d of %d: reward %.3f", len(history), steps, history[-1]["reward"])
     return history
 
 
-def _named(learner: Learner, history: list[Figures]) -> ocp.args.Composite:
-    """Without a name, Orbax guesses the layout from the latest folder, which may be damaged."""
-    return ocp.args.Composite(run=_Run(learner.state(), history))
+def _newest_first(folder: Path) -> list[Path]:
+    """Return the folders of the checkpoints, from the latest step back."""
+    found = (path for path in folder.glob("*") if path.name.isdigit())
+    return sorted(found, key=lambda path: -int(path.name))
 
 
-def _restore(manager: ocp.CheckpointManager, learner: Learner) -> list[Figures]:
-    """From the latest checkpoint that is whole. A damaged one is set aside."""
-    for step in sorted(manager.all_steps(), reverse=True):
-        path = Path(manager.directory, str(step))
+def _save(folder: Path, learner: Learner, history: list[Figures]) -> None:
+    """Write a checkpoint, and then delete all but the latest few."""
+    path = folder / str(len(history)) / _FILE
+    with new_folder(path.parent) as draft:
+        np.savez(draft / path.name, *learner.state(), format=_FORMAT, history=json.dumps(history))
+    for old in _newest_first(folder)[_KEPT:]:
+        shutil.rmtree(old)
+
+
+def _restore(folder: Path, learner: Learner) -> list[Figures]:
+    """Load the latest whole checkpoint and return its figures. A damaged one is moved aside."""
+    for checkpoint in _newest_first(folder):
         try:
-            run = manager.restore(step, args=_named(learner, []))["run"]
-            learner.restore(run.state)
-        except (InputError, MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+            with np.load(checkpoint / _FILE, allow_pickle=False) as saved:
+                if (version := saved["format"]) > _FORMAT:
+                    raise InputError(f"{checkpoint} has the newer format {version}; upgrade dpjax")
+                state = [saved[f"arr_{i}"] for i in range(len(learner.state()))]
+                history: list[Figures] = json.loads(saved["history"].item())
+        except InputError:
             raise
-        except Exception as error:  # Orbax raises many kinds
-            if isinstance(error, OSError) and error.errno in _PASSING:
-                raise
-            aside = path.rename(path.parent.with_name(f"damaged-{step}-{time.time_ns()}"))
-            cause = " ".join(str(error).split())[:200]
-            log.warning(
-                "the checkpoint of step %d is damaged, and moved to %s: %s", step, aside, cause
-            )
-            manager.reload()
+        except (FileNotFoundError, *_DAMAGE) as error:
+            aside = folder.with_name(f"damaged-{checkpoint.name}-{time.time_ns()}")
+            checkpoint.rename(aside)
+            message = "the checkpoint of step %s is damaged, and moved to %s: %s"
+            log.warning(message, checkpoint.name, aside, error)
         else:
-            log.info("continuing from step %d", step)
-            return list(run.history)
+            learner.restore(state)
+            log.info("continuing from step %s", checkpoint.name)
+            return history
     return []

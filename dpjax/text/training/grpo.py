@@ -1,4 +1,4 @@
-"""GRPO's advantages and loss (arXiv 2402.03300)."""
+"""One step of GRPO (arXiv 2402.03300): read noisy documents in groups, reward them, and update."""
 
 import dataclasses
 import logging
@@ -22,6 +22,8 @@ log = logging.getLogger("dpjax")
 
 
 class Reading(NamedTuple):
+    """A question and the chunks to read for it."""
+
     question: str
     chunks: Sequence[str]
     temperature: float
@@ -30,6 +32,8 @@ class Reading(NamedTuple):
 
 @dataclasses.dataclass
 class Trajectory:
+    """What the model was shown and what it wrote, in one reading."""
+
     turns: list[Turn]
     memories: list[str]  # after each chunk
     answer: str = ""
@@ -44,9 +48,10 @@ class Actor:
     style: Style
     learner: Learner
     batch: int
-    has_cut: bool = False
+    warned: bool = False
 
     def read(self, key: jax.Array, readings: Sequence[Reading], top_p: float) -> list[Trajectory]:
+        """Return a trajectory for each reading."""
         size = self.batch  # not padded, so that a reading's key is the same on any devices
         return [
             trajectory
@@ -55,11 +60,12 @@ class Actor:
         ]
 
     def _read(self, key: jax.Array, readings: Sequence[Reading], top_p: float) -> list[Trajectory]:
+        """Return one batch's trajectories, reading a chunk of each document at every step."""
         style, decoder, size = self.style, self.learner.decoder(), self.learner.padded(self.batch)
         width = self.learner.objective.prompt_tokens
         temperatures = np.ones((size, 1), np.float32)
         temperatures[: len(readings), 0] = [reading.temperature for reading in readings]
-        made = [Trajectory([], []) for _ in readings]
+        trajectories = [Trajectory([], []) for _ in readings]
         memories = [style.start if r.memory is None else r.memory for r in readings]
         chunks = max(len(reading.chunks) for reading in readings)
         for step in range(chunks + 1):
@@ -73,9 +79,9 @@ class Actor:
                 )
                 if (excess := len(prompts[i]) - width) > 0:
                     prompts[i] = np.delete(prompts[i], width // 2 + np.arange(excess))
-                    if not self.has_cut:
+                    if not self.warned:
                         log.warning("a prompt loses %d tokens; raise prompt_tokens", excess)
-                    made[i].cut = self.has_cut = True
+                    trajectories[i].cut = self.warned = True
             limit = style.answer_tokens if last else style.memory_tokens
             generation = Generation(decoder, prompts, limit, width, self.learner.sharding)
             now = jax.random.fold_in(key, step)
@@ -83,51 +89,56 @@ class Actor:
             for i in rows:
                 said = replies[i][:-1] if replies[i][-1] in self.model.stop else replies[i]
                 # The stop token is learned too, except after nothing.
-                made[i].turns.append(Turn(prompts[i].tolist(), replies[i] if said else []))
+                trajectories[i].turns.append(Turn(prompts[i].tolist(), replies[i] if said else []))
                 reply = self.model.tokenizer.decode(said).strip()
                 if last:
-                    made[i].answer = last_box(reply)
+                    trajectories[i].answer = last_box(reply)
                 else:
                     memories[i] = reply
-                    made[i].memories.append(reply)
-        return made
+                    trajectories[i].memories.append(reply)
+        return trajectories
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:
-    """(r − mean)/std within each row. A group of equal rewards gets exact zeros."""
+    """Return (r − mean)/std within each row. A group of equal rewards gets exact zeros."""
     centred = rewards - rewards.mean(-1, keepdims=True)
     spread = centred.std(-1, keepdims=True)
     return np.where(spread > 1e-6, centred / np.maximum(spread, 1e-6), 0)
 
 
 def directions(vocabulary: Vocabulary, memories: Sequence[str]) -> np.ndarray:
-    """Each memory's mean embedding, less the table's mean, as a unit vector; zero if empty."""
+    """Return the unit direction of each memory's mean embedding, or zero for an empty one."""
     rows = np.asarray(vocabulary.table.rows)
     sums = np.stack([rows[vocabulary.encode(memory)].sum(0, dtype=float) for memory in memories])
     return sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-12)
 
 
 def consistency(memories: np.ndarray, reference: np.ndarray) -> float:
-    """The mean over chunks of 1 − d²/2, their cosine, where d is between their `directions`.
+    """Return the mean cosine, over the chunks, between two readings' `directions`.
 
-    An empty memory on either side counts as 0, so that saying nothing earns nothing.
+    It equals the mean of 1 − d²/2, where d is their distance. An empty memory on either side counts
+    as 0, so that saying nothing earns nothing.
     """
     return float(np.mean(np.sum(memories * reference, axis=1)))
 
 
 class Episode(NamedTuple):
+    """One training example, with its noisy release."""
+
     question: str
     answers: list[list[str]]  # for each thing asked, its right answers
     tokens: np.ndarray  # the clean ones
     release: Release
 
     def score(self, answer: str) -> Score:
-        """Of the answer once it is restored."""
+        """Return the answer's score, once it is restored."""
         return score_all(restore(answer, self.release, self.tokens), self.answers)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """The settings of a training step."""
+
     group: int  # rollouts of one episode
     reward: str  # a field of Score
     lam: float
@@ -139,7 +150,11 @@ class Recipe:
 def collect(
     key: jax.Array, actor: Actor, episodes: Sequence[Episode], recipe: Recipe
 ) -> tuple[list[Turn], dict[str, float]]:
-    """Every turn with its trajectory's advantage. The reference is a greedy read of clean text."""
+    """Read each episode `group` times, and return every turn and the figures to log.
+
+    A turn carries its trajectory's advantage. Consistency is measured against a greedy reading of
+    the clean text.
+    """
     size, temperature = actor.style.chunk, actor.learner.objective.temperature
     readings = []
     for question, _, tokens, release in episodes:
@@ -147,11 +162,11 @@ def collect(
         readings += [Reading(question, release.chunks(size), temperature)] * recipe.group
         readings.append(Reading(question, clean.chunks(size), 0))
     reading_key, shuffle_key = jax.random.split(key)
-    made = iter(actor.read(reading_key, readings, top_p=1.0))
+    trajectories = iter(actor.read(reading_key, readings, top_p=1.0))
     rollouts: list[Trajectory] = []
     correct, consistent = np.zeros((2, len(episodes), recipe.group))
     for i, episode in enumerate(episodes):
-        *group, reference = (next(made) for _ in range(recipe.group + 1))
+        *group, reference = (next(trajectories) for _ in range(recipe.group + 1))
         scores = {answer: episode.score(answer) for answer in {each.answer for each in group}}
         correct[i] = [getattr(scores[each.answer], recipe.reward) for each in group]
         wanted, *got = (
@@ -180,6 +195,7 @@ def collect(
 def train_step(
     key: jax.Array, actor: Actor, episodes: Sequence[Episode], recipe: Recipe
 ) -> dict[str, float]:
+    """Collect one batch of turns, learn from it, and return the figures to log."""
     start = time.perf_counter()
     turns, figures = collect(key, actor, episodes, recipe)
     middle = time.perf_counter()
