@@ -9,4 +9,4 @@ from dpjax.errors import InputError
 
 __all__ = ["InputError"]
 
-compiler.cure()
+compiler.set_flag()

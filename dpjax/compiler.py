@@ -1,36 +1,37 @@
-"""The cure for the releases of jaxlib that compute some sums wrongly on a CPU.
+"""Keeping clear of the releases of jaxlib that compute some sums wrongly on a CPU.
 
 They miscompile a product with a constant matrix that is followed by a sum, and say nothing: a head
-of zeros predicts 1e31. The fault is in XLA's YNNPACK fusions, so those are turned off.
-tests/test_compiler.py has the case.
+of zeros predicts 1e31. The fault is in XLA's YNNPACK fusions. An install never picks those
+releases, but a machine may bring one. There a flag turns the fusions off. XLA reads its flags once,
+at JAX's first operation, so `check_sound` finds out whether the flag came in time.
 """
 
+import concurrent.futures
 import functools
 import os
 import re
-import sys
-from typing import Any
 
-_OPTION = "xla_cpu_experimental_ynn_fusion_type"
-FLAG = f"--{_OPTION}="
+from dpjax.errors import InputError
+
+FLAG = "--xla_cpu_experimental_ynn_fusion_type="
 _BROKEN_IN, _FIXED_IN = (0, 10, 2), (0, 12, 1)
 
 
 def jaxlib_release() -> tuple[int, ...]:
-    """The first three numbers of jaxlib's version. Neither jax nor XLA is loaded to read them."""
+    """Return the first three numbers of jaxlib's version, without loading jax or XLA."""
     from jaxlib.version import __version__
 
     return tuple(map(int, re.findall(r"\d+", __version__)[:3]))
 
 
 def miscompiles(release: tuple[int, ...]) -> bool:
-    """Whether this release of jaxlib needs the cure."""
+    """Say whether a release of jaxlib has the fault."""
     return _BROKEN_IN <= release < _FIXED_IN
 
 
-def fast_compile_options() -> dict[str, Any]:
-    """For code that runs once on a CPU: it compiles in a sixth of the time, and runs slower."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+def fast_compile_options() -> dict[str, int | bool]:
+    """Return options for code that runs once on a CPU: it compiles sooner, and runs slower."""
+    options: dict[str, int | bool] = {"xla_backend_optimization_level": 0}
     options |= {
         "xla_llvm_disable_expensive_passes": True,
         "xla_cpu_parallel_codegen_split_count": 1,
@@ -40,39 +41,44 @@ def fast_compile_options() -> dict[str, Any]:
     return options
 
 
-def cure() -> None:
-    """Keep jaxlib from miscompiling, here and in child processes. A sound release is left alone.
-
-    It never imports jax, and may be called again once jax is imported.
-    """
-    if not miscompiles(jaxlib_release()):
-        return
+def set_flag() -> None:
+    """Add the flag to XLA_FLAGS, here and for child processes, if this jaxlib needs it."""
     flags = os.environ.get("XLA_FLAGS", "").strip()
     names_a_file = flags and not flags.startswith("--")
-    if not names_a_file and FLAG not in flags.split():
+    if miscompiles(jaxlib_release()) and not names_a_file and FLAG not in flags.split():
         os.environ["XLA_FLAGS"] = f"{flags} {FLAG}".strip()
-    if "jax" in sys.modules:
-        _cure_each_compilation()
+
+
+def check_sound() -> None:
+    """Refuse to go on in a process that has the faulty fusions on."""
+    if miscompiles(release := jaxlib_release()) and _fuses():
+        raise InputError(
+            f"jaxlib {'.'.join(map(str, release))} computes some sums wrongly on a CPU, and JAX "
+            f"was started without {FLAG} in XLA_FLAGS. Start again, importing dpjax after you set "
+            "XLA_FLAGS and before you use JAX; or install jax 0.10.1 or 0.12.1"
+        )
 
 
 @functools.cache
-def _cure_each_compilation() -> None:
-    """XLA reads XLA_FLAGS once. It may have done so already, or the user may yet replace them.
-
-    JAX has no public way to set an option for every compilation. The private one that is used here
-    is the same in all of the releases that need it.
-    """
+def _fuses() -> bool:
+    """Compile the case that goes wrong, and say whether it is fused or its result is wrong."""
     import jax
-    from jax._src import compiler
+    import numpy as np
 
-    original = compiler.get_compile_options
+    def squared_sums(rows: jax.Array) -> jax.Array:
+        return (jax.numpy.matmul(rows, jax.numpy.ones((31, 31), rows.dtype)) * rows).sum(-1)
 
-    @functools.wraps(original)
-    def cured(*args: Any, **options: Any) -> Any:
-        if getattr(options.get("backend"), "platform", None) == "cpu":
-            given = options.get("env_options_overrides") or {}
-            options["env_options_overrides"] = {**given, _OPTION: ""}
-        return original(*args, **options)
+    def is_faulty() -> bool:
+        try:
+            cpu = jax.local_devices(backend="cpu")[0]
+        except RuntimeError:  # then nothing is compiled for a CPU
+            return False
+        rows = np.random.default_rng(0).normal(size=(500, 31)).astype(np.float32)
+        placed = jax.device_put(rows, cpu)
+        compiled = jax.jit(squared_sums).lower(placed).compile()
+        is_right = np.allclose(compiled(placed), rows.sum(-1) ** 2, atol=1e-2)
+        return "ynn_fusion" in (compiled.as_text() or "") or not is_right
 
-    compiler.get_compile_options = cured
-    jax.clear_caches()  # of what was compiled without the cure
+    # The caller may be under jit or a mesh, and another thread is under neither.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(is_faulty).result()

@@ -8,10 +8,6 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from dpjax import compiler
-
-compiler.cure()  # again, now that jax is imported: XLA_FLAGS may have been replaced in between
-
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from dpjax.compiler import check_sound
 from dpjax.errors import InputError, positive, unknown
 from dpjax.privacy import secure_keys
 from dpjax.privacy.accounting import check_sampling, gaussian_epsilon, gaussian_multiplier
@@ -19,6 +20,7 @@ from dpjax.privacy.exactness import Flaw, find_flaw
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.release import EXACT, FLOATS, SEEDED, UNSTATED, OwnRelease, Release
 from dpjax.privacy.sampling import REPLACE
+from dpjax.pytrees import is_known
 
 log = logging.getLogger("dpjax")
 
@@ -87,7 +89,7 @@ class Mechanism:
         with using(key, data if isinstance(self.kernel, Partial) else None):
             release, flaw = run(self, key, data)
         if dataclasses.is_dataclass(release) and hasattr(release, "guarantee"):
-            shared = _is_batched(data) and not _is_batched(key)
+            shared = _shares_key(key, data)
             stamp: dict[str, Any] = {"guarantee": None if shared else self.guarantee}
             if isinstance(release, Release):  # a user's own field of that name is left alone
                 stamp["noise"] = label_for(self, flaw)
@@ -144,6 +146,7 @@ def run_bound(mechanism: Mechanism, key: Any, data: Any, *more: Any, is_exact: b
             else release
         )
 
+    check_sound()
     return secure_keys.settled(checked, bind_key(mechanism, key, None if is_exact else data))
 
 
@@ -176,8 +179,26 @@ def traceable(mechanism: Mechanism) -> Partial:
     return kernel if isinstance(kernel, Partial) else Partial(lambda key, data: kernel(key, data))
 
 
-def _is_batched(tree: Any) -> bool:
-    return any(type(leaf).__name__ == "BatchTracer" for leaf in jax.tree.leaves(tree))
+def _shares_key(key: Any, data: Any) -> bool:
+    """Say whether some vmap around this call runs over the data, with one key for all of it."""
+    keys, leaves = (
+        [jax.lax.stop_gradient(leaf) for leaf in jax.tree.leaves(tree) if not is_known(leaf)]
+        for tree in (key, data)
+    )
+    shared = []
+
+    @jax.custom_batching.custom_vmap
+    def probe(keys: list[jax.Array], leaves: list[jax.Array]) -> tuple[()]:
+        return ()
+
+    @probe.def_vmap
+    def note(_: int, batched: Any, keys: list[jax.Array], leaves: list[jax.Array]) -> Any:
+        shared.append(any(batched[1]) and not any(batched[0]))
+        return probe(keys, leaves), ()  # the next vmap outwards sees this call
+
+    if leaves:
+        probe(keys, leaves)
+    return any(shared)
 
 
 def calibrate(

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
-from dpjax.compiler import fast_compile_options
+from dpjax.compiler import check_sound, fast_compile_options
 from dpjax.errors import InputError, count
 from dpjax.privacy import audit_keys
 from dpjax.pytrees import is_compiling, is_known
@@ -55,7 +55,7 @@ def fresh_key() -> jax.Array:
         A JAX key.
 
     Raises:
-        InputError: Under jit.
+        InputError: Under jit, or if this process's jaxlib would compute sums wrongly.
     """
     if is_compiling():
         raise InputError("fresh_key() under jit would repeat its key; pass the key in instead")
@@ -66,6 +66,7 @@ def fresh_key() -> jax.Array:
             "a fresh key needs JAX's CPU device, and JAX was started without it; import "
             "dpjax.privacy before making any array, or add cpu to JAX_PLATFORMS, as in cuda,cpu"
         ) from None
+    check_sound()
     return wrap(np.frombuffer(secrets.token_bytes(4 * WORDS), np.uint32))
 
 

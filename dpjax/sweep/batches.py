@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dpjax.compiler import fast_compile_options
+from dpjax.compiler import check_sound, fast_compile_options
 from dpjax.errors import InputError
 from dpjax.limits import memory_limit
 from dpjax.privacy.secure_keys import seed_words
@@ -75,6 +75,7 @@ def _keys(words: jax.Array, trials: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def trial_keys(seed: int, first: int, size: int) -> tuple[jax.Array, jax.Array]:
     """Return a batch's data keys and trial keys, made from the seed and trial numbers alone."""
+    check_sound()
     return _quick_keys()(seed_words(seed), np.arange(first, first + size, dtype=np.uint32))
 
 

@@ -80,9 +80,10 @@ def test_an_unlocked_install_works_on_the_newest_python(tmp_path, env):
 
 def test_a_clone_runs_uninstalled_beside_transformers_and_a_jax_that_miscompiles(tmp_path):
     python = tmp_path / "env/bin/python"
-    wanted = ["jax==0.10.2", "transformers>=5,<6", "pytest", "pytest-xdist", "hypothesis"]
+    wanted = ["transformers>=5,<6", "pytest", "pytest-xdist", "hypothesis"]
     call(UV, "venv", "--python", sys.executable, tmp_path / "env")
     call(UV, "pip", "install", "--quiet", "--python", python, "-r", "pyproject.toml", *wanted)
+    call(UV, "pip", "install", "--quiet", "--no-config", "--python", python, "jax==0.10.2")
     env = {name: value for name, value in os.environ.items() if name[:4] not in ("XLA_", "JAX_")}
 
     sweep = ["experiment=noisyhead_low_dim", "method=zero", "N=100", "epsilon=1", "trials=2"]
