@@ -20,7 +20,7 @@ NAMES = tuple(f"{name}.{method}" for name, family in FAMILIES.items() for method
 
 
 def full_name(name: str) -> str:
-    """FAMILY.METHOD, which a method's own name stands for if only one family has it."""
+    """Return FAMILY.METHOD for a name, which may omit the family if only one has the method."""
     found = [full for full in NAMES if name in (full, full.partition(".")[2])]
     if len(found) > 1:
         raise InputError(f"{name} could be {' or '.join(found)}")

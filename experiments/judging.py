@@ -18,38 +18,43 @@ from dpjax.audit.result import SURVIVED, VIOLATED
 from dpjax.errors import count, unknown
 from dpjax.experiments import audits
 from dpjax.falsify import Check
-from dpjax.falsify.claim import INCONCLUSIVE, REFUTED, SUPPORTED
+from dpjax.falsify.claim import INCONCLUSIVE, REFUTED, SUPPORTED, Measured
 from dpjax.sweep.experiment import own_options
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
 
-def points_along(results: sweep.Results, key: str, *, by: str | None = None) -> Any:
-    """The points along `key`: those that share their other keys with the most others."""
+def points_along(results: sweep.Results, key: str, *, by: str | None = None) -> pd.DataFrame:
+    """Return the points along `key`, in a sweep whose keys vary one at a time.
+
+    They are those that share their other keys, except `by`, with the most other points.
+    """
     asked = results.asked
     others = [other for other in results.axes if other not in (key, by)]
     if not others:
         return results.points
     counts = asked.groupby(others)[key].transform("nunique")
-    return (
-        results.points.loc[asked.index[counts == counts.max()]]
-        if counts.max() > 1
-        else results.points[:1]
-    )
+    if counts.max() == 1:
+        return results.points[:1]
+    return results.points.loc[asked.index[counts == counts.max()]]
 
 
 def share_interval(share: float, size: int) -> tuple[float, float, float]:
-    """The share of `size` independent cases, with its 95% Clopper-Pearson interval."""
+    """Return a share of `size` independent cases, and its 95% Clopper-Pearson interval.
+
+    Resampling would give no interval for a share of 0 or 1.
+    """
     low, high = rate_interval(round(share * size), size, 0.025)
     return share, float(low), float(high)
 
 
-LEARNS = 0.5  # of the trivial answer's error
+LEARNS = 0.5  # a method has learnt if it is under this share of the trivial answer's error
 
 
-def precondition(statistic: str, measured: Any, **allowed: float) -> falsify.Check:
-    """A test in which nothing is learnt cannot support its claim, and does not refute it."""
+def precondition(statistic: str, measured: Measured, **allowed: float) -> falsify.Check:
+    """Return a check that a test means something. Failing it is inconclusive, not refuting."""
     found = falsify.check(statistic, measured, **allowed)
     return dataclasses.replace(found, verdict=INCONCLUSIVE) if found.verdict == REFUTED else found
 
@@ -61,7 +66,6 @@ AUDIT_RULE = (
     "confidence. Supported means only that it found no violation."
 )
 _NUMBERS = ("estimate", "lower_bound", "upper_bound")
-_REAL: Any = {"last_bits": False}  # a paper's claim is about real numbers
 _CURVE = 400  # points
 
 
@@ -76,6 +80,7 @@ class AuditConfig(sweep.Config):
 
 
 def audit_experiment(name: str) -> sweep.Experiment:
+    """Return an experiment that audits a method of this family on its hardest neighbours."""
     family = audits.FAMILIES[name]
 
     def prepare(config: AuditConfig) -> sweep.Setup:
@@ -85,7 +90,7 @@ def audit_experiment(name: str) -> sweep.Experiment:
             if config.neighbours not in pairs:
                 raise unknown("pair", config.neighbours, pairs)
             pairs = {config.neighbours: pairs[config.neighbours]}
-        return sweep.Setup(types.SimpleNamespace(config=config, pairs=pairs))
+        return sweep.Setup((config, pairs))
 
     metrics = (*_NUMBERS, "violated", "survived")
     return sweep.Experiment(
@@ -99,7 +104,7 @@ def audit_experiment(name: str) -> sweep.Experiment:
 
 
 def judge_audit(results: sweep.Results) -> Check:
-    """Of several trials the mildest counts, so that repeating adds no false alarms."""
+    """Return the verdict of the mildest trial, so that repeating adds no false alarms."""
     row = _mildest(results)
     verdict = REFUTED if row.violated else SUPPORTED if row.survived else INCONCLUSIVE
     estimate, low, high = row[list(_NUMBERS)]
@@ -107,6 +112,7 @@ def judge_audit(results: sweep.Results) -> Check:
 
 
 def draw_audit(figure: Figure, results: sweep.Results) -> None:
+    """Draw the mildest trial's trade-off curve, on linear and on logarithmic axes."""
     row = _mildest(results)
     false_alarms, misses = results.arrays(results.points.index[0])["curve"][row.trial]
     found: Any = types.SimpleNamespace(**row, false_alarms=false_alarms, misses=misses)
@@ -114,16 +120,19 @@ def draw_audit(figure: Figure, results: sweep.Results) -> None:
         Audit.draw(found, axes, log=log)
 
 
-def _mildest(results: sweep.Results) -> Any:
+def _mildest(results: sweep.Results) -> pd.Series:
+    """Return the row of the trial with the lowest bound on ε."""
     return results.rows().sort_values("lower_bound").iloc[0]
 
 
-def _audit_trial(key: jax.Array, _: None, args: Any) -> dict[str, Any]:
-    options = {name: getattr(args.config, name) for name in ("epsilon", "delta", "runs")}
+def _audit_trial(key: jax.Array, _: None, args: tuple[AuditConfig, dict]) -> dict[str, Any]:
+    """Audit every pair, and return the bounds and the curve of the worst."""
+    config, pairs = args
+    options = {name: getattr(config, name) for name in ("epsilon", "delta", "runs")}
     seed = int(jax.random.key_data(key)[0])
-    worst = next(
-        iter(audit_pairs(args.pairs, as_asked=True, seed=seed, **options | _REAL).values())
-    )
+    # A paper's claim is about real numbers, so leaks through rounding do not count.
+    audited = audit_pairs(pairs, as_asked=True, seed=seed, last_bits=False, **options)
+    worst = next(iter(audited.values()))
     kept = np.linspace(0, len(worst.misses) - 1, _CURVE).round().astype(int)
     return {name: getattr(worst, name) for name in _NUMBERS} | {
         "violated": worst.verdict == VIOLATED,

@@ -29,7 +29,7 @@ _HOW = "'columns={K: [a, b], V: [c]}'"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FileKeys(ReadingKeys):
-    """The file and its public bounds, here and in `dpjax release`: [low, high], or a norm."""
+    """The keys that name a file and its public bounds, each [low, high] or a norm."""
 
     data: Path
     keys: str = "[0, 1]"
@@ -44,7 +44,7 @@ class FileKeys(ReadingKeys):
         return read_matrices(self.data, wanted, Options(guess=guess, **self.reading()))
 
     def chosen(self, names: str) -> dict[str, list[str]]:
-        """The columns that the user named for each."""
+        """Return the columns that the user named for each of these matrices."""
         chosen = settings.structure("columns", self.columns) or {}
         if not isinstance(chosen, dict) or chosen.keys() - set(names):
             raise InputError(
@@ -55,6 +55,7 @@ class FileKeys(ReadingKeys):
         }
 
     def bounds(self) -> dict[str, Domain]:
+        """Return the public domains of the keys, values and queries."""
         texts = {"keys": self.keys, "values": self.values, "queries": self.queries or self.keys}
         bounds = {name: _domain(name, text) for name, text in texts.items()}
         for name in ("keys", "values"):  # before the rows are rounded to float32
@@ -63,7 +64,7 @@ class FileKeys(ReadingKeys):
 
 
 def note_clipping(name: str, rows: np.ndarray, domain: Domain) -> None:
-    """Tell the data's owner when the bounds do not suit it."""
+    """Warn the data's owner if over 1% of the rows lie outside their bound."""
     order = 2 if isinstance(domain, Ball) else np.inf
     share = np.mean(np.linalg.norm(rows - domain.centre, order, axis=-1) > domain.half * (1 + 1e-5))
     if share > 0.01:
@@ -77,6 +78,7 @@ def note_clipping(name: str, rows: np.ndarray, domain: Domain) -> None:
 
 
 def _domain(name: str, text: str) -> Domain:
+    """Return the box or the ball that a setting describes."""
     value = settings.structure(name, text)
     if isinstance(value, list):
         return as_domain(name, [settings.coerce(name, end, float) for end in value])
@@ -108,6 +110,7 @@ class Layout(ReadingKeys):
     guess: bool = True  # False for a release
 
     def table(self, path: str | os.PathLike[str]) -> Table:
+        """Read the file as a table."""
         return read_table(path, self._options())
 
     def read(self, path: str | os.PathLike[str]) -> Examples:
@@ -153,5 +156,5 @@ class Layout(ReadingKeys):
 
 
 def cells(table: Table, name: str) -> list[str]:
-    """A column as text, with no space around it."""
+    """Return a column as text, with no space around it."""
     return spelt(name, table.columns[table.find(name)])

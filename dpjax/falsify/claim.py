@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpjax.errors import InputError, unknown
 from dpjax.sweep import Experiment
+from dpjax.sweep.intervals import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 SUPPORTED, REFUTED, INCONCLUSIVE = "supported", "refuted", "inconclusive"
 PUBLISHED, OURS = "published", "ours"
+
+Measured = Sequence[float] | Estimate  # a value, and the ends of its 95% interval
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Check:
 
 
 def check(
-    statistic: str, measured: Any, *, least: float = -math.inf, most: float = math.inf
+    statistic: str, measured: Measured, *, least: float = -math.inf, most: float = math.inf
 ) -> Check:
     """Judge a measurement against the range that a claim allows.
 
@@ -65,7 +68,7 @@ def check(
     """
     if least == -math.inf and most == math.inf:
         raise InputError(f"the check of {statistic!r} cannot fail; give it least= or most=")
-    numbers = dataclasses.astuple(measured) if hasattr(measured, "high") else measured
+    numbers = dataclasses.astuple(measured) if isinstance(measured, Estimate) else measured
     estimate, low, high = map(float, numbers)
     if low > high:
         raise InputError(f"the interval of {statistic!r} is reversed: {low:g} to {high:g}")

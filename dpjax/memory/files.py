@@ -24,7 +24,7 @@ _QUERIES = Wanted("queries", ("q", "query"))
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FileKeys(ReadingKeys):
-    """The files, here and in `dpjax release`."""
+    """The keys that name the bank's and the queries' files, and say how to read them."""
 
     data: Path
     queries: Path | None = None
@@ -41,11 +41,12 @@ FILE_KEYS = tuple(field.name for field in dataclasses.fields(FileKeys))
 
 
 def file_keys(config: FileKeys) -> FileKeys:
+    """Return a config's file keys alone, so that all points share one reading."""
     return FileKeys(**{key: getattr(config, key) for key in FILE_KEYS})
 
 
 def note_radius(bank: np.ndarray, queries: np.ndarray, r: float) -> None:
-    """Tell the data's owner when the radius does not suit it."""
+    """Warn the data's owner if most queries have no memory within r."""
     sample = queries[:: -(-len(queries) // 32)]
     bank, sample = bank - sample[0], sample - sample[0]  # the probe runs in float32
     probe = memory.mechanism(
@@ -57,6 +58,7 @@ def note_radius(bank: np.ndarray, queries: np.ndarray, r: float) -> None:
 
 @until_edited
 def _read(files: FileKeys, guess: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the bank, and the queries from its file or their own, if there are any."""
     columns = settings.names("columns", files.columns)
     options = Options(header=files.header, guess=guess, **files.reading())
     bank, queries = read_matrix(files.data, _BANK._replace(columns=columns), options, _QUERIES)

@@ -11,7 +11,7 @@ from dpjax.io.tables.table import ReadingKeys
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TableKeys(ReadingKeys):
-    """The keys that describe a table, here and in `dpjax release`."""
+    """The keys that name a table and describe its columns."""
 
     data: Path
     task: str
@@ -22,10 +22,9 @@ class TableKeys(ReadingKeys):
     ids: str | None = None  # "number" if 007 is 7, and else "text"
 
     def table_arguments(self) -> dict[str, Any]:
-        features, bounds = (
-            settings.structure("features", self.features),
-            settings.structure("bounds", self.bounds),
-        )
+        """Return these keys as the arguments of `read_tasks`."""
+        features = settings.structure("features", self.features)
+        bounds = settings.structure("bounds", self.bounds)
         categories = settings.structure("categories", self.categories)
         if isinstance(features, dict):
             raise InputError(f"features must look like [age, dose], got {self.features}")

@@ -1,1 +1,1 @@
-"""The experiments of private cross-attention."""
+"""The experiments and claims of private cross-attention."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -66,9 +66,9 @@ class TreeErrorConfig(sweep.Config):
 
 
 def cells(problem: sums.Problem) -> Mechanism:
-    """Laplace noise on each cell, so that a range's error grows as √N."""
+    """Add Laplace noise to each cell, so that a range's error grows as √N."""
 
-    def kernel(key: jax.Array, data: Any) -> Ranges:
+    def kernel(key: jax.Array, data: tuple[jax.Array, jax.Array]) -> Ranges:
         weights = privacy.clip_value(data[1], 1)
         leaves = jnp.zeros(problem.cells).at[sums.cell_of(data[0], problem.cells)].add(weights)
         noisy = privacy.add_laplace_noise(key, leaves, 2 / problem.epsilon)
@@ -81,26 +81,31 @@ _TREE_OR_CELLS = dataclasses.replace(sums.FAMILY, methods={"tree": sums.range_tr
 
 
 def prepare_tree_error(config: TreeErrorConfig) -> sweep.Setup:
+    """Set up a structure of N cells over one point, since only its noise is measured."""
     size = count("N", config.N, least=4)
     problem = sums.Problem(N=1, D=1, cells=size, epsilon=config.epsilon, delta=config.delta)
     setup = setup_of(_TREE_OR_CELLS, config, sweep.mechanism_for(_TREE_OR_CELLS, config, problem))
     return dataclasses.replace(setup, args=(setup.args, size))
 
 
-def tree_error_trial(key: jax.Array, _: None, args: Any) -> dict[str, jax.Array]:
-    (kernel, size), (key, ends_key) = args, jax.random.split(key)
+def tree_error_trial(key: jax.Array, _: None, args: tuple[Kernel, int]) -> dict[str, jax.Array]:
+    """Return the error of random ranges, whose true sums are zero."""
+    kernel, size = args
+    key, ends_key = jax.random.split(key)
     start, stop = jnp.sort(jax.random.randint(ends_key, (2, _QUERIES), 0, size), axis=0)
     errors = kernel(key, (jnp.zeros((1, 1)), jnp.zeros(1))).between(start, stop)
     return {"rmse": common.rmse(errors, jnp.zeros(_QUERIES))}
 
 
 def judge_tree_error(results: sweep.Results) -> falsify.Check:
+    """Check the exponent of the error in log N."""
     results.points["log2 N"] = results.points.N.map(math.log2)
     slope = results.slope(results.points.index, "log2 N", "rmse")
     return falsify.check("exponent of the error in log N", slope, most=1.75)
 
 
 def draw_tree_error(figure: Figure, results: sweep.Results) -> None:
+    """Draw the error against log N, beside the claimed exponent."""
     axes, points = figure.subplots(), results.points.sort_values("N")
     falsify.plot(axes, points, "log2 N", "rmse", "method")
     guide = points.rmse.iloc[0] * (points["log2 N"] / points["log2 N"].iloc[0]) ** 1.5
@@ -137,11 +142,13 @@ tree_error = falsify.Claim(
 
 
 def error_rate_trial(key: jax.Array, data: common.Data, kernel: Kernel) -> dict[str, jax.Array]:
+    """Return the method's error, that of answering with the mean, and their ratio."""
     rmse, of_mean = common.trial(key, data, kernel)["rmse"], common.rmse(data.V.mean(0), data.exact)
     return {"rmse": rmse, "mean_rmse": of_mean, "over_mean": rmse / of_mean}
 
 
 def judge_error_rate(results: sweep.Results) -> list[falsify.Check]:
+    """Check each method's exponent in N, and that it ends well under the mean's error."""
     checks = []
     for name, line in results.points.sort_values("N").groupby("method"):
         slope = results.slope(line.index, "N", "rmse")
@@ -156,6 +163,7 @@ def judge_error_rate(results: sweep.Results) -> list[falsify.Check]:
 
 
 def draw_error_rate(figure: Figure, results: sweep.Results) -> None:
+    """Draw each method's error against N, beside that of the mean."""
     axes, points = figure.subplots(), results.points
     trivial = points.drop_duplicates("N").assign(name="answering with the mean of V")
     falsify.plot(axes, trivial, "N", "mean_rmse", "name")
@@ -208,6 +216,7 @@ class AdaptiveConfig(sweep.Config):
 
 
 def prepare_adaptive(config: AdaptiveConfig) -> sweep.Setup:
+    """Set up the tree, its fixed rows, and a square net of queries."""
     options = {
         key: value for key, value in vars(config).items() if key not in ("seed", "N", "side")
     }
@@ -218,7 +227,10 @@ def prepare_adaptive(config: AdaptiveConfig) -> sweep.Setup:
     return sweep.Setup((mechanism.kernel, net, K, K[:, :1] - K[:, 1:]), mechanism.guarantee)
 
 
-def adaptive_trial(key: jax.Array, _: None, args: Any) -> dict[str, jax.Array]:
+def adaptive_trial(
+    key: jax.Array, _: None, args: tuple[Kernel, jax.Array, jax.Array, jax.Array]
+) -> dict[str, jax.Array]:
+    """Return the errors on the net, of the copies' median and of one copy."""
     kernel, net, K, V = args
     release, exact = kernel(key, (K, V)), exact_attention(net, K, V, 0.5)
     first = dataclasses.replace(release, nodes=release.nodes[:1], sums=release.sums[:1])
@@ -227,13 +239,14 @@ def adaptive_trial(key: jax.Array, _: None, args: Any) -> dict[str, jax.Array]:
 
 
 def worst_errors(results: sweep.Results) -> dict[str, np.ndarray]:
-    """Each trial's, in units of one copy's root mean square error at that query."""
+    """Return each trial's worst error, in units of one copy's standard deviation there."""
     arrays = results.arrays(results.points.index[0])
     spread = np.sqrt(np.mean(arrays["one"] ** 2, axis=0))
     return {name: np.abs(errors / spread).max(1) for name, errors in arrays.items()}
 
 
 def judge_adaptive(results: sweep.Results) -> falsify.Check:
+    """Check the share of releases whose worst query misses by three deviations."""
     worst = worst_errors(results)["median"]
     name, most = "share of releases with a query past the bound", results.points.failure_probability
     return falsify.check(
@@ -242,6 +255,7 @@ def judge_adaptive(results: sweep.Results) -> falsify.Check:
 
 
 def draw_adaptive(figure: Figure, results: sweep.Results) -> None:
+    """Draw the tail of the worst query's error, for the median and for one copy."""
     axes, names = figure.subplots(), {"median": "the median of the copies", "one": "one copy"}
     for name, worst in worst_errors(results).items():
         axes.ecdf(worst, complementary=True, label=names[name])

@@ -38,12 +38,14 @@ class MnistConfig(common.Config):
 
 
 def prepare_mnist(config: MnistConfig) -> sweep.Setup:
+    """Set up the method for unit keys and the ten digits as labels."""
     if config.N + count("M", config.M) > _IMAGES or config.D > _PIXELS:
         raise InputError(f"MNIST needs N + M ≤ {_IMAGES} and D ≤ {_PIXELS}")
     return common.setup(config, config.N, config.D, 10, config.M, keys=1.0, values=1.0, labels=True)
 
 
 def load_codes(config: MnistConfig) -> tuple[np.ndarray, np.ndarray]:
+    """Return the private images' unit codes, and their digits."""
     images, digits = load_mnist()
     public = np.arange(len(images)) % 5 == 0
     mean = images[public].mean(0)
@@ -55,6 +57,7 @@ def load_codes(config: MnistConfig) -> tuple[np.ndarray, np.ndarray]:
 def mnist_data(
     key: jax.Array, config: MnistConfig, images: tuple[jax.Array, jax.Array]
 ) -> tuple[common.Data, jax.Array]:
+    """Draw N keys and M other images as queries, and return them with the queries' digits."""
     (codes, digits), order = images, jax.random.permutation(key, _IMAGES)
     keys, queries = order[: config.N], order[-config.M :]
     V = jax.nn.one_hot(digits[keys], 10, dtype=codes.dtype)
@@ -64,6 +67,7 @@ def mnist_data(
 def mnist_trial(
     key: jax.Array, drawn: tuple[common.Data, jax.Array], kernel: Kernel
 ) -> dict[str, jax.Array]:
+    """Return the accuracy, and the error against exact attention."""
     data, digits = drawn
     answers = common.estimate(key, data, kernel)
     return {
@@ -141,13 +145,14 @@ _WITH_STORE = with_baselines(common.FAMILY, store)
 
 
 def prepare_intents(config: IntentsConfig) -> sweep.Setup:
+    """Set up the method, with N and M cut down to what the files hold."""
     K, y, _, asked = _read(*_files(config))
     held = 0 if config.queries else max(len(K) // 5, 1)
     most = {"N": len(K) - held, "M": held or len(asked)}
-    sizes = {
-        k: min(count(k, x if (given := getattr(config, k)) is None else given), x)
-        for k, x in most.items()
-    }
+    sizes = {}
+    for name, limit in most.items():
+        asked_for = getattr(config, name)
+        sizes[name] = min(count(name, limit if asked_for is None else asked_for), limit)
     facts: dict[str, Any] = {key: getattr(config, key) for key in ("epsilon", "delta", "scale")}
     facts |= sizes
     problem = attention.Problem(
@@ -159,6 +164,7 @@ def prepare_intents(config: IntentsConfig) -> sweep.Setup:
 
 
 def intents_data(key: jax.Array, config: IntentsConfig) -> tuple[np.ndarray, ...]:
+    """Draw the queries, the keys, the keys' one-hot labels and the queries' labels."""
     (K, y, Q, truth), rng = _read(*_files(config)), numpy_generator(key)
     order = rng.permutation(len(K))
     asked = rng.permutation(len(Q)) if config.queries else order[::-1]
@@ -168,12 +174,14 @@ def intents_data(key: jax.Array, config: IntentsConfig) -> tuple[np.ndarray, ...
 
 def intents_trial(
     key: jax.Array, drawn: tuple[np.ndarray, ...], mechanism: Mechanism
-) -> dict[str, Any]:
+) -> dict[str, float]:
+    """Return the share of queries that get their own label."""
     answers = common.answers(key, mechanism, *map(jax.numpy.asarray, drawn[:3]))
     return {"accuracy": np.mean(np.argmax(answers, 1) == drawn[3])}
 
 
 def _files(config: IntentsConfig) -> tuple[Path, Path | None, Layout]:
+    """Return the point's two files and their layout."""
     layout = Layout(
         **{key: getattr(config, key) for key in ("text", "label", "model", *READING_KEYS)}
     )
@@ -182,7 +190,7 @@ def _files(config: IntentsConfig) -> tuple[Path, Path | None, Layout]:
 
 @until_edited
 def _read(path: Path, queries: Path | None, layout: Layout) -> tuple[np.ndarray, ...]:
-    """Unit keys and their labels' numbers, and the same of the queries."""
+    """Return the unit keys and their labels' numbers, and then the same for the queries."""
     rows = layout.read(path)
     names = sorted({label(x) for x in rows.values} - {""})
     if len(names) < 2 or 2 * len(names) > len(rows.values):

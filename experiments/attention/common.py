@@ -13,7 +13,7 @@ from dpjax.attention.methods.sketch import Sketch
 from dpjax.attention.methods.trees import Trees
 from dpjax.attention.problem import Context
 from dpjax.errors import InputError
-from dpjax.experiments.common import setup_of, with_baselines
+from dpjax.experiments.common import Kernel, setup_of, with_baselines
 from dpjax.privacy import Mechanism
 
 
@@ -37,6 +37,8 @@ class Config(sweep.Config):
 
 
 class Data(NamedTuple):
+    """Queries, keys and values, with their exact attention."""
+
     Q: jax.Array
     K: jax.Array
     V: jax.Array
@@ -44,6 +46,7 @@ class Data(NamedTuple):
 
     @classmethod
     def of(cls, Q: jax.Array, K: jax.Array, V: jax.Array, scale: float) -> "Data":
+        """Return the data for these rows, after computing their exact attention."""
         return cls(Q, K, V, exact_attention(Q, K, V, scale))
 
 
@@ -53,7 +56,7 @@ def mean(problem: attention.Problem) -> Mechanism:
 
 
 def exact(problem: attention.Problem) -> Mechanism:
-    """Softmax attention itself, without noise."""
+    """Answer with softmax attention itself, without noise."""
     return Mechanism(Partial(_exact, problem.scale), None)
 
 
@@ -69,14 +72,15 @@ FAMILY = with_baselines(attention.FAMILY, mean, exact)
 
 
 def setup(config: Config, N: int, D: int, Dv: int, M: int, **bounds: Any) -> sweep.Setup:
+    """Set up the point's method, for a problem of this shape and these bounds."""
     facts = {key: getattr(config, key) for key in ("epsilon", "delta", "scale", "group")}
     problem = attention.Problem(N=N, M=M, D=D, Dv=Dv, **facts, **bounds)
     mechanism = sweep.mechanism_for(FAMILY, config, problem)
     return setup_of(FAMILY, config, mechanism, N=N, D=D, M=M, scale=problem.scale)
 
 
-def answers(key: jax.Array, kernel: Any, Q: Any, K: Any, V: Any) -> jax.Array:
-    """From a release, or from a method that answers the queries itself."""
+def answers(key: jax.Array, kernel: Kernel, Q: jax.Array, K: jax.Array, V: jax.Array) -> jax.Array:
+    """Run the method, and return its answers to Q, whether it gives a release or answers."""
     made = kernel(key, Context.of(K, V, Q))
     if isinstance(made, Sketch) and made.rows.ndim:
         raise InputError("this method answers at each position, and here all queries see all rows")
@@ -89,15 +93,17 @@ def answers(key: jax.Array, kernel: Any, Q: Any, K: Any, V: Any) -> jax.Array:
 
 
 def rmse(estimate: jax.Array, truth: jax.Array) -> jax.Array:
+    """Return the root mean squared error."""
     return jnp.sqrt(jnp.mean((estimate - truth) ** 2))
 
 
-def estimate(key: jax.Array, data: Data, kernel: Any) -> jax.Array:
-    """Computed again, the reference would differ from itself by its rounding."""
-    return (
-        data.exact if getattr(kernel, "func", None) is _exact else answers(key, kernel, *data[:3])
-    )
+def estimate(key: jax.Array, data: Data, kernel: Kernel) -> jax.Array:
+    """Return the method's answers. `exact` gets the stored ones, so that its error is 0."""
+    if getattr(kernel, "func", None) is _exact:
+        return data.exact
+    return answers(key, kernel, data.Q, data.K, data.V)
 
 
-def trial(key: jax.Array, data: Data, kernel: Any) -> dict[str, jax.Array]:
+def trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
+    """Return the method's error against exact attention."""
     return {"rmse": rmse(estimate(key, data, kernel), data.exact)}

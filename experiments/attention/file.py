@@ -19,10 +19,11 @@ _FILE_KEYS = ("data", "columns", *READING_KEYS)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(FileKeys, common.Config):
-    pass
+    """The keys of the file, and those of every attention experiment."""
 
 
 def prepare(config: Config) -> sweep.Setup:
+    """Set up the method for the file's shapes and the given bounds."""
     Q, K, V = _read(_file(config))
     _note_once(_file(config, "keys", "values", "queries"))
     N, M = config.N or len(K), len(Q) if config.M is None else count("M", config.M)
@@ -33,17 +34,19 @@ def prepare(config: Config) -> sweep.Setup:
 
 @until_edited
 def load(config: Config) -> common.Data:
-    """The first M queries and N rows. Only the noise differs between trials."""
+    """Return the first M queries and N rows. Only the noise differs between trials."""
     Q, K, V = map(jax.numpy.asarray, _read(_file(config)))
     return common.Data.of(Q[: config.M], K[: config.N], V[: config.N], config.scale)
 
 
 def _file(config: Config, *more: str) -> FileKeys:
+    """Return the keys that say how to read the file, and any `more`."""
     return FileKeys(**{key: getattr(config, key) for key in (*_FILE_KEYS, *more)})
 
 
 @until_edited
 def _read(file: FileKeys) -> list[np.ndarray]:
+    """Return the usable rows of Q, K and V."""
     Q, K, V = arrays = [matrix.values for matrix in file.read("QKV")]
     if not (Q.ndim == K.ndim == V.ndim == 2 and Q.shape[1] == K.shape[1] and len(K) == len(V)):
         shapes = ", ".join(str(array.shape) for array in arrays)
@@ -56,6 +59,7 @@ def _read(file: FileKeys) -> list[np.ndarray]:
 
 @functools.cache
 def _note_once(file: FileKeys) -> None:
+    """Warn of rows outside their bounds, once for all points."""
     arrays, bounds = _read(_file(file)), file.bounds()
     for name, rows in zip(("queries", "keys", "values"), arrays, strict=True):
         note_clipping(name, rows, bounds[name])

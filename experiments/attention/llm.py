@@ -8,7 +8,7 @@ is read apart from the passage, and every centre, bound and projection from anot
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -27,6 +27,9 @@ from dpjax.lm.tokenizer import Tokenizer
 from dpjax.privacy import Mechanism, seeded_key
 from dpjax.privacy.secure_keys import numpy_generator
 from dpjax.text.calibration import public_prose
+
+if TYPE_CHECKING:
+    from dpjax.lm.decoder import Decoder
 
 _LOGITS = 6.0  # the width of the range that per_query keeps
 
@@ -55,18 +58,22 @@ _ASKING = 256  # public tokens that follow the passage, of which M are the queri
 
 
 class Rows(NamedTuple):
+    """The queries, keys and values of one text."""
+
     Q: np.ndarray  # times the softmax's scale
     K: np.ndarray
     V: np.ndarray
 
 
 class Head(NamedTuple):
+    """What one query head sees of the private passage, and of a public text."""
+
     private: Rows  # Q is public here too
     public: Rows
 
 
 def check_sizes(config: Config) -> int:
-    """Returns the heads' depth."""
+    """Refuse sizes that the model or the text cannot supply, and return the heads' depth."""
     shape = read_shape(Files.of(config.model).json("config.json"), config.model)
     if count("layer", config.layer, least=0) >= shape.layers:
         raise InputError(f"{config.model} has layers 0 to {shape.layers - 1}, got {config.layer}")
@@ -82,6 +89,7 @@ def check_sizes(config: Config) -> int:
 
 
 def draw_heads(rng: np.random.Generator, config: Config) -> list[Head]:
+    """Draw a passage and M public queries, and return each head's rows."""
     private = _tokens(config.model, config.data)[0]
     start = rng.integers(len(private) - config.L + 1)
     _, K, V = _layer_rows(config.model, config.layer, private[start : start + config.L], 0)
@@ -95,14 +103,20 @@ def draw_heads(rng: np.random.Generator, config: Config) -> list[Head]:
 
 @functools.lru_cache(maxsize=1)
 def _public_rows(model: str, layer: int, L: int) -> Rows:
-    """Keys at the passage's positions, since those turn them, and queries at the ones after."""
+    """Return a public text's keys at the passage's positions, and queries at later ones.
+
+    The positions must match, since they rotate the keys.
+    """
     tokens = _tokens(model, None)[1]
     _, K, V = _layer_rows(model, layer, np.resize(tokens[_ASKING:], L), 0)
     return Rows(_layer_rows(model, layer, tokens[:_ASKING], L).Q, K, V)
 
 
 def _layer_rows(model: str, layer: int, tokens: np.ndarray, offset: int) -> Rows:
-    """Each (heads, tokens, depth). A public token goes first, as the sink that heads rest on."""
+    """Return a layer's Q, K and V for these tokens, each of shape (heads, tokens, depth).
+
+    A public token goes first, since most heads put their spare weight on the first token.
+    """
     from dpjax.lm.generate import heads_at  # Flax is slow to import
 
     decoder, sink = _decoder(model), _tokens(model, None)[1][:1]
@@ -116,14 +130,15 @@ def _layer_rows(model: str, layer: int, tokens: np.ndarray, offset: int) -> Rows
 
 @until_edited
 def _tokens(model: str, data: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """The private text and the public one. Without a file, each is half of the public prose."""
+    """Return the private and the public tokens. Without a file, each is half of our prose."""
     tokenizer = Tokenizer(Files.of(model))
     public, rest = np.array_split(tokenizer.encode(public_prose()), 2)
     return tokenizer.encode(" ".join(read_text(data).split())) if data else rest, public
 
 
 @functools.lru_cache(maxsize=1)
-def _decoder(model: str) -> Any:
+def _decoder(model: str) -> "Decoder":
+    """Load the model, once."""
     from dpjax.lm.decoder import load_decoder
 
     return load_decoder(model)
@@ -141,7 +156,7 @@ FAMILY = with_baselines(attention.FAMILY, common.mean, public)
 
 
 def prepare(config: Config) -> sweep.Setup:
-    """A method with a release gets projections. One that answers the queries gets whole heads."""
+    """Set up a method with a release on projections, and any other on whole heads."""
     depth = check_sizes(config)
     if not 0 <= config.clipped < 1:
         raise InputError(f"clipped must be at least 0 and below 1, got {config.clipped}")
@@ -171,11 +186,15 @@ def prepare(config: Config) -> sweep.Setup:
     return sweep.Setup((config, mechanism, whole), guarantee, folders=["model"])
 
 
-def data(key: jax.Array, config: Any) -> list[Head]:
+def data(key: jax.Array, config: Config) -> list[Head]:
+    """Draw a passage, and return each head's rows."""
     return draw_heads(numpy_generator(key), config)
 
 
-def trial(key: jax.Array, heads: list[Head], args: tuple[Config, Any, bool]) -> dict[str, float]:
+def trial(
+    key: jax.Array, heads: list[Head], args: tuple[Config, Mechanism, bool]
+) -> dict[str, float]:
+    """Return the errors over all heads, and how many rows a usual query attends to."""
     errors, means, widths = [], [], []
     for head_key, head in zip(jax.random.split(key, len(heads)), heads, strict=True):
         (Q, K, V), _ = head
@@ -195,6 +214,7 @@ def trial(key: jax.Array, heads: list[Head], args: tuple[Config, Any, bool]) -> 
 def _answers(
     key: jax.Array, head: Head, config: Config, mechanism: Mechanism, whole: bool
 ) -> np.ndarray:
+    """Return one head's private answers, after scaling its rows by the public text's."""
     (Q, K, V), public = head
     centre = public.V.mean(0)
     radius = np.median(np.linalg.norm(public.V - centre, axis=1))
@@ -210,7 +230,10 @@ def _answers(
 
 
 def _projections(Q: np.ndarray, K: np.ndarray, D: int) -> tuple[np.ndarray, np.ndarray]:
-    """They give these logits' best approximation of rank D, with a usual key at norm 1."""
+    """Return maps of queries and keys to the D dimensions that best keep their logits.
+
+    They are scaled so that the median key has norm 1.
+    """
     Rq, Rk = (np.linalg.qr(x.astype(float)).R for x in (Q, K))
     left, sizes, right = np.linalg.svd(Rq @ Rk.T, full_matrices=False)
     roots = np.sqrt(np.maximum(sizes[:D], 1e-12))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from dpjax.attention import sums
 from dpjax.attention.tree import cover
 from dpjax.errors import count
 from dpjax.experiments.attention import common
-from dpjax.experiments.common import setup_of
+from dpjax.experiments.common import Kernel, setup_of
 from dpjax.privacy.release import required_attribute
 
 # The reference workload: K and Q uniform on [0, 1], V = clip(2K − 1 + 0.25·normal, ±1).
@@ -26,10 +26,12 @@ class RatesConfig(common.Config):
 
 
 def prepare_rates(config: RatesConfig) -> sweep.Setup:
+    """Set up the method for keys in [0, 1] and values in [−1, 1]."""
     return common.setup(config, config.N, config.D, config.D, count("M", config.M))
 
 
 def rates_data(key: jax.Array, config: RatesConfig) -> common.Data:
+    """Draw the reference workload."""
     query_key, key_key, value_key = jax.random.split(key, 3)
     K = jax.random.uniform(key_key, (config.N, config.D))
     V = jnp.clip(2 * K - 1 + 0.25 * jax.random.normal(value_key, K.shape), -1, 1)
@@ -74,6 +76,8 @@ class TreeConfig(sweep.Config):
 
 
 class TreeData(NamedTuple):
+    """Weighted points, the ends of M ranges, and M points to measure distances from."""
+
     x: jax.Array
     w: jax.Array
     ends: jax.Array
@@ -81,6 +85,7 @@ class TreeData(NamedTuple):
 
 
 def prepare_tree(config: TreeConfig) -> sweep.Setup:
+    """Set up the structure, and note its nodes' variance if it states one."""
     count("M", config.M)
     facts = {key: getattr(config, key) for key in ("N", "D", "epsilon", "delta")}
     mechanism = sweep.mechanism_for(_BLOCKS, config, sums.Problem(cells=config.N, **facts))
@@ -89,17 +94,19 @@ def prepare_tree(config: TreeConfig) -> sweep.Setup:
 
 
 def tree_data(key: jax.Array, config: TreeConfig) -> TreeData:
+    """Draw the points, their weights and the queries."""
     keys, N = jax.random.split(key, 4), config.N
     x = jax.random.uniform(keys[0], (N, config.D))
     ends = jnp.sort(jax.random.randint(keys[1], (2, config.M), 0, N + 1), axis=0)
-    w, y = (
-        jax.random.uniform(keys[2], (N,), minval=-1),
-        jax.random.uniform(keys[3], (config.M, config.D)),
-    )
+    w = jax.random.uniform(keys[2], (N,), minval=-1)
+    y = jax.random.uniform(keys[3], (config.M, config.D))
     return TreeData(x, w, ends, y)
 
 
-def tree_trial(key: jax.Array, data: TreeData, args: tuple[Any, Any]) -> dict[str, jax.Array]:
+def tree_trial(
+    key: jax.Array, data: TreeData, args: tuple[Kernel, float | None]
+) -> dict[str, jax.Array]:
+    """Return the error of the distances or of the range sums, whichever the release has."""
     (kernel, variance), N = args, len(data.w)
     release = kernel(key, (data.x, data.w))
     if hasattr(release, "distances"):

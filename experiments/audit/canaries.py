@@ -9,7 +9,7 @@ import numpy as np
 
 from dpjax import attention, audit, noisyhead, sweep
 from dpjax.errors import count, positive
-from dpjax.privacy import Family
+from dpjax.privacy import Family, Mechanism
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.privacy.secure_keys import numpy_generator
 
@@ -26,12 +26,15 @@ class Config(sweep.Config):
 
 
 class Planted(NamedTuple):
+    """The canaries, a decoy to replace each, and a function from a release to their scores."""
+
     canaries: Any
     decoys: Any
     score: Callable[[Any], Any]
 
 
 def directions(rng: np.random.Generator, config: Config) -> np.ndarray:
+    """Draw a unit vector for each canary."""
     drawn = rng.normal(size=(config.canaries, config.D)).astype(np.float32)
     return drawn / np.linalg.norm(drawn, axis=1, keepdims=True)
 
@@ -42,9 +45,12 @@ def canary_experiment(
     problem: Callable[[Any, float], Any],
     plant: Callable[[np.random.Generator, Any], Planted],
 ) -> sweep.Experiment:
-    """`problem` takes the config and the ε to spend."""
+    """Return an experiment in which each trial is one run, and a whole audit.
 
-    def built(config: Config) -> Any:
+    `problem` takes the config and the ε to spend, and `plant` draws the canaries.
+    """
+
+    def built(config: Config) -> Mechanism:
         count("canaries", config.canaries, least=2)
         spent = config.epsilon * positive("overspend", config.overspend)
         return sweep.mechanism_for(family, config, problem(config, spent))
@@ -86,12 +92,14 @@ class PromptsConfig(Config):
 
 
 def prompts_problem(config: PromptsConfig, epsilon: float) -> noisyhead.Problem:
+    """Return the problem of one prompt for each canary."""
     return noisyhead.Problem(
         N=config.canaries, L=1, D=config.D, epsilon=epsilon, delta=config.delta
     )
 
 
 def plant_prompts(rng: np.random.Generator, config: PromptsConfig) -> Planted:
+    """Draw the canary prompts and their decoys."""
     x, query = directions(rng, config), directions(rng, config)
     ones = np.ones(len(x), np.float32)
     canaries, decoys = (
@@ -114,11 +122,13 @@ class SlotsConfig(Config):
 
 
 def slots_problem(config: SlotsConfig, epsilon: float) -> attention.Problem:
+    """Return the problem of unit keys with two labels."""
     budget = {"epsilon": epsilon, "delta": config.delta}
     return attention.Problem(D=config.D, Dv=2, keys=1.0, values=1.0, labels=True, **budget)  # type: ignore[arg-type]
 
 
 def plant_slots(rng: np.random.Generator, config: SlotsConfig) -> Planted:
+    """Draw the labelled canary keys and their decoys."""
     K = directions(rng, config)
     V = np.eye(2, dtype=np.float32)[rng.integers(2, size=len(K))]
     return Planted((K, V), (K, 1 - V), lambda release: (release.attend(K) * V).sum(1))

@@ -18,12 +18,21 @@ from jax.random import exponential, laplace
 _BELOW, _STOPPED = -1000.0, -2000.0
 
 
-def histogram(scale: Callable[[float], float], epsilon: float, key: jax.Array, counts: Any) -> Any:
+def histogram(
+    scale: Callable[[float], float], epsilon: float, key: jax.Array, counts: jax.Array
+) -> jax.Array:
+    """Return the counts with Laplace noise, whose scale is a function of ε."""
     return counts + scale(epsilon) * laplace(key, counts.shape)
 
 
-def noisy_max(noise: Any, report: Any, epsilon: float, key: jax.Array, answers: Any) -> Any:
-    """Private if it reports where the largest is, and not if it reports its value."""
+def noisy_max(
+    noise: Callable[..., jax.Array],
+    report: Callable[..., jax.Array],
+    epsilon: float,
+    key: jax.Array,
+    answers: jax.Array,
+) -> jax.Array:
+    """Report on the noisy answers: where the largest is, which is private, or its value."""
     return report(answers + 2 / epsilon * noise(key, answers.shape))
 
 
@@ -32,13 +41,16 @@ def sparse_vector(
     answer_scale: float,
     epsilon: float,
     key: jax.Array,
-    answers: Any,
+    answers: jax.Array,
     *,
     threshold: float = 1.0,
     stops: bool = True,
     shows_value: bool = False,
-) -> Any:
-    """Which answers pass a noisy threshold, up to the first that does. Scales are times 1/ε."""
+) -> jax.Array:
+    """Return which answers pass a noisy threshold, up to the first that does.
+
+    Both scales are multiplied by 1/ε.
+    """
     first, second = jax.random.split(key)
     noisy = answers + answer_scale / epsilon * laplace(second, answers.shape)
     above = noisy >= threshold + threshold_scale / epsilon * laplace(first)
@@ -46,8 +58,11 @@ def sparse_vector(
     return jnp.where(stops & (jnp.cumsum(above) > above), _STOPPED, said)
 
 
-def mean(divisor: str, epsilon: float, key: jax.Array, rows: Any) -> Any:
-    """Of rows in [0, 1], when their number is private. Only a noisy count may be used."""
+def mean(divisor: str, epsilon: float, key: jax.Array, rows: jax.Array) -> jax.Array:
+    """Return a noisy mean of rows in [0, 1], whose number is private.
+
+    `divisor` names the counts that divide the sum and the noise. Only "noisy noisy" is private.
+    """
     first, second = jax.random.split(key)
     counts: dict[str, Any] = {
         "true": max(len(rows), 1),
@@ -59,6 +74,8 @@ def mean(divisor: str, epsilon: float, key: jax.Array, rows: Any) -> Any:
 
 
 class Known(NamedTuple):
+    """A mechanism with an ordinary input, the terms of its promise, and whether it keeps it."""
+
     function: Callable[..., Any]
     example: Any
     adjacency: str
@@ -67,14 +84,21 @@ class Known(NamedTuple):
 
 
 def _vector(
-    size: int, adjacency: str, is_private: bool, function: Any, *args: Any, **more: Any
+    size: int,
+    adjacency: str,
+    is_private: bool,
+    function: Callable[..., jax.Array],
+    *args: object,
+    **more: object,
 ) -> Known:
+    """Describe a mechanism on a vector of `size` answers."""
     bounds = (0, 10) if adjacency == "l1" else (-10, 10)
     example = np.random.default_rng(0).uniform(*bounds, size).round()
     return Known(functools.partial(function, *args, **more), example, adjacency, bounds, is_private)
 
 
 def _mean(divisor: str, is_private: bool) -> Known:
+    """Describe a mean of twenty rows."""
     example = np.random.default_rng(0).random(20)
     return Known(functools.partial(mean, divisor), example, "add_remove", (0, 1), is_private)
 
@@ -100,8 +124,13 @@ KNOWN = {
 # Mechanisms of other libraries, each of which is imported when it is called.
 
 
-def diffprivlib_regression(bounds: tuple[float, float], epsilon: float, key: Any, data: Any) -> Any:
-    """Without an intercept the library clips nothing, so that is done here, as a user must."""
+def diffprivlib_regression(
+    bounds: tuple[float, float], epsilon: float, key: np.ndarray, data: dict[str, np.ndarray]
+) -> np.ndarray:
+    """Return diffprivlib's coefficients, on data that is clipped first.
+
+    Without an intercept the library clips nothing, so its user must.
+    """
     model = importlib.import_module("diffprivlib.models").LinearRegression(
         epsilon=epsilon,
         bounds_X=bounds,
@@ -112,19 +141,21 @@ def diffprivlib_regression(bounds: tuple[float, float], epsilon: float, key: Any
     return model.fit(data["X"].clip(*bounds), data["y"].clip(0, 1)).coef_
 
 
-def diffprivlib_mean(epsilon: float, key: Any, rows: Any) -> Any:
-    """Given no bounds, the library takes them from the data, and warns."""
+def diffprivlib_mean(epsilon: float, key: np.ndarray, rows: np.ndarray) -> float:
+    """Return diffprivlib's mean, which takes its bounds from the data if given none."""
     tools = importlib.import_module("diffprivlib.tools")
     with warnings.catch_warnings(action="ignore"):
         return tools.mean(rows, epsilon=epsilon, random_state=int(key[0]))
 
 
-def opendp_laplace(epsilon: float, key: Any, answers: Any) -> Any:
+def opendp_laplace(epsilon: float, key: np.ndarray, answers: np.ndarray) -> list[float]:
+    """Return the answers with OpenDP's Laplace noise."""
     return _measurement(epsilon)(answers.tolist())
 
 
 @functools.cache
-def _measurement(epsilon: float) -> Any:
+def _measurement(epsilon: float) -> Callable[[list[float]], list[float]]:
+    """Build OpenDP's Laplace mechanism, once."""
     dp = importlib.import_module("opendp.prelude")
     dp.enable_features("contrib")
     domain = dp.vector_domain(dp.atom_domain(T=float, nan=False))
@@ -132,6 +163,7 @@ def _measurement(epsilon: float) -> Any:
 
 
 def _regression(bounds: tuple[float, float], is_private: bool) -> Known:
+    """Describe diffprivlib's regression on one feature within these bounds."""
     rng = np.random.default_rng(0)
     X = rng.uniform(*bounds, (50, 1))
     example = {"X": X, "y": (0.5 + X[:, 0] / 300 + 0.1 * rng.normal(size=len(X))).clip(0, 1)}

@@ -28,6 +28,7 @@ class Config(sweep.Config):
 
 
 def prepare(config: Config) -> sweep.Setup:
+    """Check the settings, and that the mechanism's library is installed."""
     if config.mechanism not in _ALL:
         raise unknown("mechanism", config.mechanism, _ALL)
     library = config.mechanism.partition(".")[0]
@@ -41,6 +42,7 @@ def prepare(config: Config) -> sweep.Setup:
 
 
 def trial(key: jax.Array, _: None, config: Config) -> dict[str, float]:
+    """Search once, and return the verdict, the bound and what the search took."""
     known, start = _ALL[config.mechanism], time.monotonic()
     bind: Any = Partial if config.mechanism in KNOWN else functools.partial
     found = audit.search(

@@ -1,1 +1,1 @@
-"""The experiments of private associative memory."""
+"""The experiments and claims of private associative memory."""

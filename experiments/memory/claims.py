@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from dpjax import falsify, memory, sweep
 from dpjax.errors import InputError
 from dpjax.experiments import judging
-from dpjax.experiments.common import with_baselines
+from dpjax.experiments.common import Kernel, with_baselines
 from dpjax.experiments.memory import common, synthetic
 from dpjax.memory import kernel
 from dpjax.memory.limit_law import regions
 from dpjax.memory.methods import brace
+from dpjax.memory.plan import Plan
 from dpjax.privacy import Mechanism
 from dpjax.privacy.mechanism import traceable
 
@@ -38,7 +39,7 @@ class BoundaryJumpConfig(sweep.Config):
 
 
 def prepare_boundary_jump(config: BoundaryJumpConfig) -> sweep.Setup:
-    """The claim is about the map itself, so the method is asked for no noise."""
+    """Set up one step without noise, since the claim is about the map itself."""
     if not 1e-6 <= config.move < 1:
         raise InputError(f"move must be from 1e-6 to 1, got {config.move}")
     problem = memory.Problem(
@@ -48,15 +49,19 @@ def prepare_boundary_jump(config: BoundaryJumpConfig) -> sweep.Setup:
     return sweep.Setup((traceable(built), config.r, config.move))
 
 
-def boundary_jump_trial(key: jax.Array, bank: jax.Array, args: Any) -> dict[str, jax.Array]:
-    """The first memory is put on the edge, and the query moves towards it."""
-    (kernel, r, move), direction = args, bank[0] / jnp.linalg.norm(bank[0])
+def boundary_jump_trial(
+    key: jax.Array, bank: jax.Array, args: tuple[Kernel, float, float]
+) -> dict[str, jax.Array]:
+    """Put the first memory on the gate's edge, and return the jump as it enters."""
+    step, r, move = args
+    direction = bank[0] / jnp.linalg.norm(bank[0])
     queries = jnp.array([[-0.5], [0.5]]) * move * direction
-    before, after = kernel(key, (r * bank.at[0].set(direction), r * queries)).answers
+    before, after = step(key, (r * bank.at[0].set(direction), r * queries)).answers
     return {"jump": jnp.linalg.norm(after - before) / r}
 
 
 def judge_boundary_jump(results: sweep.Results) -> falsify.Check:
+    """Check the jump at the smallest move."""
     row = results.points.sort_values("move").iloc[0]
     jump = (row.jump, row.jump_low, row.jump_high)
     return falsify.check(f"jump over r, for a move of {row.move:g}·r", jump, least=0.1)
@@ -92,8 +97,13 @@ boundary_jump = falsify.Claim(
 
 # A correction against naive retrieval on unchosen three-mode banks, with the same normal draws.
 
-GRID = {"compared": [False, True], "kappa": [0.001, 0.01, 0.1, 1, 10], "epsilon": 128, "T": 5}
-RULE = (
+_CORRECTION_GRID = {
+    "compared": [False, True],
+    "kappa": [0.001, 0.01, 0.1, 1, 10],
+    "epsilon": 128,
+    "T": 5,
+}
+_CORRECTION_RULE = (
     "Refuted if, on unchosen instances, none of five κ at which the correction can fire lowers "
     "the error."
 )
@@ -107,7 +117,7 @@ class CorrectionConfig(common.Config):
 
 
 def corrected_naive(problem: memory.Problem, *, kappa: float = 128.0) -> Mechanism:
-    """The correction at naive's noise, which no certificate could beat."""
+    """Apply the correction with naive's noise, which no certificate could beat."""
     plan = kernel.plan_of(brace.naive(problem).kernel)
     return kernel.planned(dataclasses.replace(plan, **brace.correction(problem, kappa)), None)
 
@@ -116,15 +126,20 @@ _WITH_CORRECTED = with_baselines(memory.FAMILY, corrected_naive)
 
 
 def prepare_correction(config: CorrectionConfig) -> sweep.Setup:
+    """Set up the point's method, or naive for the line that it is compared with."""
     line = dataclasses.replace(config, method="naive", options=None) if config.compared else config
     return common.setup(line, config.N, 2, config.M, default_r=0.8, family=_WITH_CORRECTED)
 
 
-def correction_trial(key: jax.Array, drawn: Any, args: common.Args) -> dict[str, jax.Array]:
+def correction_trial(
+    key: jax.Array, drawn: common.Drawn, args: common.Args
+) -> dict[str, jax.Array]:
+    """Return the last state's error against the clean path."""
     return {"error": common.measure(key, drawn, args)[1]["error"]}
 
 
 def judge_correction(results: sweep.Results) -> falsify.Check:
+    """Check the error at the best κ, over that of naive."""
     points = results.points.sort_values("compared", kind="stable")
     subjects = int((~points.compared).sum())
     if not 0 < subjects < len(points):
@@ -134,6 +149,7 @@ def judge_correction(results: sweep.Results) -> falsify.Check:
 
 
 def draw_correction(figure: Figure, results: sweep.Results) -> None:
+    """Draw both lines' errors against κ."""
     points = results.points
     named = points.assign(name=points.method.where(~points.compared, "naive (not private)"))
     falsify.plot(figure.subplots(), named, "kappa", "error", "name")
@@ -156,7 +172,7 @@ correction_equal_noise = falsify.Claim(
     source="arXiv 2610.11218, the mode-switching experiment",
     kind="published",
     caveat="Both sides use the noise of the method naive, so neither is private.",
-    rule=RULE,
+    rule=_CORRECTION_RULE,
     limits=(
         "The paper shows one chosen instance, with the noise shared; this is the mean over "
         "unchosen ones. A smaller κ fires more often, and in the limit follows the clean path. "
@@ -164,7 +180,7 @@ correction_equal_noise = falsify.Claim(
         "In the control it cannot fire."
     ),
     trials=1000,
-    grid={"method": "corrected_naive", **GRID},
+    grid={"method": "corrected_naive", **_CORRECTION_GRID},
     quick={"trials": 200, "kappa": 0.01},
     control={"kappa": 128},
     judge=judge_correction,
@@ -181,13 +197,17 @@ class LimitLawConfig(synthetic.LimitLawConfig):
 
 
 def prepare_limit_law(config: LimitLawConfig) -> sweep.Setup:
+    """Set up the limit law's experiment, with a weight on the noise's covariance."""
     setup = synthetic.prepare_limit_law(config)
     return dataclasses.replace(
         setup, args=(kernel.plan_of(setup.args[0]), *setup.args[1:], float(config.noise_term))
     )
 
 
-def limit_law_trial(key: jax.Array, bank: jax.Array, args: Any) -> dict[str, jax.Array]:
+def limit_law_trial(
+    key: jax.Array, bank: jax.Array, args: tuple[Plan, jax.Array, jax.Array, float]
+) -> dict[str, jax.Array]:
+    """Return whether the 95% region holds the true path, and N times the error."""
     plan, query, truth, weight = args
     region = regions(plan, key, (bank, query))
     return {
@@ -197,6 +217,7 @@ def limit_law_trial(key: jax.Array, bank: jax.Array, args: Any) -> dict[str, jax
 
 
 def judge_limit_law(results: sweep.Results) -> list[falsify.Check]:
+    """Check the coverage and the error's exponent in each regime."""
     checks = []
     for growth, line in results.points.sort_values("N").groupby("growth"):
         share = judging.share_interval(line.coverage.iloc[-1], line.trials.iloc[-1])
@@ -212,6 +233,7 @@ def judge_limit_law(results: sweep.Results) -> list[falsify.Check]:
 
 
 def draw_limit_law(figure: Figure, results: sweep.Results) -> None:
+    """Draw the scaled error and the coverage against N."""
     error, coverage = figure.subplots(1, 2)
     falsify.plot(error, results.points, "N", "scaled_error", "growth", ylabel="N times the error")
     falsify.plot(coverage, results.points, "N", "coverage", "growth", yscale="linear")
@@ -266,6 +288,7 @@ class MinimaxConfig(common.Config):
 
 
 def prepare_minimax(config: MinimaxConfig) -> sweep.Setup:
+    """Set up the method, with the chain scaled to its radius."""
     if (bank := synthetic.chain(config.N, 2, config.T)) is None:
         raise InputError(
             f"a chain of {config.T} steps needs N of at least {2 ** (config.T + 1) - 3}"
@@ -274,12 +297,17 @@ def prepare_minimax(config: MinimaxConfig) -> sweep.Setup:
     return dataclasses.replace(setup, args=(setup.args, bank * setup.derived["r"]))
 
 
-def minimax_trial(key: jax.Array, _: None, args: Any) -> dict[str, jax.Array]:
-    error = common.measure(key, (args[1], jnp.zeros((_QUERIES, 2))), args[0])[1]["error"]
-    return {"error": error, "level": error / (args[0].plan.T * args[0].plan.r) ** 2}
+def minimax_trial(
+    key: jax.Array, _: None, args: tuple[common.Args, jax.Array]
+) -> dict[str, jax.Array]:
+    """Return the error on the chain, and that error over T²r²."""
+    method, bank = args
+    error = common.measure(key, (bank, jnp.zeros((_QUERIES, 2))), method)[1]["error"]
+    return {"error": error, "level": error / (method.plan.T * method.plan.r) ** 2}
 
 
 def judge_minimax(results: sweep.Results) -> list[falsify.Check]:
+    """Check that no error is far under T²r², and that none grows faster in T."""
     lowest = results.measure(results.points.index, "level", lambda levels: levels.min(0))
     checks = [falsify.check("least error over T²r²", lowest, least=0.05)]
     for name, line in judging.points_along(results, "T", by="method").groupby("method"):
@@ -289,6 +317,7 @@ def judge_minimax(results: sweep.Results) -> list[falsify.Check]:
 
 
 def draw_minimax(figure: Figure, results: sweep.Results) -> None:
+    """Draw the error against T and against r."""
     for axes, key in zip(figure.subplots(1, 2), ("T", "r"), strict=True):
         falsify.plot(axes, judging.points_along(results, key, by="method"), key, "error", "method")
 

@@ -24,6 +24,7 @@ class Config(FileKeys, common.Config):
 
 
 def prepare(config: Config) -> sweep.Setup:
+    """Set up the method for the files' shapes, and derive the corruption if it is needed."""
     bank, queries = config.read()
     N, D = config.N or len(bank), bank.shape[1]
     M = (256 if queries is None else len(queries)) if config.M is None else count("M", config.M)
@@ -45,7 +46,7 @@ def prepare(config: Config) -> sweep.Setup:
 
 
 def load(config: Config) -> common.Recall:
-    """The first N memories and M queries."""
+    """Return the first N memories and M queries, moved near the origin."""
     bank, queries = file_keys(config).read()
     centre = _centre(bank if queries is None else queries)
     bank = (bank[: config.N] - centre).astype(np.float32)
@@ -60,6 +61,7 @@ def _centre(points: np.ndarray) -> np.ndarray:
 
 
 def data(key: jax.Array, config: Config, loaded: common.Recall) -> common.Recall:
+    """Return the given queries, or else draw corrupted memories."""
     if loaded.queries is not None:
         return loaded
     return common.corrupt(key, loaded.bank, config.M, config.corruption)
@@ -67,6 +69,7 @@ def data(key: jax.Array, config: Config, loaded: common.Recall) -> common.Recall
 
 @functools.cache
 def _note_once(files: FileKeys, r: float) -> None:
+    """Warn if the radius does not suit the bank, once for all points."""
     bank, queries = files.read()
     assert queries is not None
     note_radius(bank, queries, r)

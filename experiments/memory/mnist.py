@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -38,7 +37,7 @@ class Config(common.Config):
 
 @functools.cache
 def codec(epochs: int) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-    """The bank's ten components, and the function from the first few to images."""
+    """Return the bank's ten components, and a function from the first few to images."""
     from dpjax.experiments.memory.vae import trained_vae  # Flax is slow to import
 
     images = load_mnist()[0]
@@ -57,6 +56,7 @@ def codec(epochs: int) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
 
 
 def prepare(config: Config) -> sweep.Setup:
+    """Check the sizes against MNIST's, and set up the method."""
     if config.N > _BANK or config.D > _LATENT:
         raise InputError(f"MNIST needs N ≤ {_BANK} and D ≤ {_LATENT}")
     count("epochs", config.epochs)
@@ -65,15 +65,18 @@ def prepare(config: Config) -> sweep.Setup:
 
 
 def load(config: Config) -> np.ndarray:
+    """Return the first N memories, with D components each."""
     return codec(config.epochs)[0][: config.N, : config.D]
 
 
 def data(key: jax.Array, config: Config, bank: jax.Array) -> common.Recall:
+    """Draw the corrupted queries: the same in every trial, unless `fresh_queries` is set."""
     key = key if config.fresh_queries else seeded_key(config.seed)
     return common.corrupt(key, bank, config.M, config.corruption)
 
 
 def trial(key: jax.Array, drawn: common.Recall, args: common.Args) -> dict[str, jax.Array]:
+    """Return the errors, and the first few sources, queries and answers."""
     answers, metrics = common.recall(key, drawn, args)
     assert drawn.sources is not None
     return metrics | {"shown": jax.numpy.stack([drawn.sources, drawn.queries, answers])[:, :_SHOWN]}
@@ -82,13 +85,14 @@ def trial(key: jax.Array, drawn: common.Recall, args: common.Args) -> dict[str, 
 # The report adds each method at its best β, and decoded digits.
 
 
-def summary(results: sweep.Results) -> dict[str, Any]:
+def summary(results: sweep.Results) -> dict[str, object]:
+    """Return each method at its best β, decoded digits, and errors over the whole grid."""
     points = results.points.assign(method=results.variants)
     others = [key for key in results.axes if key not in ("method", "beta", "r", "gamma")]
     others = [key for key in others if not key.startswith("options.")]
     best = points.loc[points.groupby(["method", *others]).mse.idxmin()]
     columns = ["method", "guarantee", *others, "beta", "mse", "mse_low", "mse_high"]
-    items: dict[str, Any] = {}
+    items: dict[str, object] = {}
     if swept := [key for key in ("T", "epsilon", "D") if key in others]:
         items["mse at each method's best beta"] = _best_figure(best, swept, others)
     items["Decoded digits"] = _digits(results, points)
@@ -107,6 +111,7 @@ def summary(results: sweep.Results) -> dict[str, Any]:
 
 
 def _best_figure(best: pd.DataFrame, swept: list[str], others: list[str]) -> Figure:
+    """Draw the error at each method's best β, against each swept key."""
     figure = Figure(figsize=(4.2 * len(swept) + 2, 3.8), layout="constrained")
     looks = method_looks((method, method, False) for method in best.method)
     for axes, x in zip(figure.subplots(1, len(swept), squeeze=False)[0], swept, strict=True):
@@ -126,7 +131,10 @@ def _best_figure(best: pd.DataFrame, swept: list[str], others: list[str]) -> Fig
 
 
 def _digits(results: sweep.Results, points: pd.DataFrame) -> Figure:
-    """The best β tends to return the bank's mean, so a local gate is shown too."""
+    """Draw decoded answers at the best β, and at a radius near the corruption.
+
+    The best β tends to return the bank's mean, so it would show little alone.
+    """
     same = ["N", "D", "M", "corruption", "fresh_queries", "epochs", "seed"]
     points = points[(points[same] == points[same].iloc[-1]).all(axis=1)]  # one bank and queries
     misfit = (points.r - points.corruption).abs()
@@ -153,7 +161,10 @@ def _digits(results: sweep.Results, points: pd.DataFrame) -> Figure:
 
 
 def _against(reference: str, points: pd.DataFrame, others: list[str]) -> pd.DataFrame:
-    """The mean is ruled by the β with the largest errors, so the median ratio stands beside it."""
+    """Tabulate each method's error over the reference's, as a mean and as a median.
+
+    The β with the largest errors rules the mean.
+    """
     errors = points.pivot_table("error", ["beta", *others], "method").dropna()
     ratios = errors.div(errors[reference], axis=0)
     columns = {
@@ -165,6 +176,7 @@ def _against(reference: str, points: pd.DataFrame, others: list[str]) -> pd.Data
 
 
 def _name(points: pd.DataFrame) -> str:
+    """Return the method's name, marked if it does not give the ε that was asked."""
     certified, method = points.epsilon_certified, points.method.iloc[0]
     if certified.isna().any():
         return f"{method} (not private)"

@@ -14,7 +14,7 @@ import scipy.stats
 
 from dpjax import memory, sweep
 from dpjax.errors import InputError, count, positive
-from dpjax.experiments.common import seeded, with_baselines
+from dpjax.experiments.common import Kernel, seeded, with_baselines
 from dpjax.experiments.memory import common
 from dpjax.memory import kernel
 from dpjax.memory.limit_law import regions
@@ -25,7 +25,7 @@ from dpjax.privacy.secure_keys import numpy_generator
 
 
 def three_modes(key: jax.Array, N: int, M: int) -> tuple[jax.Array, jax.Array]:
-    """A bank with narrow modes at ±(1, 0) and a wide one between, and queries between them."""
+    """Draw a bank with narrow modes at ±(1, 0) and a wide one between, and M queries."""
     mode_key, bank_key, query_key = jax.random.split(key, 3)
     side = jax.random.choice(mode_key, jnp.array([-1, 0, 1]), (N, 1), p=jnp.array([0.4, 0.2, 0.4]))
     spread = jnp.where(side == 0, 0.6, 0.25) * jax.random.normal(bank_key, (N, 2))
@@ -33,10 +33,10 @@ def three_modes(key: jax.Array, N: int, M: int) -> tuple[jax.Array, jax.Array]:
 
 
 def chain(N: int, D: int, T: int) -> np.ndarray | None:
-    """A bank, for r=1 and a query at 0, whose first memory decides which way the path runs.
+    """Return the worst-case bank for r=1 and a query at 0, or None if N is too small for T.
 
-    The rest is symmetric. Each site lies at the edge of the next gate and outweighs all before it,
-    so the path moves about r/2 a step. None if N is too small for T steps.
+    Its first memory decides which way the path runs, and the rest is symmetric. Each site lies at
+    the edge of the next gate and outweighs all before it, so the path moves about r/2 a step.
     """
     if N < 2 ** (T + 1) - 3:
         return None
@@ -51,9 +51,10 @@ def chain(N: int, D: int, T: int) -> np.ndarray | None:
 
 
 def normal_path(query: np.ndarray, r: float, T: int) -> np.ndarray:
-    """z_1 to z_T for an endless bank of standard normals: Φ(y) = y·(1 − F_{D+2}/F_D).
+    """Return z_1 to z_T for an endless bank of standard normals.
 
-    F_k is the non-central χ² distribution function at r², with k degrees of freedom.
+    Φ(y) = y·(1 − F_{D+2}/F_D), where F_k is the non-central χ² distribution function at r², with k
+    degrees of freedom.
     """
     path, D = [query], len(query)
     for _ in range(T):
@@ -73,18 +74,24 @@ class RatesConfig(common.Config):
 
 
 def prepare_rates(config: RatesConfig) -> sweep.Setup:
+    """Set up the method, with the chain if N allows one."""
     setup = common.setup(config, config.N, config.D, config.M, default_r=1)
     return dataclasses.replace(setup, args=(setup.args, chain(config.N, config.D, config.T)))
 
 
 def rates_data(key: jax.Array, config: RatesConfig) -> tuple[jax.Array, jax.Array]:
+    """Draw a standard normal bank and queries."""
     bank_key, query_key = jax.random.split(key)
     bank = jax.random.normal(bank_key, (config.N, config.D))
     return bank, jax.random.normal(query_key, (config.M, config.D))
 
 
-def rates_trial(key: jax.Array, drawn: Any, setting: Any) -> dict[str, jax.Array]:
-    (args, worst), (key, worst_key) = setting, jax.random.split(key)
+def rates_trial(
+    key: jax.Array, drawn: common.Drawn, setting: tuple[common.Args, jax.Array | None]
+) -> dict[str, jax.Array]:
+    """Return the metrics on the normal bank, and the error on the chain."""
+    args, worst = setting
+    key, worst_key = jax.random.split(key)
     metrics = common.measure(key, drawn, args)[1]
     if worst is not None:
         on_chain = (worst * args.plan.r, jnp.zeros_like(drawn[1]))
@@ -114,21 +121,27 @@ class ModeSwitchConfig(common.Config):
 
 
 def prepare_mode_switch(config: ModeSwitchConfig) -> sweep.Setup:
+    """Set up the method for one query in the plane."""
     return common.setup(config, config.N, 2, 1, default_r=0.8)
 
 
 def mode_switch_data(key: jax.Array, config: ModeSwitchConfig) -> tuple[jax.Array, jax.Array]:
+    """Draw a three-mode bank and one query."""
     return three_modes(key, config.N, 1)
 
 
-def mode_switch_trial(key: jax.Array, drawn: Any, args: common.Args) -> dict[str, jax.Array]:
+def mode_switch_trial(
+    key: jax.Array, drawn: common.Drawn, args: common.Args
+) -> dict[str, jax.Array]:
+    """Return the metrics, whether the path switched modes, and what to draw."""
     paths, metrics = common.measure(key, drawn, args)
     clean = common.clean_path(args.plan, key, drawn)
     switched = jnp.linalg.norm(paths[0, -1] - clean[0, -1]) > 1  # half the way between the modes
     return metrics | {"switched": switched, "bank": drawn[0], "path": paths[0], "clean": clean[0]}
 
 
-def mode_switch_summary(results: sweep.Results) -> dict[str, Any]:
+def mode_switch_summary(results: sweep.Results) -> dict[str, object]:
+    """Draw each method's path on the instance that suits BRACE best, and the first."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Circle
 
@@ -189,15 +202,18 @@ class ThresholdConfig(common.Config):
 
 
 def prepare_threshold(config: ThresholdConfig) -> sweep.Setup:
+    """Set up the method for M queries in the plane."""
     return common.setup(config, config.N, 2, config.M, default_r=0.8)
 
 
 def threshold_data(key: jax.Array, config: ThresholdConfig) -> tuple[jax.Array, jax.Array]:
+    """Draw a three-mode bank and M queries."""
     return three_modes(key, config.N, config.M)
 
 
-def threshold_trial(key: jax.Array, drawn: Any, args: common.Args) -> dict[str, Any]:
-    """On the host, so that the release can be timed. The first call compiles it."""
+def threshold_trial(key: jax.Array, drawn: common.Drawn, args: common.Args) -> dict[str, Any]:
+    """Return the error, the time of one release, and what the correction did."""
+    # The first call compiles the kernel, so the second is timed.
     paths = jax.block_until_ready(common.paths_of(args.kernel(key, drawn), drawn[1]))
     start = time.perf_counter()
     jax.block_until_ready(args.kernel(key, drawn))
@@ -235,6 +251,7 @@ class LimitLawConfig(common.Config):
 
 
 def prepare_limit_law(config: LimitLawConfig) -> sweep.Setup:
+    """Set up the method with its count capped at N^growth, and find the true path."""
     most = config.N ** min(positive("growth", config.growth), 1)
     setup = common.setup(config, config.N, config.D, 1, default_r=1.5, max_count=most)
     query = np.eye(config.D)[0]
@@ -243,10 +260,14 @@ def prepare_limit_law(config: LimitLawConfig) -> sweep.Setup:
 
 
 def limit_law_data(key: jax.Array, config: LimitLawConfig) -> jax.Array:
+    """Draw a standard normal bank."""
     return jax.random.normal(key, (config.N, config.D))
 
 
-def limit_law_trial(key: jax.Array, bank: jax.Array, args: Any) -> dict[str, jax.Array]:
+def limit_law_trial(
+    key: jax.Array, bank: jax.Array, args: tuple[Kernel, jax.Array, jax.Array]
+) -> dict[str, jax.Array]:
+    """Return the scaled error and, for BRACE's walk, how it compares with the law."""
     run, query, truth = args
     if (plan := kernel.walk_of(run)) is None:  # the law's covariance is that of BRACE's walk
         answer = common.paths_of(run(key, (bank, query)), query)[:, -1]
@@ -264,7 +285,8 @@ def limit_law_trial(key: jax.Array, bank: jax.Array, args: Any) -> dict[str, jax
     }
 
 
-def limit_law_summary(results: sweep.Results) -> dict[str, Any]:
+def limit_law_summary(results: sweep.Results) -> dict[str, object]:
+    """Draw Q-Q plots of the standardised errors, at the largest N."""
     from matplotlib.figure import Figure
 
     if (lawful := results.points.dropna(subset="coverage")).empty:
@@ -328,7 +350,7 @@ def store(problem: memory.Problem, *, batch: int | None = None) -> Mechanism:
     terms = {key: getattr(problem, key) for key in ("D", "r", "T", "epsilon", "delta")}
     size = count("batch", problem.M if batch is None else batch)
 
-    def answer(key: jax.Array, data: Any) -> Retrieval:
+    def answer(key: jax.Array, data: common.Drawn) -> Retrieval:
         bank, queries = map(np.asarray, data)
         with seeded(memory.Store(None, queries=problem.M, **terms), key) as opened:
             opened.insert(range(len(bank)), bank)
@@ -344,6 +366,7 @@ _WITH_STORE = with_baselines(common.FAMILY, store)
 
 
 def prepare_store(config: StoreConfig) -> sweep.Setup:
+    """Set up the method with one guarantee for all M queries."""
     if count("modes", config.modes) > 3 ** min(config.D, 30):
         raise InputError(f"D={config.D} has room for {3**config.D} modes")
     facts = {key: getattr(config, key) for key in ("epsilon", "delta", *"NDMT")}
@@ -352,7 +375,10 @@ def prepare_store(config: StoreConfig) -> sweep.Setup:
 
 
 def store_data(key: jax.Array, config: StoreConfig) -> tuple[Any, ...]:
-    """Modes on a grid of step 3·r. A memory lies about 0.3·r from its mode, and a query 0.5·r."""
+    """Draw a bank, queries and their clean answers, around modes that lie 3·r apart.
+
+    A memory lies about 0.3·r from its mode, and a query 0.5·r.
+    """
     rng, D = numpy_generator(key), config.D
     cells = rng.choice(3 ** min(D, 30), config.modes, replace=False)
     modes = 3.0 * (cells[:, None] // 3 ** np.minimum(np.arange(D), 30) % 3)
@@ -364,7 +390,10 @@ def store_data(key: jax.Array, config: StoreConfig) -> tuple[Any, ...]:
     return bank, queries, baselines.clean(problem)(key, (bank, queries)).answers
 
 
-def store_trial(key: jax.Array, drawn: tuple[Any, ...], mechanism: Mechanism) -> dict[str, Any]:
+def store_trial(
+    key: jax.Array, drawn: tuple[Any, ...], mechanism: Mechanism
+) -> dict[str, jax.Array]:
+    """Return the error against the clean answers."""
     paths = common.paths_of(mechanism(key, jax.device_put(drawn[:2])), drawn[1])
     return {"error": common.squared_error(paths[:, -1], drawn[2])}
 

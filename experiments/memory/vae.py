@@ -28,22 +28,27 @@ _WARM_UP = 3 / 15  # of the epochs
 
 
 class VAE(nnx.Module):
+    """An encoder and a decoder, each with one hidden layer."""
+
     def __init__(self, rngs: nnx.Rngs) -> None:
         layer = functools.partial(nnx.Linear, rngs=rngs)
         self.encoder, self.moments = layer(_PIXELS, _HIDDEN), layer(_HIDDEN, 2 * LATENT)
         self.decoder, self.pixels = layer(LATENT, _HIDDEN), layer(_HIDDEN, _PIXELS)
 
-    def encode(self, images: Any) -> list[jax.Array]:
-        """Each code's mean and log-variance."""
+    def encode(self, images: jax.Array | np.ndarray) -> list[jax.Array]:
+        """Return each code's mean and log-variance."""
         return jnp.split(self.moments(nnx.relu(self.encoder(images))), 2, axis=-1)
 
-    def decode(self, codes: Any) -> jax.Array:
-        """Each pixel's logit."""
+    def decode(self, codes: jax.Array | np.ndarray) -> jax.Array:
+        """Return each pixel's logit."""
         return self.pixels(nnx.relu(self.decoder(codes)))
 
 
 def trained_vae(images: np.ndarray, epochs: int) -> VAE:
-    """The file's name is a hash of this code and its input, so no stale model is ever read."""
+    """Return the trained model, from the cache if it is there.
+
+    The file's name is a hash of this code and its input, so no stale model is ever read.
+    """
     recipe = f"{inspect.getsource(sys.modules[__name__])}{epochs}".encode() + images.tobytes()
     path = cache_folder() / f"vae-{hashlib.sha256(recipe).hexdigest()[:16]}.safetensors"
     graph, start = nnx.split(VAE(nnx.Rngs(seeded_key(0))))
@@ -61,7 +66,8 @@ def trained_vae(images: np.ndarray, epochs: int) -> VAE:
     return nnx.merge(graph, weights)
 
 
-def _train(graph: Any, weights: Any, images: np.ndarray, epochs: int) -> Any:
+def _train(graph: nnx.GraphDef, weights: Any, images: np.ndarray, epochs: int) -> Any:
+    """Return the weights after Adam, with the KL term's weight rising over the warm-up."""
     optimiser, batches = optax.adam(1e-3), len(images) // _BATCH
 
     def loss(weights: Any, key: jax.Array, batch: jax.Array, kl_weight: jax.Array) -> jax.Array:
@@ -73,7 +79,9 @@ def _train(graph: Any, weights: Any, images: np.ndarray, epochs: int) -> Any:
         return (misfit + kl_weight * kl) / len(batch)
 
     @jax.jit
-    def step(weights: Any, state: Any, number: jax.Array, images: Any, order: Any) -> Any:
+    def step(
+        weights: Any, state: optax.OptState, number: jax.Array, images: jax.Array, order: jax.Array
+    ) -> Any:
         key, batch = jax.random.fold_in(seeded_key(1), number), images[order[number]]
         kl_weight = jnp.minimum((number + 1) / (_WARM_UP * epochs * batches), 1)
         updates, state = optimiser.update(jax.grad(loss)(weights, key, batch, kl_weight), state)

@@ -1,1 +1,1 @@
-"""The experiments of NoisyHead."""
+"""The experiments and claims of NoisyHead."""

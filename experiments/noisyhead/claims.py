@@ -14,11 +14,13 @@ from dpjax.errors import InputError, count, unknown
 from dpjax.experiments import judging
 from dpjax.experiments.noisyhead import synthetic
 from dpjax.experiments.noisyhead.rate_claims import head_learns
+from dpjax.falsify.claim import Measured
 from dpjax.noisyhead.methods.published import paper_label_bound
 from dpjax.privacy.secure_keys import numpy_generator
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
@@ -37,6 +39,7 @@ class FeatureNormConfig(sweep.Config):
 
 
 def prepare_feature_norm(config: FeatureNormConfig) -> sweep.Setup:
+    """Work out the label bound C and the feature bound G."""
     if config.bound not in ("paper", "label"):
         raise unknown("bound", config.bound, ("paper", "label"))
     if not 0 < config.failure_probability <= 1:
@@ -49,9 +52,15 @@ def prepare_feature_norm(config: FeatureNormConfig) -> sweep.Setup:
     return sweep.Setup((shape, config.tau, C, G), derived={"N": N})
 
 
-def feature_norm_trial(key: jax.Array, _: None, args: Any) -> dict[str, Any]:
-    """In NumPy, since compiling for each L would take longer than drawing. ‖query‖ is 1."""
-    (shape, tau, C, G), rng = args, numpy_generator(key)
+def feature_norm_trial(
+    key: jax.Array, _: None, args: tuple[tuple[int, int, int], float, float, float]
+) -> dict[str, float]:
+    """Draw prompts, and return statistics of ‖Z‖ for a query of norm 1.
+
+    It uses NumPy, since compiling for each L would take longer than drawing.
+    """
+    shape, tau, C, G = args
+    rng = numpy_generator(key)
     x = rng.standard_normal(shape, np.float32)
     x /= np.sqrt(np.einsum("nld,nld->nl", x, x))[..., None]
     y = x @ rng.standard_normal((shape[0], shape[2], 1), np.float32)
@@ -61,6 +70,7 @@ def feature_norm_trial(key: jax.Array, _: None, args: Any) -> dict[str, Any]:
 
 
 def judge_feature_norm(results: sweep.Results) -> falsify.Check:
+    """Check the share of prompts past G, at the longest L and the D nearest 5."""
     longest = results.points[results.points.L.max() == results.points.L]
     row = longest.iloc[(longest.D - 5).abs().argmin()]
     share = judging.share_interval(row.clipped, row.trials * row.prompts)
@@ -69,6 +79,7 @@ def judge_feature_norm(results: sweep.Results) -> falsify.Check:
 
 
 def draw_feature_norm(figure: Figure, results: sweep.Results) -> None:
+    """Draw E‖Z‖² beside its closed form, the share past G, and the largest ‖Z‖/G."""
     points, (square, clipped, largest) = results.points, figure.subplots(1, 3)
     falsify.plot(square, points, "L", "square", "D", ylabel="E‖Z‖²; the closed form is dotted")
     for D, line in points.sort_values("L").groupby("D"):
@@ -135,6 +146,7 @@ class EarlyStoppingConfig(synthetic.Tasks, sweep.Config):
 
 
 def prepare_early_stopping(config: EarlyStoppingConfig) -> sweep.Setup:
+    """Set up the named setting, changed by whichever keys were given."""
     if config.setting not in _SETTINGS:
         raise unknown("setting", config.setting, _SETTINGS)
     given = {k: v for k, v in vars(config).items() if v is not None and k != "setting"}
@@ -150,7 +162,7 @@ def prepare_early_stopping(config: EarlyStoppingConfig) -> sweep.Setup:
 
 
 def judge_early_stopping(results: sweep.Results) -> list[falsify.Check]:
-    """The paper's settings decide, if they were run."""
+    """Check the depth of the U in the paper's settings, or else in those that ran."""
     lines = dict(list(results.points.sort_values("T").groupby("setting")))
     judged = {name: line for name, line in lines.items() if name.startswith("paper")} or lines
     checks = []
@@ -166,6 +178,7 @@ def judge_early_stopping(results: sweep.Results) -> list[falsify.Check]:
 
 
 def draw_early_stopping(figure: Figure, results: sweep.Results) -> None:
+    """Draw the excess risk against T, in a panel for each setting."""
     lines = results.points.groupby("setting")
     for axes, (name, line) in zip(
         figure.subplots(1, len(lines), squeeze=False)[0], lines, strict=True
@@ -216,39 +229,47 @@ early_stopping = falsify.Claim(
 
 
 def prepare_poisoned(config: synthetic.PoisoningConfig) -> sweep.Setup:
+    """Set up the attack on the method and on ridge, and the paper's bound C²R²/L."""
     paper = synthetic.prepare_poisoning(synthetic.run_by("published", config)).derived
-    bound, setup = (
-        (paper["label_bound"] * paper["radius"]) ** 2 / paper["L"],
-        synthetic.prepare_poisoning(config),
-    )
+    bound = (paper["label_bound"] * paper["radius"]) ** 2 / paper["L"]
+    setup = synthetic.prepare_poisoning(config)
     ridge = synthetic.prepare_poisoning(synthetic.run_by("ridge", config))
-    return dataclasses.replace(setup, args=((setup.args, ridge.args), bound))
+    return dataclasses.replace(setup, args=(setup.args, ridge.args, bound))
 
 
-def poisoned_trial(key: jax.Array, drawn: Any, args: Any) -> dict[str, jax.Array]:
+def poisoned_trial(
+    key: jax.Array,
+    drawn: synthetic.Poisoned,
+    args: tuple[synthetic.Attack, synthetic.Attack, float],
+) -> dict[str, jax.Array]:
+    """Return how far the poison moves the method and ridge, and what the method learnt."""
+    attack, on_ridge, bound = args
     change, ridge = (
-        synthetic.poisoning_trial(key, drawn, each)["change_shared_noise"] for each in args[0]
+        synthetic.poisoning_trial(key, drawn, each)["change_shared_noise"]
+        for each in (attack, on_ridge)
     )
-    risk = synthetic.trial(key, drawn[0], args[0][0].kernel)["test_risk"]
+    risk = synthetic.trial(key, drawn[0], attack.kernel)["test_risk"]
     return {
         "change": change,
         "ridge": ridge,
         "over_ridge": change / ridge,
-        "over_bound": change / args[1],
+        "over_bound": change / bound,
         "over_zero": synthetic.over_zero(risk, drawn[0]),
     }
 
 
-def largest(results: sweep.Results, y: str) -> Any:
+def largest(results: sweep.Results, y: str) -> Measured:
+    """Return a metric's largest mean over the points, with its interval."""
     return results.measure(results.points.index, y, lambda means: means.max(0))
 
 
 def below_ridge(results: sweep.Results) -> falsify.Check:
+    """Check that the method moves less than ridge, at every strength of poison."""
     return falsify.check("change over ridge's", largest(results, "over_ridge"), most=0.99)
 
 
-def draw_changes(figure: Figure, points: pd.DataFrame) -> Any:
-    """Returns the axes."""
+def draw_changes(figure: Figure, points: pd.DataFrame) -> Axes:
+    """Draw the method's and ridge's change against the poison, and return the axes."""
     axes = figure.subplots()
     for y in ("change", "ridge"):
         named = points.assign(name=points.method if y == "change" else "ridge, for comparison")
@@ -273,11 +294,13 @@ _poisoned = sweep.Experiment(
 
 
 def judge_poisoning(results: sweep.Results) -> list[falsify.Check]:
+    """Check the change against ridge's, and against the paper's bound."""
     bounded = falsify.check("change over C²R²/L", largest(results, "over_bound"), most=1)
     return [below_ridge(results), bounded]
 
 
 def draw_poisoning(figure: Figure, results: sweep.Results) -> None:
+    """Draw the changes, with the paper's bound."""
     points = results.points
     axes = draw_changes(figure, points)
     axes.plot(points.p, points.change / points.over_bound, "k:", label="the bound C²R²/L")
@@ -307,10 +330,11 @@ poisoning = falsify.Claim(
 )
 
 
-# One poisoned prompt's own effect on the default head, at a λ where it learns.
+# One poisoned prompt's own effect on the method noisyhead, at a λ where it learns.
 
 
 def judge_poisoning_learning(results: sweep.Results) -> list[falsify.Check]:
+    """Check the change against ridge's, and that the head has learnt."""
     return [below_ridge(results), head_learns(results)]
 
 
@@ -319,7 +343,7 @@ poisoning_learning = falsify.Claim(
     statement="One bad prompt moves a private head that has learnt less than it moves ridge.",
     source="Our extension of arXiv 2504.16000's poisoning experiment",
     kind="ours",
-    caveat="This tests our default method, at λ=0.002.",
+    caveat="This tests the method noisyhead, with our accounting, at λ=0.002.",
     rule=(
         "Refuted if, at any strength of poison, the change reaches ridge's. It is not supported "
         "unless the test risk is under half that of predicting zero."

@@ -11,23 +11,15 @@ from dpjax.privacy import Family
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Budget:
+class Config(sweep.Config):
+    """The keys that every NoisyHead experiment has."""
+
     method: str = "shrunk"
     epsilon: float = 1.0
     delta: float = 1e-5
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Shape:
     N: int | None = None
     L: int | None = None
     D: int | None = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(sweep.Config, Shape, Budget):
-    """Every NoisyHead experiment's keys. The fields come in reverse order of the bases."""
-
     # The options that have a column in the results. None leaves one to the method.
     T: int | None = None
     lam: float | None = None

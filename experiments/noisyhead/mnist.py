@@ -35,12 +35,14 @@ class Config(common.Config):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pixels(Features):
-    """A test image's, with every pixel as a query."""
+    """A test image's features, with every pixel as a query."""
 
     own_mean: Any = None
 
 
 class OwnMean(NamedTuple):
+    """The model that predicts an image's mean over the pixels that it shows."""
+
     def predict(self, pixels: Pixels) -> jax.Array:
         return pixels.own_mean
 
@@ -58,6 +60,8 @@ FAMILY = with_baselines(noisyhead.FAMILY, mean)
 
 
 class Data(NamedTuple):
+    """The training prompts, and the test images with the pixels that are held out."""
+
     train: Features
     test: Features  # with a query that is not used
     own_mean: jax.Array
@@ -67,7 +71,7 @@ class Data(NamedTuple):
 
 
 def bumps(D: int) -> np.ndarray:
-    """Each pixel's x: a square grid of D bumps, each as wide as 0.6 of the gap between them."""
+    """Return each pixel's x: a square grid of D bumps, each 0.6 of their gap wide."""
     side = round(D**0.5)
     centres = np.stack(np.divmod(np.arange(D), side), axis=1) + 1
     pixels = np.stack(np.divmod(np.arange(SIDE**2), SIDE), axis=1) * (side + 1) / (SIDE - 1)
@@ -75,6 +79,7 @@ def bumps(D: int) -> np.ndarray:
 
 
 def prepare(config: Config) -> sweep.Setup:
+    """Check the sizes against MNIST's, and set up the method with bounds that suit pixels."""
     if config.N > IMAGES - TEST_IMAGES or config.L >= SIDE**2 or not (config.D**0.5).is_integer():
         raise InputError(f"MNIST needs N ≤ {IMAGES - TEST_IMAGES}, L < {SIDE**2} and a square D")
     scale = {"label_bound": 1.0, "feature_bound": 0.45 / config.D}
@@ -85,6 +90,7 @@ def prepare(config: Config) -> sweep.Setup:
 
 
 def data(key: jax.Array, config: Config, images: jax.Array) -> Data:
+    """Split the images, and choose the L pixels that each one shows."""
     shuffle_key, orders_key, choice_key = jax.random.split(key, 3)
     images = jax.random.permutation(shuffle_key, images)
     ranks = jnp.broadcast_to(jnp.arange(SIDE**2), (_ORDERS, SIDE**2))
@@ -105,7 +111,10 @@ def data(key: jax.Array, config: Config, images: jax.Array) -> Data:
 
 
 def trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
-    """A method that reads whole prompts is asked for two held-out pixels an image, and not all."""
+    """Return the squared error on the held-out pixels.
+
+    A method that reads whole prompts is slow to ask, so it gets two pixels of each image.
+    """
     release, (images, held_out, x) = kernel(key, data.train), data[3:]
 
     def image(prompt: Features, own_mean: jax.Array, queries: jax.Array) -> jax.Array:

@@ -5,24 +5,27 @@ from __future__ import annotations
 import dataclasses
 import math
 import types
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
 from dpjax import falsify, noisyhead, sweep
 from dpjax.experiments import judging
+from dpjax.experiments.common import Kernel
 from dpjax.experiments.noisyhead import synthetic
 from dpjax.noisyhead.head import answers
 from dpjax.noisyhead.prompts import apply
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
 def head_learns(results: sweep.Results, most: float = judging.LEARNS) -> falsify.Check:
+    """Check that the test risk is under `most` of predicting zero's, at every point."""
     worst = results.measure(results.points.index, "over_zero", lambda ratios: ratios.max(0))
     return judging.precondition(
         "test risk over that of predicting zero, at worst", worst, most=most
@@ -35,9 +38,13 @@ STEP_FACTOR = 0.3
 
 
 def ratio_experiment(
-    prepare: Callable[[Any], sweep.Setup], bound: Callable[[Any], float]
+    prepare: Callable[[synthetic.Config], sweep.Setup],
+    bound: Callable[[types.SimpleNamespace], float],
 ) -> sweep.Experiment:
-    """`bound` gets the values that `published` derives at the point, whatever its method is."""
+    """Return an experiment that divides the excess risk by a claimed bound.
+
+    `bound` gets the values that `published` derives at the point, whatever its method is.
+    """
 
     def with_bound(config: synthetic.Config) -> sweep.Setup:
         paper = prepare(synthetic.run_by("published", config)).derived
@@ -55,19 +62,23 @@ def ratio_experiment(
     )
 
 
-def logarithms(v: Any) -> float:
-    """Every logarithmic factor of the noise's variance, (ηT)²·G²·(RG)²·ln(T/δ), as ηλT ≍ log N."""
+def logarithms(v: types.SimpleNamespace) -> float:
+    """Return the logarithmic factors of the noise's variance, given that ηλT ≍ log N.
+
+    That variance is (ηT)²·G²·(RG)²·ln(T/δ).
+    """
     C, G = v.label_bound, v.feature_bound * math.sqrt(v.L)
     return float((v.step_size * v.lam * v.T) ** 2 * G**4 * C**4 * math.log(1.25 * v.T / v.delta))
 
 
 def growth(results: sweep.Results, points: pd.DataFrame, x: str) -> falsify.Check:
+    """Check that the risk over its bound does not grow with `x`, along these points."""
     slope = results.slope(points.index, x, "ratio")
     return falsify.check(f"exponent of risk over bound, in {x}", slope, most=MARGIN)
 
 
-def draw_ratio(panels: Any, points: pd.DataFrame) -> None:
-    """On three axes: the excess risk, its ratio to the bound, and how much is learnt."""
+def draw_ratio(panels: Iterable[Axes], points: pd.DataFrame) -> None:
+    """Draw the excess risk, its ratio to the bound and how much is learnt, on three axes."""
     risk, ratio, learnt = panels
     for y, name in (("excess_risk", points.method), ("zero_excess_risk", "predicting zero")):
         falsify.plot(risk, points.assign(name=name), "N", y, "name", ylabel="excess risk")
@@ -78,12 +89,16 @@ def draw_ratio(panels: Any, points: pd.DataFrame) -> None:
     learnt.set_ylim(0, 1.1 * max(points.over_zero.max(), 1))
 
 
-def _ratio_trial(key: jax.Array, data: synthetic.Data, args: Any) -> dict[str, jax.Array]:
-    risks = synthetic.trial(key, data, args[0])
-    clipped = jnp.mean(jnp.linalg.norm(data.train.clipped, axis=1) > args[2])
+def _ratio_trial(
+    key: jax.Array, data: synthetic.Data, args: tuple[Kernel, float, float]
+) -> dict[str, jax.Array]:
+    """Return the excess risk, its ratio to the bound, and what predicting zero would give."""
+    kernel, bound, feature_bound = args
+    risks = synthetic.trial(key, data, kernel)
+    clipped = jnp.mean(jnp.linalg.norm(data.train.clipped, axis=1) > feature_bound)
     return {
         "excess_risk": risks["excess_risk"],
-        "ratio": risks["excess_risk"] / args[1],
+        "ratio": risks["excess_risk"] / bound,
         "clipped": clipped,
         "zero_excess_risk": jnp.mean(apply(data.reference, data.test) ** 2),
         "over_zero": synthetic.over_zero(risks["test_risk"], data),
@@ -93,7 +108,8 @@ def _ratio_trial(key: jax.Array, data: synthetic.Data, args: Any) -> dict[str, j
 # The excess risk over the theorem's bound, as N, L, D and T grow one at a time.
 
 
-def theorem_bound(v: Any) -> float:
+def theorem_bound(v: types.SimpleNamespace) -> float:
+    """Return the bound of Theorem 4.1, without its constant."""
     G, R, eta = v.feature_bound, v.radius, v.step_size
     sigma = 2 * G * (v.label_bound + R * G)
     noise = (sigma * eta * v.T / (v.N * v.epsilon)) ** 2 * v.D * math.log(2 * v.T / v.delta)
@@ -101,10 +117,12 @@ def theorem_bound(v: Any) -> float:
 
 
 def _varied_sizes(results: sweep.Results) -> list[str]:
+    """Return those of N, L, D and T that the sweep varies."""
     return [key for key in "NLDT" if key in results.axes] or ["N"]
 
 
 def draw_risk_bound(figure: Figure, results: sweep.Results) -> None:
+    """Draw the risk over the bound, against each size that varies."""
     panels = figure.subplots(1, len(_varied_sizes(results)), sharey=True, squeeze=False)[0]
     for axes, key in zip(panels, _varied_sizes(results), strict=True):
         falsify.plot(
@@ -153,16 +171,19 @@ risk_bound = falsify.Claim(
 # The low-dimensional rate along the paper's L = √N, out to where clipping bites.
 
 
-def low_dim_bound(v: Any) -> float:
+def low_dim_bound(v: types.SimpleNamespace) -> float:
+    """Return the low-dimensional rate with its logarithms, or NaN without noise."""
     return logarithms(v) / (v.N * v.L**3 * v.epsilon**2) if v.epsilon < math.inf else math.nan
 
 
-def _most_private(results: sweep.Results) -> Any:
+def _most_private(results: sweep.Results) -> pd.DataFrame:
+    """Return the points at the least ε."""
     points = results.points
     return points[points.epsilon == points.epsilon.min()]
 
 
 def draw_low_dim_rate(figure: Figure, results: sweep.Results) -> None:
+    """Draw the ratio's panels, with the floor that remains without noise."""
     panels, points = figure.subplots(1, 3), results.points
     draw_ratio(panels, _most_private(results))
     if len(floor := points[points.epsilon == math.inf].assign(name="without noise")):
@@ -204,11 +225,13 @@ low_dim_rate = falsify.Claim(
 
 
 def prepare_high_dim_rate(config: synthetic.Config) -> sweep.Setup:
+    """Set up D = √N and λ = N/D, with the theory's number of steps."""
     D = config.D or math.isqrt(config.N)
     return synthetic.setup(config, {"D": D, "lam": config.N / D}, paper={})
 
 
-def high_dim_bound(v: Any) -> float:
+def high_dim_bound(v: types.SimpleNamespace) -> float:
+    """Return the high-dimensional rate with its logarithms."""
     return float(logarithms(v) * (v.D / (v.N * v.L * v.epsilon)) ** 2)
 
 
@@ -242,13 +265,13 @@ high_dim_rate = falsify.Claim(
 )
 
 
-# The high-dimensional rate along D = L ∝ √N, at a λ and an N where the default head learns.
+# The high-dimensional rate along D = L ∝ √N, at a λ and an N where the method noisyhead learns.
 
 _PROMPTS = 500  # for each of the head's D² entries
 
 
 def prepare_high_dim_learning(config: synthetic.Config) -> sweep.Setup:
-    """E[ZZᵀ] is about 2/D³ times the identity, and λ is a tenth of that."""
+    """Set up D = L ∝ √N, with λ at a tenth of E[ZZᵀ]'s eigenvalue 2/D³."""
     D = config.D or max(math.isqrt(config.N // _PROMPTS), 1)
     # A step forgets 1/4D² of the start. The default T has a cap, which would pass for noise.
     config = dataclasses.replace(config, T=config.T or 20 * D**2)
@@ -256,6 +279,7 @@ def prepare_high_dim_learning(config: synthetic.Config) -> sweep.Setup:
 
 
 def judge_high_dim_learning(results: sweep.Results) -> list[falsify.Check]:
+    """Check the growth of the risk over the rate, and that the head has learnt."""
     learns = head_learns(results, most=0.75)  # at L = D no head gets far under a half
     return [growth(results, results.points, "N"), learns]
 
@@ -267,7 +291,7 @@ high_dim_learning = falsify.Claim(
     statement="The rate D²/(N·L·ε)² carries over to a λ at which the head learns.",
     source="Our extension of arXiv 2504.16000's high-dimensional rate",
     kind="ours",
-    caveat="This tests our default method, at a λ for which the paper claims no rate.",
+    caveat="This tests the method noisyhead, at a λ for which the paper claims no rate.",
     rule=(
         "Refuted if risk over rate grows in N with an exponent above 0.2. It is not supported "
         "unless the test risk is under 0.75 of that of predicting zero, which is halfway to the "
@@ -293,14 +317,17 @@ _RATES = {"N": -1, "epsilon": -2}
 
 
 def prepare_softmax_rate(config: synthetic.TransformerConfig) -> sweep.Setup:
-    """The reference is the same run without noise, at the settings derived for the private one."""
+    """Set up the private run, and the same run without noise as its reference."""
     private = synthetic.prepare_transformer(config)
     derived = {k: v for k, v in private.derived.items() if k in noisyhead.FAMILY.options}
     clean = synthetic.prepare_transformer(dataclasses.replace(config, **derived, epsilon=math.inf))
     return dataclasses.replace(private, args=(private.args, clean.args))
 
 
-def softmax_rate_trial(key: jax.Array, data: synthetic.Data, kernels: Any) -> dict[str, jax.Array]:
+def softmax_rate_trial(
+    key: jax.Array, data: synthetic.Data, kernels: tuple[Kernel, Kernel]
+) -> dict[str, jax.Array]:
+    """Return the mean squared gap between the two runs, and what was learnt."""
     private, clean = (answers(kernel(key, data.train), data.test) for kernel in kernels)
     risk = synthetic.risk_of(private, data.test.target)
     return {
@@ -310,6 +337,7 @@ def softmax_rate_trial(key: jax.Array, data: synthetic.Data, kernels: Any) -> di
 
 
 def judge_softmax_rate(results: sweep.Results) -> list[falsify.Check]:
+    """Check the exponents in N and ε at each depth, and that the model has learnt."""
     slopes = [
         falsify.check(
             f"exponent of excess risk in {key} (layers={layers})",
@@ -323,6 +351,7 @@ def judge_softmax_rate(results: sweep.Results) -> list[falsify.Check]:
 
 
 def draw_softmax_rate(figure: Figure, results: sweep.Results) -> None:
+    """Draw the excess risk against N and against ε."""
     for axes, key in zip(figure.subplots(1, 2), _RATES, strict=True):
         points = judging.points_along(results, key, by="layers")
         falsify.plot(axes, points, key, "excess_risk", "layers", ylabel="excess risk")

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import json
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,18 +23,20 @@ from dpjax.noisyhead.methods.baselines import solve_ridge
 from dpjax.noisyhead.methods.published import paper_label_bound
 from dpjax.noisyhead.prompts import apply, featurize
 from dpjax.noisyhead.sampling import sample_clipped, sample_prompts
+from dpjax.privacy.family import options_of
+from dpjax.sweep.experiment import own_options
 
 TEST_PROMPTS = 500
-_PAPERS = "isotropic"
+_PAPERS_TASKS = "isotropic"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tasks:
-    """What the prompts are drawn from."""
+    """The keys that say what the prompts are drawn from."""
 
     tau: float = 0.0  # the labels' noise
     context_bound: float | None = None  # where `published` clips the examples' labels
-    tasks: str = _PAPERS
+    tasks: str = _PAPERS_TASKS
     test_tasks: str | None = None  # by default as in training
     test_L: int | None = None
     reference_lam: float | None = None  # of the ridge fit that excess_risk is measured from
@@ -48,14 +51,19 @@ class Config(Tasks, common.Config):
     N: int = 1000
 
 
+C = TypeVar("C", bound=Config)
+
+
 class Data(NamedTuple):
+    """Training and test prompts, and the ridge head that excess risk is measured from."""
+
     train: Features  # with `clipped`
     test: Features
     reference: jax.Array  # ridge on `train`
 
 
 def setup(config: Config, shared: Mapping[str, Any], paper: Mapping[str, Any]) -> sweep.Setup:
-    """Derive what the config leaves open: `shared` for every method, `paper` for `published`."""
+    """Set up a point, with defaults: `shared` for every method, and `paper` for `published`."""
     if not 0 <= config.tau < math.inf:
         raise InputError(f"tau must be at least 0 and finite, got {config.tau}")
     given = {key: value for key, value in vars(config).items() if value is not None}
@@ -75,34 +83,38 @@ def setup(config: Config, shared: Mapping[str, Any], paper: Mapping[str, Any]) -
     return dataclasses.replace(made, derived={**made.derived, **values})
 
 
-def run_by(method: str, config: Config) -> Any:
-    """The point with one of our methods, to compare with. A user's options are not for it."""
-    options = config.options if config.method in noisyhead.FAMILY.methods else None
-    return dataclasses.replace(config, method=method, options=options)
+def run_by(method: str, config: C) -> C:
+    """Return the point with another of our methods, and with the options that it also has."""
+    options = {}
+    if config.method in noisyhead.FAMILY.methods:  # a user's option may only share a name
+        known = options_of(noisyhead.FAMILY.method(method))
+        options = {name: value for name, value in own_options(config).items() if name in known}
+    return dataclasses.replace(config, method=method, options=json.dumps(options))
 
 
 def data(key: jax.Array, config: Config, tests: int = TEST_PROMPTS) -> Data:
-    """Every method sees the same prompts, however much of them it reads."""
+    """Draw training and test prompts, which are the same for every method."""
     N, test_key = config.N, jax.random.fold_in(key, 1)
     both = _draw(config.tasks, key, N + tests, config.L, config)
     train, test = both.take(slice(N)), both.take(slice(N, None))
-    if (other := (config.test_tasks or config.tasks, config.test_L or config.L)) != (
-        config.tasks,
-        config.L,
-    ):
-        test = _draw(other[0], test_key, tests, other[1], config)
+    test_tasks, test_L = config.test_tasks or config.tasks, config.test_L or config.L
+    if test_tasks != config.tasks or test_L != config.L:
+        test = _draw(test_tasks, test_key, tests, test_L, config)
     test = dataclasses.replace(test, clipped=None)
     return Data(train, test, solve_ridge(train, config.reference_lam))
 
 
-def prompts_of(tasks: str, key: jax.Array, *sizes: Any) -> noisyhead.Prompts:
-    """For N, L, D and τ."""
-    return sample_prompts(key, *sizes) if tasks == _PAPERS else draw_tasks(tasks, key, *sizes)
+def prompts_of(tasks: str, key: jax.Array, N: int, L: int, D: int, tau: float) -> Prompts:
+    """Draw N whole prompts from the named distribution."""
+    if tasks == _PAPERS_TASKS:
+        return sample_prompts(key, N, L, D, tau)
+    return draw_tasks(tasks, key, N, L, D, tau)
 
 
 def _draw(tasks: str, key: jax.Array, N: int, L: int, config: Config) -> Features:
+    """Draw N prompts, and return as much of them as the method reads."""
     sizes, bound = (N, L, config.D, config.tau), config.context_bound
-    if tasks == _PAPERS and not config.reads:
+    if tasks == _PAPERS_TASKS and not config.reads:
         raw, clipped = sample_clipped(key, *sizes, (math.inf, bound))
         return dataclasses.replace(raw, clipped=clipped.context)
     prompts = prompts_of(tasks, key, *sizes)
@@ -112,16 +124,18 @@ def _draw(tasks: str, key: jax.Array, N: int, L: int, config: Config) -> Feature
 
 
 def risk_of(predicted: jax.Array, target: jax.Array) -> jax.Array:
-    """An exact answer's rounding counts as 0, or it would stretch every logarithmic axis."""
+    """Return the mean squared error. Mere rounding counts as 0, to spare logarithmic axes."""
     risk = jnp.mean((predicted - target) ** 2)
     return jnp.where(risk < 1e-8 * jnp.mean(target**2), 0, risk)
 
 
 def over_zero(test_risk: jax.Array, data: Data) -> jax.Array:
+    """Return a test risk divided by that of predicting zero."""
     return test_risk / jnp.mean(data.test.target**2)
 
 
 def trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
+    """Return the excess risk over ridge, and the test risk."""
     predicted, best = answers(kernel(key, data.train), data.test), apply(data.reference, data.test)
     excess = jnp.mean((predicted - best) ** 2)
     return {
@@ -132,6 +146,7 @@ def trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
 
 
 def risk_experiment(prepare: Callable[[Config], sweep.Setup]) -> sweep.Experiment:
+    """Return the experiment that measures both risks in this setting."""
     return sweep.Experiment(
         config=Config,
         family=noisyhead.FAMILY,
@@ -147,6 +162,7 @@ def risk_experiment(prepare: Callable[[Config], sweep.Setup]) -> sweep.Experimen
 
 
 def prepare_low_dim(config: Config) -> sweep.Setup:
+    """Set up the point with the paper's low-dimensional settings."""
     return setup(config, {"D": 5, "lam": 5.0}, paper={"step_factor": 0.95})
 
 
@@ -157,6 +173,7 @@ low_dim = risk_experiment(prepare_low_dim)
 
 
 def prepare_high_dim(config: Config, step_factor: float = 0.1) -> sweep.Setup:
+    """Set up the point with the paper's high-dimensional settings."""
     D = config.D or check_limit("noisyhead", "D", math.isqrt(config.N))
     return setup(config, {"D": D, "lam": config.N / D}, paper={"step_factor": step_factor, "T": 5})
 
@@ -173,6 +190,7 @@ early_stopping = risk_experiment(functools.partial(prepare_high_dim, step_factor
 
 
 def prepare_utility(config: Config) -> sweep.Setup:
+    """Set up the point at D = 5, leaving λ to each method."""
     # At a small λ the paper's rule would take millions of steps; 40 is what it takes at its own.
     return setup(config, {"D": 5, "reference_lam": config.lam or 1e-5}, paper={"T": 40})
 
@@ -194,10 +212,12 @@ class TransformerConfig(Config):
 
 
 def prepare_transformer(config: TransformerConfig) -> sweep.Setup:
+    """Set up the point, leaving every option to the method."""
     return setup(config, {"reference_lam": config.lam or 1e-5}, paper={})
 
 
 def transformer_trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
+    """Return the test risk."""
     predicted = answers(kernel(key, data.train), data.test)
     return {"test_risk": risk_of(predicted, data.test.target)}
 
@@ -223,7 +243,12 @@ class PoisoningConfig(Config):
     p: float = 2.0
 
 
+Poisoned = tuple[Data, Prompts]  # the prompts, and the one to poison
+
+
 class Attack(NamedTuple):
+    """The method's kernel, what the poison adds to a label, and how prompts are reduced."""
+
     kernel: Kernel
     shift: float
     context_bound: float
@@ -231,6 +256,7 @@ class Attack(NamedTuple):
 
 
 def prepare_poisoning(config: PoisoningConfig) -> sweep.Setup:
+    """Set up the point with the paper's poisoning settings."""
     N, L = config.N, config.L or 500
     if N < 2 or not (config.c > 0 and abs(math.log(config.c) + config.p * math.log(N)) < 35):
         raise InputError("poisoning needs N of at least 2, and c·N^p from 1e-15 to 1e15")
@@ -243,16 +269,15 @@ def prepare_poisoning(config: PoisoningConfig) -> sweep.Setup:
     return dataclasses.replace(made, args=attack)
 
 
-def poisoning_data(key: jax.Array, config: PoisoningConfig) -> tuple[Data, Prompts]:
-    """The prompts, and one in full to take the first one's place."""
+def poisoning_data(key: jax.Array, config: PoisoningConfig) -> Poisoned:
+    """Draw the prompts, and a whole one to take the first one's place."""
     others_key, victim_key = jax.random.split(key)
     victim = prompts_of(config.tasks, victim_key, 1, config.L, config.D, config.tau)
     return data(others_key, config), victim
 
 
-def poisoning_trial(
-    key: jax.Array, drawn: tuple[Data, Any], attack: Attack
-) -> dict[str, jax.Array]:
+def poisoning_trial(key: jax.Array, drawn: Poisoned, attack: Attack) -> dict[str, jax.Array]:
+    """Return how far the poison moves the predictions, with fresh and with shared noise."""
     prompts, victim = drawn
     shift = attack.shift
     poisoned = Prompts(

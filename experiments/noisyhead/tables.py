@@ -32,11 +32,12 @@ log = logging.getLogger("dpjax")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(common.Config):
+    method: str = "mixed"
     test_share: float = 0.2
 
 
 class Rows(NamedTuple):
-    """Every row as a query."""
+    """Every row of a table as a query, with what its error needs."""
 
     features: Features
     error: Any  # of the task's own mean, in the target's units
@@ -46,6 +47,7 @@ class Rows(NamedTuple):
 
 
 def setup(config: Config, tasks: Tasks, source: object) -> sweep.Setup:
+    """Set up the method for the tasks that are not held out. `source` names them in errors."""
     total, D = len(tasks.sizes), tasks.columns.D
     fraction("test_share", config.test_share)
     most = total - _held_out(total, config.test_share)
@@ -62,6 +64,7 @@ def setup(config: Config, tasks: Tasks, source: object) -> sweep.Setup:
 
 
 def rows_of(tasks: Tasks, config: Config) -> Rows:
+    """Return the first L rows of each task, scaled as the method reads them."""
     tasks = tasks.first_rows(config.L)
     columns = dataclasses.replace(tasks.columns, unscaled=config.reads == UNSCALED)
     scaled = scale_rows(columns, *tasks[1:], L=config.L, reads=config.reads)
@@ -70,7 +73,10 @@ def rows_of(tasks: Tasks, config: Config) -> Rows:
 
 
 def data(key: jax.Array, config: Config, rows: Rows) -> tuple[Features, Rows, jax.Array]:
-    """The training prompts, and the weight of each row in the test: every task counts the same."""
+    """Split the tasks, and return the training prompts, all rows, and their weights in the test.
+
+    Every held-out task counts the same.
+    """
     split_key, query_key = jax.random.split(key)
     total = len(rows.sizes)
     order = jax.random.permutation(split_key, total)
@@ -82,7 +88,8 @@ def data(key: jax.Array, config: Config, rows: Rows) -> tuple[Features, Rows, ja
 
 def trial(
     key: jax.Array, drawn: tuple[Features, Rows, jax.Array], kernel: Kernel
-) -> dict[str, Any]:
+) -> dict[str, jax.Array]:
+    """Return the test risk, and that risk over predicting each task's own mean."""
     train, rows, weights = drawn
     error = rows.error + rows.scale * answers(kernel(key, train), rows.features)
     risk, own = (jnp.sum(weights * x**2, where=weights > 0) for x in (error, rows.error))
@@ -90,16 +97,17 @@ def trial(
 
 
 def _held_out(total: int, share: float) -> int:
+    """Return how many of the tasks are held out."""
     return max(1, round(total * share))
 
 
 def summary(results: sweep.Results) -> dict[str, str]:
-    """Whether any private method is worth its budget, in each setting."""
+    """Say, for each setting, which private method beats each task's own mean, if any does."""
     points, lines = results.points, []
     private = points[points.epsilon_certified <= points.epsilon * (1 + 1e-9)]
     if "over_own_mean" not in points or private.empty:
         return {}
-    keys = ["panel"] * ("panel" in points) + ["epsilon"]
+    keys = ["panel", "epsilon"] if "panel" in points else ["epsilon"]
     for values, group in private.groupby(keys):
         where = ", ".join(f"{key}={value}" for key, value in zip(keys, values, strict=True))
         clear = group[group.over_own_mean_high.fillna(group.over_own_mean) < 0.99]
@@ -120,6 +128,7 @@ def experiment_of(
     load: Callable[[Any], Rows],
     keys: Sequence[str],
 ) -> sweep.Experiment:
+    """Return the experiment on the table that `load` reads and `keys` identify."""
     return sweep.Experiment(
         config=config,
         family=FAMILY,
@@ -147,17 +156,19 @@ _read: dict[tuple[TableKeys, Any], Tasks] = {}
 
 
 def prepare_table(config: TableConfig) -> sweep.Setup:
+    """Set up the method for the user's table, and record which features it has."""
     tasks = _tasks(config)
     made = setup(config, tasks, config.data)
     return dataclasses.replace(made, replaced={**made.replaced, "features": _features(tasks)})
 
 
 def load_table(config: TableConfig) -> Rows:
+    """Return the rows of the user's table."""
     return rows_of(_tasks(config), config)
 
 
 def _tasks(config: TableConfig) -> Tasks:
-    """The table, read once for all points, whether or not they have `features` filled in."""
+    """Return the table's tasks, read once for all points, with `features` filled in or not."""
     keys = TableKeys(**{key: getattr(config, key) for key in _TABLE_KEYS})
     changed = file_states(keys)
     if (keys, changed) not in _read:
@@ -167,6 +178,7 @@ def _tasks(config: TableConfig) -> Tasks:
 
 
 def _features(tasks: Tasks) -> str:
+    """Return the features' names, written as a setting."""
     return json.dumps(tasks.columns.features, ensure_ascii=False)
 
 
@@ -221,12 +233,12 @@ PANELS: dict[str, tuple[str, str, str, dict[str, Any]]] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PanelConfig(Config):
-    method: str = "mixed"
     panel: str = "Chem97"
 
 
 @functools.cache
 def _panel_tasks(panel: str) -> Tasks:
+    """Return a public panel's tasks."""
     if panel not in PANELS:
         raise unknown("panel", panel, PANELS)
     try:
@@ -241,10 +253,12 @@ def _panel_tasks(panel: str) -> Tasks:
 
 
 def prepare_panel(config: PanelConfig) -> sweep.Setup:
+    """Set up the method for a panel."""
     return setup(config, _panel_tasks(config.panel), config.panel)
 
 
 def load_panel(config: PanelConfig) -> Rows:
+    """Return a panel's rows."""
     return rows_of(_panel_tasks(config.panel), config)
 
 

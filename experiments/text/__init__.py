@@ -1,1 +1,1 @@
-"""The experiments of private question answering."""
+"""The experiments and claims of private question answering."""

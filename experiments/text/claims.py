@@ -16,6 +16,7 @@ from dpjax.audit.methods import hardest
 from dpjax.errors import count, positive
 from dpjax.experiments import judging
 from dpjax.experiments.text import common, needles
+from dpjax.privacy import Mechanism
 from dpjax.sweep.experiment import own_options
 from dpjax.text.mechanisms import law_of
 
@@ -38,19 +39,21 @@ class MetricConfig(sweep.Config):
 
 
 def prepare_metric(config: MetricConfig) -> sweep.Setup:
+    """Check the settings, by building the mechanism on a table of two tokens."""
     _built(config, np.eye(2), config.epsilon)
     positive("epsilon", config.epsilon * positive("overspend", config.overspend))
     count("runs", config.runs)
     return sweep.Setup(config)
 
 
-def _built(config: MetricConfig, points: np.ndarray, epsilon: float) -> Any:
+def _built(config: MetricConfig, points: np.ndarray, epsilon: float) -> Mechanism:
+    """Return the point's mechanism on these embeddings, at this ε."""
     problem = text.Problem(table=points, epsilon=epsilon)
     return sweep.mechanism_for(text.FAMILY, config, problem, config.mechanism, defaults={"cap": 2})
 
 
 def metric_trial(key: jax.Array, _: None, config: MetricConfig) -> dict[str, float]:
-    """The largest log-ratio, over ε·d."""
+    """Return the largest log-ratio over ε·d: exactly if the law is known, else by audit."""
     seed, spent = int(jax.random.key_data(key)[0]), config.epsilon * config.overspend
     points = np.random.default_rng(seed).normal(size=(_TOKENS, _DIMENSIONS))
     if (law := law_of(_built(config, points, spent))) is None:
@@ -67,7 +70,10 @@ def metric_trial(key: jax.Array, _: None, config: MetricConfig) -> dict[str, flo
 
 
 def judge_metric(results: sweep.Results) -> list[falsify.Check]:
-    """Any table refutes an exact bound. Of the audits the mildest counts, as each may err."""
+    """Check each mechanism, by its worst exact table or else its mildest audit.
+
+    Any table refutes an exact bound, whereas each audit may err.
+    """
     checks = []
     for name, points in results.points.groupby("mechanism"):
         rows = [results.rows(point) for point in points.index]
@@ -113,6 +119,7 @@ metric_privacy = falsify.Claim(
 
 
 def judge_length_stability(results: sweep.Results) -> list[falsify.Check]:
+    """Check the fall in SubEM with length, and that it starts high enough."""
     points = results.points.sort_values("L")
     drop = results.measure(points.index, "sub_em", lambda scores: scores[0] - scores[-1])
     first, last = points.iloc[0], points.iloc[-1]
@@ -125,6 +132,7 @@ def judge_length_stability(results: sweep.Results) -> list[falsify.Check]:
 
 
 def draw_length_stability(figure: Figure, results: sweep.Results) -> None:
+    """Draw SubEM against the context's length."""
     falsify.plot(figure.subplots(), results.points, "L", "sub_em", yscale="linear", ylim=(0, 1.05))
 
 
@@ -156,17 +164,22 @@ length_stability = falsify.Claim(
 # SubEM with and without restoration, on the same answers.
 
 
-def restoration_trial(key: jax.Array, examples: Any, config: needles.Config) -> dict[str, float]:
+def restoration_trial(
+    key: jax.Array, examples: list[common.Example], config: needles.Config
+) -> dict[str, float]:
+    """Return the scores, and what restoration adds to SubEM."""
     metrics = common.trial(key, examples, config)
     return metrics | {"gain": metrics["sub_em"] - metrics["sub_em_unrestored"]}
 
 
 def judge_restoration(results: sweep.Results) -> falsify.Check:
+    """Check the gain at the ε where it is least."""
     least = results.measure(results.points.index, "gain", lambda gains: gains.min(0))
     return falsify.check("gain in SubEM, at the ε where it is least", least, least=0.01)
 
 
 def draw_restoration(figure: Figure, results: sweep.Results) -> None:
+    """Draw SubEM with and without restoration, against the share of tokens kept."""
     axes = figure.subplots()
     for y, name in (("sub_em", "restored"), ("sub_em_unrestored", "as read")):
         points = results.points.assign(name=name, kept=results.points.kept.round(2))

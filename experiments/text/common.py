@@ -26,6 +26,8 @@ _MOST_REQUESTS = 8
 
 
 class Example(NamedTuple):
+    """A context's tokens, with a question about it."""
+
     tokens: np.ndarray
     question: str
     answers: list[list[str]]  # for each thing asked, its right answers
@@ -34,6 +36,8 @@ class Example(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Noise(sweep.Config):
+    """The keys that choose the perturbation."""
+
     mechanism: str = "exponential"
     epsilon: float = 7.0
     cap: float | None = None
@@ -41,14 +45,16 @@ class Noise(sweep.Config):
     options: str | None = None
 
     def vocabulary(self) -> text.Vocabulary:
+        """Return the vocabulary whose embeddings the noise uses."""
         return text.load_vocabulary(self.embeddings)
 
     def built(self) -> Mechanism:
+        """Return the point's mechanism."""
         problem = text.Problem(table=self.vocabulary(), epsilon=self.epsilon)
         return sweep.mechanism_for(text.FAMILY, self, problem, self.mechanism)
 
-    def setup(self, **replaced: Any) -> sweep.Setup:
-        """A cap that one of ours does not read makes no other point."""
+    def setup(self, **replaced: object) -> sweep.Setup:
+        """Return the point's setup, without a cap that its mechanism does not read."""
         built = self.built()
         cap = built.settings.get("cap", None if self.mechanism in text.FAMILY.methods else self.cap)
         folders = ["embeddings", *(vars(self).keys() & {"model"})]
@@ -56,12 +62,16 @@ class Noise(sweep.Config):
         return sweep.Setup(args, built.guarantee, {}, folders, replaced | {"cap": cap})
 
     def sanitize(self, key: jax.Array, tokens: np.ndarray) -> text.Release:
+        """Return the noisy release of these tokens."""
         return release_by(self.built(), self.mechanism, key, tokens, self.vocabulary())
 
     def sanitize_all(
         self, key: jax.Array, examples: Sequence[Example], size: int = 0
     ) -> list[text.Release]:
-        """In one call, so that they share each distinct token's row. It is padded to `size`."""
+        """Return a release of each example, from one call that is padded to `size`.
+
+        One call lets the examples share the work for each distinct token.
+        """
         tokens = np.concatenate([example.tokens for example in examples])
         joined = self.sanitize(key, np.pad(tokens, (0, max(size - len(tokens), 0)), "edge"))
         parts = np.split(joined.tokens, np.cumsum([len(example.tokens) for example in examples]))
@@ -70,6 +80,8 @@ class Noise(sweep.Config):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(Noise):
+    """The keys of the perturbation, and those of the reader."""
+
     L: int | None = None
     examples: int = 16  # in a trial
     reader: str = "extractive"
@@ -82,7 +94,8 @@ class Config(Noise):
     answer_tokens: int = 256
 
 
-def setup(config: Config, **replaced: Any) -> sweep.Setup:
+def setup(config: Config, **replaced: object) -> sweep.Setup:
+    """Check the reader's settings, and return the point's setup."""
     if config.reader not in _READERS:
         raise unknown("reader", config.reader, _READERS)
     if config.server and (config.reader != "model" or not config.model):
@@ -99,6 +112,7 @@ def setup(config: Config, **replaced: Any) -> sweep.Setup:
 
 
 def reader_of(config: Config) -> text.Reader:
+    """Return the reader that the point names."""
     if config.reader == "extractive":
         return text.ExtractiveReader()
     if config.reader == "span":
@@ -108,6 +122,7 @@ def reader_of(config: Config) -> text.Reader:
 
 
 def read(config: Config, release: text.Release, question: str) -> str:
+    """Return the reader's answer from the noisy text, chunk by chunk."""
     return text.read(release, question, reader_of(config), chunk=config.chunk, top=config.top)
 
 
@@ -117,6 +132,7 @@ def trial(
     config: Config,
     answer: Callable[[Any, text.Release, str], str] = read,
 ) -> dict[str, float]:
+    """Answer each example from its noisy text, and return the mean scores."""
     releases, errors, working = config.sanitize_all(key, examples), [], threading.Event()
 
     def one(example: Example, release: text.Release) -> dict[str, float]:
@@ -127,9 +143,8 @@ def trial(
         except lm.ModelError as error:
             noisy, failed = "", True
             errors.append(error)
-        return score_all(
-            text.restore(noisy, release, example.tokens), example.answers
-        )._asdict() | {
+        restored = text.restore(noisy, release, example.tokens)
+        return score_all(restored, example.answers)._asdict() | {
             "sub_em_unrestored": score_all(noisy, example.answers).sub_em,
             "kept": float(np.mean(release.tokens == example.tokens)),
             "failed": failed or not noisy,
@@ -151,4 +166,5 @@ def trial(
 
 @functools.cache
 def _chat(server: str | None, model: str) -> lm.Chat:
+    """Return the language model, on a server or here, once for all points."""
     return lm.Server(server, model) if server else lm.Local(model)

@@ -7,7 +7,7 @@ import re
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -45,6 +45,7 @@ lantern meadow napkin orchard pebble quiver ribbon saddle tunnel umbrella violin
 
 
 def check_needles(config: Config) -> None:
+    """Refuse an unknown task, value or haystack, and an L with no room for the needles."""
     for kind, known in (("task", TASKS), ("value", VALUES), ("haystack", HAYSTACKS)):
         if getattr(config, kind) not in known:
             raise unknown(kind, getattr(config, kind), known)
@@ -56,7 +57,7 @@ def check_needles(config: Config) -> None:
 
 
 def needles_example(rng: np.random.Generator, config: Config) -> Example:
-    """Exactly L tokens, from a random place in the haystack. Needles go between its sentences."""
+    """Draw exactly L tokens of the haystack, with needles between its sentences."""
     (hidden, asked), kind = TASKS[config.task], VALUES[config.value]
     (keys, values, needles), (hay, ends) = _needles(rng, config), _haystack_of(config)
     room = config.L - sum(map(len, needles))
@@ -74,7 +75,7 @@ def needles_example(rng: np.random.Generator, config: Config) -> Example:
 def _needles(
     rng: np.random.Generator, config: Config
 ) -> tuple[list[str], list[str], list[np.ndarray]]:
-    """The keys, their values, and the sentences' tokens."""
+    """Draw the keys and their values, and return them with their sentences' tokens."""
     pairs = list(itertools.product(_ADJECTIVES.split(), _NOUNS.split()))
     keys = ["-".join(pairs[i]) for i in rng.choice(len(pairs), TASKS[config.task][0], False)]
     values, kind = [_value(rng, config.value) for _ in keys], VALUES[config.value]
@@ -87,12 +88,14 @@ def _needles(
 
 
 def _value(rng: np.random.Generator, kind: str) -> str:
+    """Draw a UUID, or a number of seven digits."""
     return str(
         uuid.UUID(bytes=rng.bytes(16), version=4) if kind == "uuid" else rng.integers(10**6, 10**7)
     )
 
 
 def _haystack_of(config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Return the point's haystack."""
     return _haystack(text.load_vocabulary(config.embeddings), config.haystack, config.data)
 
 
@@ -100,7 +103,7 @@ def _haystack_of(config: Config) -> tuple[np.ndarray, np.ndarray]:
 def _haystack(
     vocabulary: text.Vocabulary, kind: str, path: Path | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Its tokens, and whether each ends a sentence."""
+    """Return the haystack's tokens, and whether each ends a sentence."""
     source = _FILLER if kind == "filler" else read_text(path) if path else public_prose()
     sentences = re.split(r"(?<=[.!?]) ", " ".join(source.split()))
     tokens = [vocabulary.encode(f" {sentence}") for sentence in sentences]
@@ -113,11 +116,13 @@ def _haystack(
 
 
 def prepare(config: Config) -> sweep.Setup:
+    """Check the needles' settings, and set up the point."""
     check_needles(config)
     return common.setup(config)
 
 
-def data(key: jax.Array, config: Any) -> list[common.Example]:
+def data(key: jax.Array, config: Config) -> list[common.Example]:
+    """Draw a trial's examples."""
     rng = numpy_generator(key)
     return [needles_example(rng, config) for _ in range(config.examples)]
 
@@ -145,6 +150,8 @@ class AblationConfig(Config):
 
 
 class Reading(NamedTuple):
+    """A way to read: the size of its chunks, and how it answers from them."""
+
     chunk: Callable[[AblationConfig], int]
     answer: Callable[[AblationConfig, text.Release, str], str]
 
@@ -152,6 +159,7 @@ class Reading(NamedTuple):
 def _by_vote(
     config: AblationConfig, release: text.Release, question: str, most: int | None = None
 ) -> str:
+    """Answer from each of the first `most` chunks alone, and return the commonest answer."""
     chunks, reader = release.chunks(config.chunk)[:most], common.reader_of(config)
     return majority([_from_one(reader, question, chunk) for chunk in chunks])
 
@@ -166,7 +174,7 @@ _READINGS = {
 
 
 def prepare_ablation(config: AblationConfig) -> sweep.Setup:
-    """`whole` and `truncated` have no chunks, so every chunk size is the same point."""
+    """Set up the reading. `whole` and `truncated` are one point at every chunk size."""
     if config.method not in _READINGS:
         raise unknown("method", config.method, _READINGS)
     count("window", config.window)
@@ -176,10 +184,12 @@ def prepare_ablation(config: AblationConfig) -> sweep.Setup:
 
 
 def answer(config: AblationConfig, release: text.Release, question: str) -> str:
+    """Return the answer of the point's way to read."""
     return _READINGS[config.method].answer(config, release, question)
 
 
 def _from_one(reader: text.Reader, question: str, chunk: str) -> str:
+    """Return the reader's answer from one chunk alone."""
     if isinstance(reader, text.ModelReader):
         return reader.answer(question, chunk)
     return reader.answer(question, reader.update(question, reader.start(question), chunk))

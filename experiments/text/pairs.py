@@ -43,6 +43,7 @@ _TWIN, _OTHER = 1.0, 5.0  # about how far a word is from its twin, and from any 
 
 
 def tokenizer_files() -> dict[str, Any]:
+    """Return the files of a tokenizer with a token for each word."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     added = [{"id": i, "content": word, "special": True} | flags for i, word in enumerate(SPECIAL)]
     model = {"type": "WordLevel", "vocab": TOKENS, "unk_token": "<unk>"}
@@ -56,7 +57,7 @@ def tokenizer_files() -> dict[str, Any]:
 
 
 def write_table(folder: Path) -> None:
-    """The public table that the noise uses, as `--embeddings` reads it."""
+    """Write the public table that the noise uses, as `--embeddings` reads it."""
     pairs, twins = np.divmod(np.arange(len(WORDS)), 2)
     table = np.c_[np.eye(len(WORDS) // 2)[pairs] * _OTHER / 2**0.5, twins * _TWIN]
     write_model(folder, {"model.embed_tokens.weight": table}, tokenizer_files())
@@ -64,6 +65,7 @@ def write_table(folder: Path) -> None:
 
 @functools.cache
 def vocabulary() -> text.Vocabulary:
+    """Return the task's vocabulary, after writing its table to the cache."""
     folder = (
         cache_folder() / f"pairs-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]}"
     )
@@ -72,7 +74,10 @@ def vocabulary() -> text.Vocabulary:
 
 
 def records(rng: np.random.Generator, lists: int, size: int) -> np.ndarray:
-    """(lists, size, 2) tokens. A list's first key and value, and their twins, come once."""
+    """Draw lists of records, as tokens of shape (lists, size, 2).
+
+    A list's first key and value, and their twins, come only once in it.
+    """
     firsts = np.array([WORDS.index(KEYS[0]), WORDS.index(VALUES[0])])
     pairs = np.array([len(KEYS), len(VALUES)]) // 2
     offsets = rng.integers(1, pairs, (lists, size, 2)) * (np.arange(size) > 0)[:, None]
@@ -81,6 +86,7 @@ def records(rng: np.random.Generator, lists: int, size: int) -> np.ndarray:
 
 
 def example(rng: np.random.Generator, L: int) -> Example:
+    """Draw a document of L tokens, and a question about one of its records."""
     (drawn,) = records(rng, 1, L // 2)
     return Example(rng.permutation(drawn).ravel(), WORDS[drawn[0, 0]], [[WORDS[drawn[0, 1]]]])
 
@@ -112,10 +118,12 @@ _SHAPE = read_shape(CONFIG, "the tiny decoder")
 
 
 def documents(style: Style) -> dict[str, Any]:
+    """Return the tiny decoder's files, other than its weights."""
     return tokenizer_files() | {"config.json": CONFIG | style.stored()}
 
 
 def warm_start(rng: np.random.Generator, steps: int, chunk: int) -> Weights:
+    """Train the tiny decoder on the teacher's lessons, and return its weights."""
     decoder = Decoder(_SHAPE, _random_weights(rng), tied=True)
     objective = Objective(prompt_tokens=chunk + 7, reply_tokens=3, micro_batch=_BATCH)
     learner = Learner(decoder, objective, 0, rng)
@@ -126,11 +134,13 @@ def warm_start(rng: np.random.Generator, steps: int, chunk: int) -> Weights:
 
 
 def lessons(rng: np.random.Generator, size: int, chunk: int) -> list[Turn]:
+    """Draw `size` of the teacher's turns."""
     lists = records(rng, size, chunk // 2 + 2).tolist()
     return list(map(_lesson, lists, rng.random((size, 5)).tolist()))
 
 
 def _lesson(records: list[list[int]], draws: list[float]) -> Turn:
+    """Return one turn of the teacher, whose five choices are set by uniform `draws`."""
     (asked, other, *chunk), (answering, found, held, pick, place) = records, draws
     memory = [] if held < 0.2 else [asked if held < 0.5 and found > 0.5 else other]
     if found <= 0.5:
@@ -144,13 +154,14 @@ def _lesson(records: list[list[int]], draws: list[float]) -> Turn:
 
 
 def _prompt(key: int, memory: list[list[int]], chunk: list[list[int]]) -> list[int]:
+    """Return the tokens of the prompt for this key, memory and chunk."""
     notes, part = (" ".join([WORDS[t] for r in each for t in r]) for each in (memory, chunk))
     prompt = STYLE.prompt(WORDS[key], notes or STYLE.start, part or None)
     return [_USER, *map(TOKENS.__getitem__, prompt.split()), _REPLY]
 
 
 def _random_weights(rng: np.random.Generator) -> Weights:
-    """Random, but shaped for a lookup, which otherwise takes many thousands of steps to form.
+    """Draw weights that are shaped for a lookup, which is otherwise slow to form.
 
     Both layers start out copying what they attend to (after arXiv 2305.09828): the first the
     previous token, and the second tokens that are alike.

@@ -1,7 +1,5 @@
 """Training a memory policy by GRPO, and scoring it on held-out noisy examples before and after."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
@@ -26,6 +24,7 @@ from dpjax.experiments.text.questions import (
     least_length,
     read_questions,
 )
+from dpjax.lm.decoder import Weights
 from dpjax.lm.hub import documents_of, write_model
 from dpjax.privacy import seeded_key
 from dpjax.privacy.secure_keys import numpy_generator
@@ -45,7 +44,7 @@ _SAMPLE = 512  # tokens
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(common.Noise):
-    """The defaults are the tiny decoder's, on the key-value task. `model` names a real one."""
+    """The keys of a training run. The defaults suit the tiny decoder; `model` names another."""
 
     method: str = "noisy"
     epsilon: float = 3.0
@@ -75,11 +74,14 @@ class Config(common.Noise):
     rollout_batch: int | None = None  # readings at a time; by default all of a step's
 
     def vocabulary(self) -> text.Vocabulary:
+        """Return the named embeddings' vocabulary, or else the key-value task's."""
         return super().vocabulary() if self.embeddings else pairs.vocabulary()
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """What `prepare` works out for a run."""
+
     config: Config
     steps: int
     style: Style
@@ -88,7 +90,11 @@ class Plan:
 
 
 def prepare(config: Config) -> sweep.Setup:
-    """A method that trains nothing has no T, and one that trains on clean text no consistency."""
+    """Work out the run's plan, and refuse prompts that do not fit the model's window.
+
+    A method that trains nothing has no T, and one that trains on clean text has no consistency
+    reward.
+    """
     _check(config)
     regime = REGIMES[config.method]
     derived: dict[str, Any] = {
@@ -129,21 +135,24 @@ def prepare(config: Config) -> sweep.Setup:
 
 @functools.cache
 def _noisy_sample(noise: common.Noise) -> text.Release:
+    """Return a noisy passage of public prose."""
     return noise.sanitize(seeded_key(0), noise.vocabulary().encode(public_prose())[:_SAMPLE])
 
 
 def _growth(config: Config, model: lm.Local) -> float:
-    """The model's tokens for each noisy one, rounded up so that every machine finds the same."""
+    """Return the model's tokens for each noisy token, rounded up so that machines agree."""
     noise = common.Noise(**_shared(config, common.Noise, "seed"))
     return math.ceil(10 * len(model.tokenizer.encode(_noisy_sample(noise).text)) / _SAMPLE) / 10
 
 
 def _shared(config: Config, kind: type, *skipped: str) -> dict[str, Any]:
+    """Return the config's values for the fields of `kind`, except those skipped."""
     names = {field.name for field in dataclasses.fields(kind)}.difference(skipped)
     return {key: value for key, value in vars(config).items() if key in names}
 
 
 def _check(config: Config) -> None:
+    """Refuse a setting that is unknown or out of range."""
     if config.method not in REGIMES:
         raise unknown("method", config.method, REGIMES)
     if config.reward not in Score._fields:
@@ -170,6 +179,8 @@ def _check(config: Config) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
+    """Where a run's training and held-out examples come from."""
+
     L: int  # no training example is longer
     questions: list[str]
     training: Callable[[np.random.Generator, int], list[Example]]  # takes how many
@@ -179,11 +190,12 @@ class Task:
 
 
 def task_of(config: Config, rng: np.random.Generator) -> Task:
+    """Return the key-value task for the tiny decoder, and else the file's questions."""
     return _pairs(config) if config.model is None else _questions(config, rng)
 
 
 def _pairs(config: Config) -> Task:
-    """Every example is drawn anew, from too many for one to come twice."""
+    """Return the key-value task, which has too many examples for one to be drawn twice."""
     return Task(
         config.L,
         pairs.KEYS,
@@ -193,7 +205,7 @@ def _pairs(config: Config) -> Task:
 
 
 def _questions(config: Config, rng: np.random.Generator) -> Task:
-    """Those that fit in L, split at random. Training never sees a held-out question's evidence.
+    """Return the questions that fit in L, split so that no held-out evidence is trained on.
 
     For ready-made contexts, L may be left out.
     """
@@ -233,7 +245,10 @@ def _questions(config: Config, rng: np.random.Generator) -> Task:
 
 
 def _evidence(question: Question) -> tuple[str, ...]:
-    """Ready-made contexts often share their filler, so they are compared only as wholes."""
+    """Return the texts that would give a question away: itself, and its paragraphs.
+
+    Ready-made contexts often share their filler, so they are compared only as wholes.
+    """
     asked = normalise(question.text)
     itself = [repr((asked, normalise(alias))) for part in question.answers for alias in part]
     return (*itself, *(question.gold if question.context is None else [question.context]))
@@ -249,16 +264,20 @@ _TIMES = ("rollout_seconds", "update_seconds")
 _METRICS = (*_SCORES, "sub_em_before", "em_before", "sub_em_long", "em_long", "kept", *_TIMES)
 
 
-def data(key: jax.Array, config: Config) -> Callable[[], Any]:
-    """The tiny decoder's first weights, which the methods share. A resumed run may need none."""
+def data(key: jax.Array, config: Config) -> Callable[[], Weights]:
+    """Return a function that gives the tiny decoder's first weights, which all methods share.
+
+    It is called only if they are needed, which a resumed run may not.
+    """
     return functools.cache(
         lambda: pairs.warm_start(numpy_generator(key), config.warm_start, config.chunk)
     )
 
 
 def trial(
-    key: jax.Array, first_weights: Callable[[], Any], plan: Plan, workspace: sweep.Workspace
+    key: jax.Array, first_weights: Callable[[], Weights], plan: Plan, workspace: sweep.Workspace
 ) -> dict[str, Any]:
+    """Score the reader, train it, save its policy, and return its scores before and after."""
     config, folder = plan.config, workspace.folder
     log.info("Training reads clean text, and the policy may reveal it. Use public data only.")
     if config.model is None and not (folder / "start").exists():
@@ -296,7 +315,8 @@ def trial(
 def _train(
     key: jax.Array, actor: Actor, plan: Plan, task: Task, workspace: sweep.Workspace
 ) -> dict[str, Any]:
-    """The curves, as arrays with a value for each step, and a usual step's times."""
+    """Train, and return the curves with a value for each step, and a usual step's times."""
+
     config = plan.config
     noise = config if REGIMES[config.method].on_noise else dataclasses.replace(config, **_NO_NOISE)
 
@@ -317,7 +337,7 @@ def _train(
 def _test(
     actor: Actor, config: Config, task: Task, key: jax.Array, longer: int
 ) -> dict[str, float]:
-    """On held-out examples, sampled as `dpjax ask` samples."""
+    """Return the scores on held-out examples `longer` times L long, read as `dpjax ask` reads."""
     draw_key, noise_key, read_key = jax.random.split(key, 3)
     examples = task.held_out(numpy_generator(draw_key), longer)
     episodes = _episodes(noise_key, config, examples, longer * task.L)
@@ -338,6 +358,7 @@ def _test(
 
 
 def _episodes(key: jax.Array, noise: Config, examples: Sequence[Example], L: int) -> list[Episode]:
+    """Return the examples, each with its noisy release."""
     releases: list[text.Release] = noise.sanitize_all(key, examples, len(examples) * L)
     return [
         Episode(example.question, example.answers, example.tokens, release)
@@ -346,6 +367,7 @@ def _episodes(key: jax.Array, noise: Config, examples: Sequence[Example], L: int
 
 
 def _ask_command(config: Config, folder: Path) -> str:
+    """Return the command that uses the trained policy."""
     flags: dict[str, Any] = {
         "model": folder / "policy",
         "embeddings": config.embeddings or folder / "embeddings",

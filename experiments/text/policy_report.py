@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from dpjax import sweep
 
 
 class Regime(NamedTuple):
-    """How a reader is made."""
+    """How one of the compared readers is made."""
 
     title: str
     remembers: bool = True
@@ -37,7 +37,8 @@ _COLUMNS = {
 }
 
 
-def summary(results: sweep.Results) -> dict[str, Any]:
+def summary(results: sweep.Results) -> dict[str, object]:
+    """Return the scores, what each step adds, the learning curves and the policies' folders."""
     points = results.points.sort_values(
         "method", key=lambda methods: methods.map(list(REGIMES).index), kind="stable"
     )
@@ -48,7 +49,7 @@ def summary(results: sweep.Results) -> dict[str, Any]:
         {"reader": label} | {title: _interval(results, [point], y) for y, title in _COLUMNS.items()}
         for point, label in labels.items()
     )
-    made: dict[str, Any] = {"Held-out scores": scores}
+    made: dict[str, object] = {"Held-out scores": scores}
     if len(steps := _steps(results, points, others)):
         made["What each step adds to SubEM"] = steps
     if len(points) > 1:
@@ -64,13 +65,14 @@ def summary(results: sweep.Results) -> dict[str, Any]:
 
 
 def _label(row: pd.Series, keys: list[str]) -> str:
+    """Return a reader's name, with the keys that tell it from others."""
     regime = REGIMES[row["method"]]
     lam = [f"λ={row['lam']:g}"] if regime.on_noise else []
     return ", ".join([regime.title, *lam, *(f"{key}={row[key]}" for key in keys)])
 
 
 def _interval(results: sweep.Results, points: list[str], y: str, other: str | None = None) -> str:
-    """A mean, or the paired difference from the first point to the last, with its interval."""
+    """Format a mean, or the last point's paired gain over the first, with its interval."""
     from scipy import stats
 
     values = results.rows(points[-1])[y]
@@ -84,7 +86,7 @@ def _interval(results: sweep.Results, points: list[str], y: str, other: str | No
 
 
 def _steps(results: sweep.Results, points: pd.DataFrame, others: list[str]) -> pd.DataFrame:
-    """Each reader against the one before it and against its control, and then restoration."""
+    """Tabulate each reader's gain over the one before it and its control, then restoration's."""
     rows = []
     groups = points.groupby(others, dropna=False) if others else [((), points)]
     for _, group in groups:
@@ -109,6 +111,7 @@ def _steps(results: sweep.Results, points: pd.DataFrame, others: list[str]) -> p
 
 
 def _matches(points: pd.DataFrame, control: str, point: str) -> bool:
+    """Return whether the control was trained with the same noise and λ as the point."""
     return (
         REGIMES[points.at[point, "method"]].on_noise
         and points.at[point, "lam"] == points.at[control, "lam"]
@@ -116,6 +119,7 @@ def _matches(points: pd.DataFrame, control: str, point: str) -> bool:
 
 
 def _bars(points: pd.DataFrame, labels: dict[str, str]) -> Figure:
+    """Draw each reader's SubEM, with and without restoration."""
     figure = Figure(figsize=(7, 1.2 + 0.5 * len(points)), layout="constrained")
     axes, places = figure.subplots(), np.arange(len(points))
     for shift, y, name in ((-0.2, "sub_em_unrestored", "unrestored"), (0.2, "sub_em", "restored")):
@@ -129,6 +133,7 @@ def _bars(points: pd.DataFrame, labels: dict[str, str]) -> Figure:
 
 
 def _curves(results: sweep.Results, labels: dict[str, str]) -> Figure:
+    """Draw the two rewards against the training step."""
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     panels = dict(zip(("correct", "consistency"), figure.subplots(1, 2), strict=True))
     for point, label in labels.items():

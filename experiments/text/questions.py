@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ _HUB = ("hotpotqa/hotpot_qa", "distractor/validation-00000-of-00001.parquet")
 
 @dataclasses.dataclass(frozen=True)
 class Question:
+    """A question, with its answers and its evidence."""
+
     text: str
     answers: list[list[str]]  # for each thing asked, its right answers
     gold: tuple[str, ...] = ()  # the paragraphs that answer it
@@ -31,19 +33,21 @@ class Question:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Questions:
+    """A file's questions, and all of its paragraphs."""
+
     questions: list[Question]
     paragraphs: list[str]  # each with its title
 
 
 def read_questions(path: Path | None) -> Questions:
-    """JSON, JSON Lines or Parquet, which may be gzipped. Without a file, HotpotQA from its hub."""
+    """Read JSON, JSON Lines or Parquet, gzipped or not. Without a file, fetch HotpotQA."""
     return _read(path or _from_hub())
 
 
 def haystack_example(
     rng: np.random.Generator, source: Questions, question: Question, L: int | None, embeddings: str
 ) -> Example:
-    """The gold paragraphs, shuffled among as many others as fit in L tokens.
+    """Return the gold paragraphs, shuffled among as many others as fit in L tokens.
 
     Once the others are used up they repeat. A gold paragraph never does.
     """
@@ -68,7 +72,7 @@ def haystack_example(
 
 
 def least_length(question: Question, embeddings: str) -> int:
-    """The tokens of its gold paragraphs, or of its ready-made context."""
+    """Return the number of tokens in the gold paragraphs, or in a ready-made context."""
     vocabulary = text.load_vocabulary(embeddings)
     if question.context is not None:
         return len(vocabulary.encode(question.context))
@@ -81,17 +85,20 @@ def _heading(number: int) -> str:
 
 
 def _endless(rng: np.random.Generator, paragraphs: list[str]) -> Iterator[str]:
+    """Yield the paragraphs in one random order after another."""
     while paragraphs:
         yield from (paragraphs[i] for i in rng.permutation(len(paragraphs)))
 
 
 @functools.lru_cache(maxsize=1)
-def _encoder(vocabulary: text.Vocabulary) -> Any:
+def _encoder(vocabulary: text.Vocabulary) -> Callable[[str], np.ndarray]:
+    """Return the vocabulary's encoder, with a cache for the paragraphs that repeat."""
     return functools.cache(vocabulary.encode)
 
 
 @until_edited
 def _read(path: Path) -> Questions:
+    """Read a file's questions and paragraphs, naming the first record that has no known form."""
     questions: list[Question] = []
     paragraphs: dict[str, None] = {}
     for number, record in enumerate(_records(path), 1):
@@ -112,6 +119,7 @@ def _read(path: Path) -> Questions:
 
 
 def _records(path: Path) -> list[Any]:
+    """Return the file's records, whatever its format."""
     if (content := read_bytes(path)).startswith(b"PAR1"):
         import pyarrow.parquet  # slow to import
 
@@ -125,7 +133,7 @@ def _records(path: Path) -> list[Any]:
 
 
 def _parse(record: Any) -> tuple[list[Question], list[str]]:
-    """Its questions, and its paragraphs."""
+    """Return a record's questions and its paragraphs."""
     if "paragraphs" in record:  # a SQuAD article
         title = record["title"].replace("_", " ")
         texts = [_paragraph(title, each["context"]) for each in record["paragraphs"]]
@@ -178,8 +186,8 @@ def _paragraph(title: str, body: str) -> str:
     return f"{title}\n{body.strip()}\n\n"
 
 
-def _texts(answer: Any) -> list[str]:
-    """Gold answers, from text, a number, SQuAD's {"text": ...}, or a list of these."""
+def _texts(answer: object) -> list[str]:
+    """Return the right answers, from text, a number, SQuAD's {"text": ...}, or a list of these."""
     if isinstance(answer, dict):
         return _texts(answer["text"])
     if isinstance(answer, list) and (given := [each for each in answer if each is not None]):
@@ -194,6 +202,7 @@ def _texts(answer: Any) -> list[str]:
 
 
 def _from_hub() -> Path:
+    """Fetch HotpotQA's validation questions, and return their file."""
     import huggingface_hub  # slow to import
 
     try:
@@ -211,7 +220,7 @@ class Config(common.Config):
 
 
 def prepare(config: Config) -> sweep.Setup:
-    """A ready-made context has its own length, so every L is the same point."""
+    """Set up the point. A ready-made context has its own length, so every L is one point."""
     questions = read_questions(config.data).questions
     if all(question.context is not None for question in questions):
         return common.setup(config, L=None)
@@ -221,7 +230,7 @@ def prepare(config: Config) -> sweep.Setup:
 
 
 def data(key: jax.Array, config: Config) -> list[common.Example]:
-    """The questions are drawn first, so that every L gets the same ones."""
+    """Draw a trial's examples. The questions come first, so that every L gets the same ones."""
     rng, source = numpy_generator(key), read_questions(config.data)
     drawn = rng.choice(
         len(source.questions), config.examples, config.examples > len(source.questions)
