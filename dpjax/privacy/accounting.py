@@ -22,7 +22,7 @@ _MAX_EPSILON = 1e12
 
 
 def check_budget(epsilon: float, delta: float) -> tuple[float, float]:
-    """ε and δ as floats, or an error that names the bad one."""
+    """Return ε and δ as floats, or raise an error that names the bad one."""
     return positive("epsilon", epsilon, allow_inf=True), fraction("delta", delta)
 
 
@@ -66,10 +66,8 @@ def gaussian_multiplier(
         1.4
     """
     epsilon, delta = check_budget(epsilon, delta)
-    steps, (rate, adjacency) = (
-        count("steps", steps),
-        check_sampling(sampling_rate, adjacency, delta),
-    )
+    steps = count("steps", steps)
+    rate, adjacency = check_sampling(sampling_rate, adjacency, delta)
     if epsilon == math.inf:
         return 0.0
     whole = math.sqrt(steps) * _multiplier(min(epsilon, _MAX_EPSILON), delta)
@@ -106,10 +104,8 @@ def gaussian_epsilon(
     delta = fraction("delta", delta)
     if not real("multiplier", multiplier) >= 0:
         raise InputError(f"multiplier must be at least 0, got {multiplier}")
-    steps, (rate, adjacency) = (
-        count("steps", steps),
-        check_sampling(sampling_rate, adjacency, delta),
-    )
+    steps = count("steps", steps)
+    rate, adjacency = check_sampling(sampling_rate, adjacency, delta)
     if rate < 1 and multiplier > 0:
         return epsilon_of(((float(multiplier), rate, steps),), delta, adjacency)
     single = float(multiplier) / math.sqrt(steps)
@@ -117,13 +113,14 @@ def gaussian_epsilon(
 
 
 def epsilon_of(history: tuple[Steps, ...], delta: float, adjacency: str) -> float:
-    """Of steps with sampling, which never costs more than the same steps without."""
+    """Return the ε of steps with sampling, which is never more than that of the same without."""
     history = tuple((min(z, _MAX_MULTIPLIER), rate, steps) for z, rate, steps in history)
     whole = gaussian_epsilon(1 / math.hypot(*(math.sqrt(n) / z for z, _, n in history)), delta)
     return whole and min(whole, sampled_epsilon(history, delta, adjacency))
 
 
 def check_sampling(rate: float, adjacency: str, delta: float) -> tuple[float, str]:
+    """Return the checked sampling rate and adjacency."""
     if not 0 < real("sampling_rate", rate) <= 1:
         raise InputError(f"sampling_rate must be above 0 and at most 1, got {rate}")
     if rate < 1 and fraction("delta", delta) < LEAST_DELTA:
@@ -137,7 +134,7 @@ def check_sampling(rate: float, adjacency: str, delta: float) -> tuple[float, st
 def _sampled(
     whole: float, epsilon: float, delta: float, rate: float, steps: int, adjacency: str
 ) -> float:
-    """To one part in a thousand. `whole` is enough even without sampling."""
+    """Return the multiplier with sampling, to one part in a thousand. `whole` is enough without."""
 
     def holds(z: float) -> bool:
         # Just under ε, so that rounding z up cannot pass it by moving the grid.
@@ -150,12 +147,13 @@ def _sampled(
 
 
 def _slack(multiplier: float) -> float:
-    """Covers the rounding in δ, a difference of two terms that converge as the noise grows."""
+    """Return a margin for the rounding in δ, a difference of two terms that nearly cancel."""
     return 1e-10 + 1e-13 * multiplier
 
 
 @functools.lru_cache(maxsize=4096)
 def _multiplier(epsilon: float, delta: float) -> float:
+    """Return the least multiplier at which one release meets the budget."""
     root = _least(lambda z: _holds(z, epsilon, delta), _MIN_MULTIPLIER, 2 * _MAX_MULTIPLIER)
     # Twice the slack and more, so that `gaussian_epsilon` of the result is at most ε.
     multiplier = root * (1 + 3 * _slack(root))
@@ -169,6 +167,7 @@ def _multiplier(epsilon: float, delta: float) -> float:
 
 @functools.lru_cache(maxsize=4096)
 def _epsilon(multiplier: float, delta: float) -> float:
+    """Return the least ε that one release meets at this multiplier."""
     less_noise = multiplier / (1 + _slack(multiplier))
     if _holds(less_noise, 0.0, delta):
         return 0.0
@@ -176,14 +175,14 @@ def _epsilon(multiplier: float, delta: float) -> float:
 
 
 def _holds(z: float, epsilon: float, delta: float) -> bool:
-    """Whether Φ(1/2z − εz) − e^ε·Φ(−1/2z − εz) ≤ δ, in logarithms."""
+    """Say whether Φ(1/2z − εz) − e^ε·Φ(−1/2z − εz) ≤ δ, working in logarithms."""
     first = float(log_ndtr(0.5 / z - epsilon * z))
     gap = epsilon + float(log_ndtr(-0.5 / z - epsilon * z)) - first
     return first + (math.log(-math.expm1(gap)) if gap < 0 else 0) <= math.log(delta)
 
 
 def _least(holds: Callable[[float], bool], low: float, high: float, within: float = 0) -> float:
-    """By bisection on a log scale, which ends on the side that holds. `high` if none does."""
+    """Return the least value that holds, or `high`, by bisection on a log scale."""
     while low < (middle := math.sqrt(low * high)) < high / (1 + within / 2):
         low, high = (low, middle) if holds(middle) else (middle, high)
     return high

@@ -7,7 +7,7 @@ are never chained.
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import chex
@@ -23,7 +23,7 @@ matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
-def check_key(key: Any) -> None:
+def check_key(key: object) -> None:
     """Refuse all but one JAX key, typed or raw."""
     try:
         jax.eval_shape(jax.random.split, key)
@@ -35,10 +35,11 @@ def check_key(key: Any) -> None:
 
 
 @contextlib.contextmanager
-def using(key: Any, data: Any = None) -> Iterator[None]:
-    """If the block fails, blame a wrong key or data that is not numbers.
+def using(key: object, data: object = None) -> Iterator[None]:
+    """Turn a failure in the block into an error about a wrong key, or data that is not numbers.
 
-    Not beforehand: a method that draws no noise takes None, and a user's may take a NumPy seed.
+    It does not check beforehand: a method that draws no noise takes None, and a user's may take a
+    NumPy seed.
     """
     try:
         yield
@@ -52,7 +53,7 @@ def using(key: Any, data: Any = None) -> Iterator[None]:
 
 
 def as_array(name: str, value: Any) -> Any:
-    """`value` as an array of numbers. What is on the host stays there, at its own precision."""
+    """Return `value` as an array of numbers. What is on the host stays there, unrounded."""
     if isinstance(value, jax.Array):
         return value
     with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -66,8 +67,8 @@ def as_array(name: str, value: Any) -> Any:
     raise InputError(f"{name} must be a rectangular array of numbers, got {_described(value)}")
 
 
-def as_scale(name: str, value: Any, x: jax.Array) -> jax.Array:
-    """A bound or a noise scale for `x`, in its dtype."""
+def as_scale(name: str, value: ArrayLike, x: jax.Array) -> jax.Array:
+    """Return a bound or a noise scale for `x`, in its dtype."""
     with contextlib.suppress(TypeError, ValueError):
         scale = jnp.asarray(value, x.dtype)
         np.broadcast_shapes(scale.shape, x.shape)
@@ -78,7 +79,7 @@ def as_scale(name: str, value: Any, x: jax.Array) -> jax.Array:
 
 
 def as_pair(data: Any, form: str, *, or_more: bool = False) -> Any:
-    """A mechanism's data, which has the two parts that `form` names."""
+    """Return a mechanism's data, after checking that it has the two parts that `form` names."""
     size = len(data) if isinstance(data, Sized) and getattr(data, "ndim", None) != 0 else 0
     if size < 2 or (size > 2 and not or_more):
         raise InputError(f"data must be {form}, got {_described(data)}")
@@ -96,7 +97,7 @@ class Sizes(dict[str, int]):
     """
 
     def check(self, name: str, value: Any, axes: str, *, allow_empty: bool = False) -> Any:
-        """`value` as an array with these axes. A leading "..." stands for any number more."""
+        """Return `value` as an array with these axes. A leading "..." stands for any more."""
         array, names = as_array(name, value), axes.split()
         try:
             chex.assert_shape(array, [... if axis == "..." else self.get(axis) for axis in names])
@@ -115,18 +116,19 @@ class Sizes(dict[str, int]):
         return array
 
 
-def _shown(axes: list[Any]) -> str:
+def _shown(axes: Sequence[int | str]) -> str:
     return str(tuple(axes)).replace("'", "")
 
 
-def _described(value: Any) -> str:
+def _described(value: object) -> str:
+    """Describe a value by its type and shape, and never by its content."""
     if isinstance(value, (jax.Array, np.ndarray)):
         return f"an array of {value.dtype} with shape {value.shape}"
     return type(value).__name__
 
 
 def as_float(value: ArrayLike, name: str = "data") -> jax.Array:
-    """`value` as an array of float32 or wider. Errors call it `name`."""
+    """Return `value` as an array of float32 or wider. Errors call it `name`."""
     value = as_array(name, value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
         value = np.asarray(value, float)  # JAX would wrap a 64-bit integer round to 32 bits
@@ -138,5 +140,5 @@ def as_float(value: ArrayLike, name: str = "data") -> jax.Array:
 
 
 def norm_margin(size: int, dtype: DTypeLike) -> float:
-    """A factor just under 1 that covers the worst rounding in a norm of `size` numbers."""
+    """Return a factor just under 1 that covers the worst rounding in a norm of `size` numbers."""
     return 1 / (1 + (size / 4 + 4) * float(jnp.finfo(dtype).eps))

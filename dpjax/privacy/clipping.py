@@ -66,7 +66,7 @@ def clip_norm(x: ArrayLike, bound: ArrayLike, axis: int | tuple[int, ...] | None
 
 
 def polar(x: jax.Array, axis: int | tuple[int, ...] | None = -1) -> tuple[jax.Array, jax.Array]:
-    """Each vector's direction, of norm at most 1, and its norm, which may overflow to inf.
+    """Return each vector's direction, of norm at most 1, and its norm, which may overflow to inf.
 
     Both are zero for a vector that is not finite.
     """
@@ -80,6 +80,5 @@ def polar(x: jax.Array, axis: int | tuple[int, ...] | None = -1) -> tuple[jax.Ar
     square = jnp.sum(scaled * scaled, axis, keepdims=True)
     length = jnp.sqrt(jnp.where(square > 0, square, 1))  # the root has no gradient at zero
     margin = norm_margin(x.size // max(length.size, 1), x.dtype)
-    return scaled * jnp.where(square > 0, margin / length, 0), jnp.where(
-        square > 0, length, 0
-    ) * scale
+    direction = scaled * jnp.where(square > 0, margin / length, 0)
+    return direction, jnp.where(square > 0, length, 0) * scale

@@ -25,6 +25,8 @@ _GRID_BITS = 20  # the noise's scale is 2¹⁹ to 2²⁰ steps
 
 
 class Law(NamedTuple):
+    """A distribution on the integers, as the rejection sampler needs it."""
+
     name: str
     exponent: Callable[[Any, Any], Any]  # γ, of a distance and the parameter
     width: Callable[[Any], Any]  # a w with γ(k·w) ≥ k·ln 2 for every k
@@ -74,7 +76,7 @@ def add(
 def sample(
     law: Law, seeds: Sequence[bytes], centres: np.ndarray, parameters: np.ndarray, bits: int = 31
 ) -> np.ndarray:
-    """An integer for each centre in [0, 1). A row's draws depend on no other row's seed.
+    """Draw an integer for each centre in [0, 1). A row's draws depend on no other row's seed.
 
     `parameters` are variances for the Gaussian and scales for the Laplace. Fewer `bits` give the
     same law, and send more cases to the fractions.
@@ -90,6 +92,7 @@ def sample(
 def _rejection(
     law: Law, seeds: list[bytes], centres: np.ndarray, parameters: np.ndarray, bits: int
 ) -> np.ndarray:
+    """Draw the integers of one chunk, proposing again for those that were rejected."""
     size, drawn, todo = centres.shape[1], np.empty(centres.size, np.int64), np.arange(centres.size)
     centre, parameter = centres.ravel(), parameters.ravel()
     width = np.ceil(law.width(parameter)).astype(np.uint32)
@@ -123,17 +126,17 @@ def _rejection(
 
 
 def _more_bits(seed: bytes, place: tuple[int, int]) -> Iterator[int]:
+    """Return an endless run of random bits, for a draw that float64 cannot settle."""
     return (stream(seed, (*place, i), 1)[0] & 1 for i in itertools.count())
 
 
 def _is_below(top: int, bits: int, more: Iterator[int], k: int, exponent: Fraction) -> bool:
-    """Whether a uniform that starts with the bits of `top` is below 2^k·exp(−exponent)."""
+    """Say whether a uniform that starts with the bits of `top` is below 2^k·exp(−exponent)."""
     while True:
         digits = top.bit_length() + 10
         context = decimal.Context(prec=digits + 10, Emin=decimal.MIN_EMIN)
-        power = context.exp(
-            context.divide(-exponent.numerator, exponent.denominator)
-        )  # rounds rightly
+        # decimal's exp is correctly rounded.
+        power = context.exp(context.divide(-exponent.numerator, exponent.denominator))
         chance = Fraction(power) * 2 ** (k + bits)
         error = chance * (exponent + 1) / 10**digits
         if top + 1 <= chance - error or top >= chance + error:

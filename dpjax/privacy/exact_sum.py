@@ -68,7 +68,7 @@ def as_floats(total: Total, dtype: DTypeLike = jnp.float32) -> tuple[jax.Array, 
 
 
 def add_exactly(total: Split, term: jax.Array) -> Split:
-    """Knuth's two-sum: the second float collects what the first rounds away."""
+    """Add a term by Knuth's two-sum: the second float collects what the first rounds away."""
     high, low = total
     rounded = high + term
     taken = rounded - high
@@ -76,13 +76,13 @@ def add_exactly(total: Split, term: jax.Array) -> Split:
 
 
 def from_grid(steps: jax.Array, step: float) -> Split:
-    """Whole steps as two floats, both exact."""
+    """Return an int32 count of steps as two floats, neither of which is rounded."""
     low = steps & 0xFF
     return (steps - low).astype(jnp.float32) * step, low.astype(jnp.float32) * step
 
 
 def rounding_allowance(N: int, later_operations: int = 0) -> float:
-    """The factor on a sensitivity of twice a term's bound that covers float32 rounding.
+    """Return the factor on a sensitivity of twice a term's bound that covers float32 rounding.
 
     Between neighbours only one block and its path to the root differ. Their partial sums add up to
     under block²/2 and 3N bounds, and each rounds once. So does each later operation on the total.
@@ -91,7 +91,7 @@ def rounding_allowance(N: int, later_operations: int = 0) -> float:
 
 
 def pairwise_sum(terms: jax.Array) -> jax.Array:
-    """Along the first axis."""
+    """Add terms along the first axis in pairs, and return their sum."""
     while len(terms) > 1:
         half = (len(terms) + 1) // 2
         padding = [(0, len(terms) % 2)] + [(0, 0)] * (terms.ndim - 1)
@@ -100,19 +100,19 @@ def pairwise_sum(terms: jax.Array) -> jax.Array:
 
 
 def in_blocks(records: jax.Array) -> jax.Array:
-    """(N, width) as (blocks, width, block), padded with zero records."""
+    """Return records (N, width) as (blocks, width, block), padded with zero records."""
     size = min(len(records), _FLOAT_BLOCK)
     padded = jnp.pad(records, ((0, -len(records) % size), (0, 0)))
     return padded.reshape(-1, size, records.shape[1]).swapaxes(1, 2)
 
 
 def sum_of_products(left: jax.Array, right: jax.Array) -> jax.Array:
-    """Σ left·rightᵀ over the records, for two results of `in_blocks`."""
+    """Return Σ left·rightᵀ over the records, for two results of `in_blocks`."""
     return pairwise_sum(einsum("bin,bjn->bij", left, right))
 
 
 def sums_of(terms: Sequence[jax.Array]) -> list[jax.Array]:
-    """One reduction of many operands. On a CPU it is 30 to 60 times as fast as a sum for each.
+    """Return each term's sum along its first axis, by one reduction, which a CPU does far faster.
 
     Its order is the compiler's, so `rounding_allowance` does not cover it.
     """

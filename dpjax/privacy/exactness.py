@@ -157,6 +157,8 @@ def mark_public(bits: jax.Array) -> jax.Array:
 
 @functools.cache
 def _mark(name: str) -> Callable[..., jax.Array]:
+    """Return a jitted identity that shows in a jaxpr under this name."""
+
     def identity(value: jax.Array, *_: ArrayLike) -> jax.Array:
         return value * 1  # jit would hand a bare argument on without the call
 
@@ -199,6 +201,7 @@ class Flow:
         return self._done[call]
 
     def _constant(self, value: ArrayLike) -> Sources:
+        """Return the sources of a constant in the trace."""
         sources: set[Hashable] = set()
         if isinstance(value, jax.Array) or np.ndim(value) > 0:
             sources.add(CLOSURE)
@@ -209,6 +212,7 @@ class Flow:
         return frozenset(sources)
 
     def _equation(self, equation: JaxprEqn, inputs: list[Sources]) -> list[Sources]:
+        """Return the sources of an equation's results, given those of its operands."""
         name, params = equation.primitive.name, equation.params
         if name == "jit" and params["name"] == _EXACT:
             return [_after_sampler(*inputs)]
@@ -238,6 +242,7 @@ class Flow:
         return [sources] * len(equation.outvars)
 
     def _while(self, test: ClosedJaxpr, body: ClosedJaxpr, inputs: list[Sources]) -> list[Sources]:
+        """Return the sources of a loop's carry, which grow until another round adds none."""
         first = len(inputs) - len(body.out_avals)
         tested = len(test.in_avals) - len(body.out_avals)
         carry = inputs[first:]
@@ -250,6 +255,7 @@ class Flow:
             carry = grown
 
     def _scan(self, equation: JaxprEqn, inputs: list[Sources]) -> list[Sources]:
+        """Return the sources of a scan's carry and of its stacked results."""
         # The operands are constants, the carry, and then what is scanned, which has an axis more.
         body = equation.params["jaxpr"]
         last = _count_same(equation.invars, body.jaxpr.invars)
@@ -275,6 +281,7 @@ def _shapes(atoms: Sequence[Var | Literal]) -> list[tuple[int, ...]]:
 
 
 def _count_same(outer: Sequence[Var | Literal], inner: Sequence[Var | Literal]) -> int:
+    """Count the places at which a scan and its body have one shape."""
     return sum(a == b for a, b in zip(_shapes(outer), _shapes(inner), strict=True))
 
 

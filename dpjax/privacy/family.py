@@ -204,6 +204,7 @@ def name_of(method: str | Method) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _read_options(method: Callable[..., Any]) -> Mapping[str, Option]:
+    """Read a method's options from its signature and its docstring."""
     signature = inspect.signature(method)
     with contextlib.suppress(Exception):  # annotations that are text may name what is not imported
         signature = inspect.signature(method, eval_str=True)

@@ -138,11 +138,12 @@ def compose(*guarantees: Guarantee | None) -> Guarantee | None:
 
 
 def as_json(guarantee: Guarantee) -> dict[str, Any]:
-    """Its fields for a file. `sampled` is left out where there is no sampling."""
+    """Return its fields for a file. `sampled` is left out where there is no sampling."""
     return {name: value for name, value in dataclasses.asdict(guarantee).items() if value != ()}
 
 
 def _sampled(parts: list[Guarantee]) -> Guarantee:
+    """Compose Gaussian guarantees, some of them with sampling, at the largest of their δ."""
     steps: collections.Counter[tuple[float, float]] = collections.Counter()
     for part in parts:
         for z, rate, n in [(1 / part.mu, 1.0, 1)] if part.mu else part.sampled:
@@ -153,10 +154,11 @@ def _sampled(parts: list[Guarantee]) -> Guarantee:
 
 
 def _gaussian(like: Guarantee, mu: float, delta: float) -> Guarantee:
+    """Return the guarantee of μ-GDP at this δ, with the unit and adjacency of `like`."""
     return dataclasses.replace(like, epsilon=gaussian_epsilon(1 / mu, delta), delta=delta, mu=mu)
 
 
 def _round_up(value: float) -> str:
-    """Four digits, never fewer than were spent."""
+    """Format a value with four digits, rounded up so that it never shows less than was spent."""
     context = decimal.Context(prec=4, rounding=decimal.ROUND_CEILING)
     return f"{float(context.create_decimal(repr(float(value)))):g}"

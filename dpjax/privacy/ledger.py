@@ -144,6 +144,7 @@ def private_words(text: str) -> np.ndarray:
 
 
 def _read(path: Path) -> Ledger:
+    """Read a ledger of any version."""
     try:
         saved = json.loads(path.read_bytes())
         if saved["format"] > _FORMAT:
@@ -348,6 +349,7 @@ def totals(charges: list[Charge]) -> list[Guarantee]:
 
 
 def _total(guarantees: list[Guarantee]) -> Guarantee:
+    """Compose guarantees of one adjacency, whatever their units."""
     unit = " or ".join(dict.fromkeys(each.unit for each in guarantees))
     gaussian = [each for each in guarantees if each.mu or each.sampled]
     # Gaussian releases count at the least of their δ, so that a lax one cannot lower the total.
@@ -392,6 +394,7 @@ def _merge(ledger: Ledger, old: str, new: str) -> None:
 
 
 def _add_charge(ledger: Ledger, origin: Origin, cost: Cost, out: Path | None) -> None:
+    """Add a charge to an open ledger, or refuse it if its δ or a budget does not allow it."""
     check_delta(cost.guarantee, cost.size)
     names = _enrol(ledger, origin)
     new = Charge(
@@ -413,6 +416,7 @@ def _add_charge(ledger: Ledger, origin: Origin, cost: Cost, out: Path | None) ->
 def _check_budget(
     name: str, budget: float, earlier: list[Charge], new: Charge, size: int | None
 ) -> None:
+    """Refuse a charge that would take a data set past its budget."""
     limited = f"{name} has a budget of epsilon={budget:g}"
     if new.guarantee is None:
         raise InputError(f"{limited}, and text without noise is past it; nothing was sent")

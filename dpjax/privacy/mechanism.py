@@ -112,7 +112,7 @@ def make_release(mechanism: Mechanism, key: jax.Array, data: Any, family: str) -
     return dataclasses.replace(mechanism, kernel=kernel)(key, data)
 
 
-def run(mechanism: Mechanism, key: Any, data: Any) -> tuple[Any, Flaw | None]:
+def run(mechanism: Mechanism, key: jax.Array, data: Any) -> tuple[Any, Flaw | None]:
     """Return the kernel's result, and what keeps it from being exact, if anything does."""
     flaw = flaw_of(mechanism, key, data)
     if flaw is Flaw.ADDED_LATER:
@@ -131,14 +131,16 @@ def label_for(mechanism: Mechanism, flaw: Flaw | None) -> str:
     return FLOATS if flaw is Flaw.FLOATS or mechanism.noise == FLOATS else UNSTATED
 
 
-def run_bound(mechanism: Mechanism, key: Any, data: Any, *more: Any, is_exact: bool = False) -> Any:
+def run_bound(
+    mechanism: Mechanism, key: jax.Array, data: Any, *more: Any, is_exact: bool = False
+) -> Any:
     """Return the kernel's result, with a fresh key that can make no other.
 
     The exact sampler checks each value that it noises. Any other noise is tied to the data, and
     then to the result, since only that shows two kernels sharing a key.
     """
 
-    def checked(key: Any) -> Any:
+    def checked(key: jax.Array) -> Any:
         release = mechanism.kernel(key, data, *more)
         return (
             secure_keys.sealed(key, release)
@@ -150,7 +152,7 @@ def run_bound(mechanism: Mechanism, key: Any, data: Any, *more: Any, is_exact: b
     return secure_keys.settled(checked, bind_key(mechanism, key, None if is_exact else data))
 
 
-def flaw_of(mechanism: Mechanism, key: Any, data: Any) -> Flaw | None:
+def flaw_of(mechanism: Mechanism, key: jax.Array, data: Any) -> Flaw | None:
     """Return what keeps `mechanism(key, data)` from being exact, or None if nothing does."""
     if not secure_keys.is_strong(key):
         return Flaw.SEEDED
@@ -160,12 +162,12 @@ def flaw_of(mechanism: Mechanism, key: Any, data: Any) -> Flaw | None:
     return find_flaw(mechanism.kernel, key, data, mechanism.guarantee, mechanism.private)
 
 
-def key_for(mechanism: Mechanism, key: Any, data: Any) -> Any:
+def key_for(mechanism: Mechanism, key: jax.Array, data: Any) -> jax.Array:
     """Return the key that the kernel gets in the call `mechanism(key, data)`."""
     return bind_key(mechanism, key, data if flaw_of(mechanism, key, data) else None)
 
 
-def bind_key(mechanism: Mechanism, key: Any, data: Any) -> Any:
+def bind_key(mechanism: Mechanism, key: jax.Array, data: Any) -> jax.Array:
     """Derive a key for this mechanism and data alone. A seeded key is returned as it is."""
     if not secure_keys.is_strong(key):
         return key
@@ -174,12 +176,12 @@ def bind_key(mechanism: Mechanism, key: Any, data: Any) -> Any:
 
 
 def traceable(mechanism: Mechanism) -> Partial:
-    """Its kernel as a pytree, which a jitted function can take as an argument."""
+    """Return a mechanism's kernel as a pytree, which a jitted function can take as an argument."""
     kernel = mechanism.kernel
     return kernel if isinstance(kernel, Partial) else Partial(lambda key, data: kernel(key, data))
 
 
-def _shares_key(key: Any, data: Any) -> bool:
+def _shares_key(key: jax.Array, data: object) -> bool:
     """Say whether some vmap around this call runs over the data, with one key for all of it."""
     keys, leaves = (
         [jax.lax.stop_gradient(leaf) for leaf in jax.tree.leaves(tree) if not is_known(leaf)]
@@ -251,7 +253,7 @@ def calibrate(
 
 
 def _check_row_bound(bound: float | None, sensitivity: float, rate: float, adjacency: str) -> None:
-    """A unit that is not sampled adds zero, which a replacement's sensitivity says nothing of."""
+    """Refuse sampling unless the sensitivity also covers a unit that is left out, and adds zero."""
     if bound is None:
         if rate < 1 and adjacency == REPLACE:
             raise InputError(
@@ -277,7 +279,7 @@ def certify(
     sampling_rate: float = 1.0,
     adjacency: str = REPLACE,
 ) -> tuple[np.float32, Guarantee | None]:
-    """Like `calibrate`, for a multiplier that someone else chose."""
+    """Return the noise and the guarantee as `calibrate` does, for a multiplier that is given."""
     sensitivity = positive("sensitivity", sensitivity)
     rate, adjacency = check_sampling(sampling_rate, adjacency, delta)
     if multiplier == 0:
@@ -296,8 +298,8 @@ def certify(
     return std, dataclasses.replace(stated, mu=math.sqrt(steps) / added)
 
 
-def low_signal_warning(needed: float, rows: int, helps: str) -> dict[str, Any]:
-    """The setting `warning`, if there are fewer rows than the noise needs."""
+def low_signal_warning(needed: float, rows: int, helps: str) -> dict[str, str]:
+    """Return the setting `warning` if there are fewer rows than the noise needs, and else none."""
     if needed <= rows:
         return {}
     return {
@@ -308,5 +310,6 @@ def low_signal_warning(needed: float, rows: int, helps: str) -> dict[str, Any]:
 
 
 def warn(settings: Mapping[str, Any]) -> None:
+    """Log the warning in a mechanism's settings, if it has one."""
     if "warning" in settings:
         log.warning("%s", settings["warning"])

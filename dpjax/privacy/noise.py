@@ -108,6 +108,7 @@ def _as_arrays(records: Any) -> tuple[list[jax.Array], Any]:
 
 
 def _number(name: str, value: ArrayLike, *, allow_zero: bool = False) -> jax.Array:
+    """Return a bound or a scale as one float, and refuse one that float32 cannot work with."""
     array = as_array(name, value)
     if array.shape:
         raise InputError(f"{name} must be one number, got shape {array.shape}")
@@ -164,12 +165,12 @@ def add_laplace_noise(key: jax.Array, value: Any, scale: ArrayLike) -> Any:
 
 
 def noisy_sums(key: jax.Array, value: Any, std: ArrayLike) -> Any:
-    """`add_gaussian_noise` at any ε, for our own sums: they are rounded once the noise is in."""
+    """Add Gaussian noise to our own sums at any ε: they may be rounded once the noise is in."""
     return _add(discrete_noise.GAUSSIAN, key, value, "std", std, refuse=False)
 
 
 def draws(key: jax.Array, uses: tuple[int, ...], size: int, dtype: DTypeLike) -> jax.Array:
-    """For each of many uses of `with_noise` on `size` numbers, a strong key or its normals."""
+    """Return a draw for each use of `with_noise` on `size` numbers: a strong key, or normals."""
     if secure_keys.is_strong(key):
         return jax.random.split(key, uses)
     return standard_normal(key, (*uses, size), dtype)
@@ -184,6 +185,7 @@ def with_noise(total: Parts, draw: jax.Array, scale: ArrayLike) -> jax.Array:
 
 
 def with_gaussian_noise(key: jax.Array, total: Parts, std: ArrayLike) -> jax.Array:
+    """Return the sum of the parts with Gaussian noise, which goes in before they are rounded."""
     if secure_keys.is_strong(key):
         return with_noise(total, key, std)
     return with_noise(total, standard_normal(key, total[-1].shape, total[-1].dtype), std)
@@ -210,6 +212,7 @@ def with_exact_noise(
 def _add(
     law: discrete_noise.Law, key: jax.Array, value: Any, name: str, scale: ArrayLike, refuse: bool
 ) -> Any:
+    """Add noise to each leaf. With `refuse`, a result that is too large to hold it is an error."""
     given, tree = jax.tree.flatten(value)
     if secure_keys.is_strong(key):
         check_key(key)
@@ -227,6 +230,7 @@ def _add(
 
 
 def _scale(name: str, scale: ArrayLike, leaf: jax.Array) -> jax.Array:
+    """Return the noise's scale in the leaf's dtype, and refuse one that would round to zero."""
     cast, least = as_scale(name, scale, leaf), float(jnp.finfo(leaf.dtype).tiny)
     if all(map(is_known, jax.tree.leaves(scale))):
         size = np.abs(np.asarray(scale, float))
@@ -249,8 +253,8 @@ def _held(noisy: Any, scale: Any) -> Any:
     return noisy
 
 
-def _parts(leaf: Any) -> tuple[Any, ...]:
-    """Arrays that add up to `leaf`, and that reach the host unrounded when x64 is off."""
+def _parts(leaf: ArrayLike) -> tuple[Any, ...]:
+    """Return arrays that add up to `leaf`, and that reach the host unrounded when x64 is off."""
     array = as_array("value", leaf)
     if isinstance(array, jax.Array) or jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return (array,)
@@ -292,6 +296,7 @@ def _on_host(
     refuse: bool,
     site: str,
 ) -> list[np.ndarray]:
+    """Draw the noisy values in NumPy. A leaf is its scale, its grid, and then its parts."""
     scales = [leaf[0] for leaf in leaves]
     values = [np.sum(leaf[2:], axis=0, dtype=float) for leaf in leaves]
     seeds, results = secure_keys.claim(words, [*values, *scales], law.name), []
@@ -323,7 +328,7 @@ def snap(noisy: jax.Array, scale: ArrayLike) -> jax.Array:
 def exponential(
     key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
 ) -> jax.Array:
-    """E = −ln U. Whenever U < 2^−k, add k·ln 2 and draw again: the exponential has no memory."""
+    """Draw E = −ln U. Whenever U < 2^−k, add k·ln 2 and draw again, as E has no memory."""
     width = jnp.finfo(dtype).bits
     word = jnp.dtype(f"uint{width}")
 
@@ -343,7 +348,7 @@ def exponential(
 def standard_normal(
     key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
 ) -> jax.Array:
-    """√(2E)·cos θ."""
+    """Draw standard normals, as √(2E)·cos θ."""
     radius_key, angle_key = jax.random.split(key)
     angle = jax.random.uniform(angle_key, shape, dtype, maxval=math.pi)
     return jnp.sqrt(2 * exponential(radius_key, shape, dtype, tail_bits)) * jnp.cos(angle)
@@ -352,7 +357,7 @@ def standard_normal(
 def standard_laplace(
     key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
 ) -> jax.Array:
-    """±E."""
+    """Draw Laplace noise of scale 1, as ±E."""
     size_key, sign_key = jax.random.split(key)
     sign = jax.random.rademacher(sign_key, shape, dtype)
     return sign * exponential(size_key, shape, dtype, tail_bits)
@@ -361,5 +366,5 @@ def standard_laplace(
 def truncated_laplace(
     key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, cut: ArrayLike
 ) -> jax.Array:
-    """Laplace within ±cut. An exponential modulo `cut` is one that is truncated there."""
+    """Draw Laplace noise within ±cut. An exponential modulo `cut` is one truncated there."""
     return jnp.fmod(standard_laplace(key, shape, dtype), jnp.asarray(cut, dtype))

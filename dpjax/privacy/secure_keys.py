@@ -9,12 +9,13 @@ import hashlib
 import math
 import secrets
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
+from jax.typing import ArrayLike
 
 from dpjax.compiler import check_sound, fast_compile_options
 from dpjax.errors import InputError, count
@@ -85,47 +86,49 @@ def seeded_key(seed: int) -> jax.Array:
 
 
 def numpy_generator(key: jax.Array) -> np.random.Generator:
-    """For an experiment's draws on the host. Never for privacy noise."""
+    """Return a generator for an experiment's draws on the host. Never use it for privacy noise."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
 def seed_words(seed: int) -> np.ndarray:
-    """The seed's two 32-bit halves."""
+    """Return the seed's two 32-bit halves."""
     seed = count("seed", seed, least=0)
     if seed >= 2**63:
         raise InputError(f"seed must be below 2^63, got {seed}")
     return np.array(divmod(seed, 2**32), np.uint32)
 
 
-def is_strong(key: Any) -> bool:
-    """Whether `key` comes from `fresh_key`, by any number of splits."""
+def is_strong(key: object) -> bool:
+    """Say whether `key` comes from `fresh_key`, by any number of splits."""
     return is_key(key) and key.dtype == key_dtype()
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: object) -> TypeGuard[jax.Array]:
+    """Say whether `x` is a typed JAX key, or an array of them."""
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def wrap(words: Any) -> jax.Array:
+def wrap(words: ArrayLike) -> jax.Array:
+    """Return the strong key that has these words."""
     return jax.random.wrap_key_data(jnp.asarray(words), impl=_IMPL)
 
 
-def stream(seed: bytes, purpose: Any, size: int) -> bytes:
-    """`size` random bytes. A seed has a fixed length, so no two inputs run together."""
+def stream(seed: bytes, purpose: object, size: int) -> bytes:
+    """Return `size` random bytes. A seed has a fixed length, so no two inputs run together."""
     if listener := audit_keys.listener_of(seed):
         return audit_keys.stream(listener, seed, purpose, size)
     return hashlib.shake_256(seed + repr(purpose).encode()).digest(size)
 
 
 def seeds_of(words: np.ndarray) -> list[bytes]:
-    """The bytes of each key in a batch."""
+    """Return the bytes of each key in a batch."""
     return [row.tobytes() for row in words.astype("<u4").reshape(-1, WORDS)]
 
 
 def on_host(
     function: Callable[..., Any], like: Any, *arrays: Any, each: bool = False, **static: Any
 ) -> Any:
-    """`function(*arrays, **static)` in NumPy, from any JAX code. `like` has the result's shapes.
+    """Call `function(*arrays, **static)` in NumPy, from any JAX code, for a result like `like`.
 
     Under vmap every array gains the same leading axes, unless `each` asks for a call apiece.
     """
@@ -141,8 +144,8 @@ def on_host(
     return jax.tree.map(lambda x, to: jax.lax.bitcast_convert_type(x, to.dtype), results, like)
 
 
-def bind(key: Any, *values: Any, label: str = "") -> Any:
-    """A key for noising `values` alone. To bind a strong key to others afterwards is an error.
+def bind(key: jax.Array, *values: object, label: str = "") -> jax.Array:
+    """Derive a key for noising `values` alone. Binding a strong key to others later is an error.
 
     A seeded key is returned as it is.
     """
@@ -156,7 +159,7 @@ def bind(key: Any, *values: Any, label: str = "") -> Any:
 
 
 def sealed(key: jax.Array, release: T) -> T:
-    """`release`, once it is known to be the only one that this strong key has given."""
+    """Return `release`, after checking that this strong key has given no other."""
     leaves, tree = jax.tree.flatten(release)
     words = jax.random.key_data(bind(jax.random.fold_in(key, 0x5EA1ED), leaves))
     if is_known(words):
@@ -169,7 +172,7 @@ def sealed(key: jax.Array, release: T) -> T:
 
 
 def claim(words: np.ndarray, arrays: list[np.ndarray], label: str) -> list[bytes]:
-    """`bind` on the host: a new seed for each key in a batch."""
+    """Record each key's use in a batch, and return a new seed for each, as `bind` does."""
     batch, bound = words.shape[:-1], []
     label += repr([(x.shape[len(batch) :], x.dtype.name) for x in arrays])
     rows = [x.reshape(math.prod(batch), x.size // max(math.prod(batch), 1)) for x in arrays]
@@ -188,8 +191,8 @@ def claim(words: np.ndarray, arrays: list[np.ndarray], label: str) -> list[bytes
     return bound
 
 
-def settled(function: Callable[..., T], key: Any, *args: Any) -> T:
-    """`function(key, *args)`, with an `InputError` from the host raised here and as itself."""
+def settled(function: Callable[..., T], key: jax.Array, *args: Any) -> T:
+    """Return `function(key, *args)`, and raise an `InputError` from a host callback as itself."""
     if not is_strong(key):
         return function(key, *args)
     try:
@@ -203,7 +206,7 @@ def settled(function: Callable[..., T], key: Any, *args: Any) -> T:
 
 
 def for_one_run(function: Callable[..., T]) -> Callable[..., T]:
-    """`jax.jit`, for light work. With a strong key it is one release, so it compiles hastily."""
+    """Jit a light function. With a strong key it makes one release, so it compiles the fast way."""
     usual, hasty = jax.jit(function), jax.jit(function, compiler_options=fast_compile_options())
 
     @functools.wraps(function)
@@ -216,15 +219,24 @@ def for_one_run(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def _is_wide(dtype: Any) -> bool:
+def _is_wide(dtype: np.dtype) -> bool:
     return dtype.kind in "fiu" and dtype.itemsize == 8
 
 
 def _as_words(x: jax.Array) -> jax.Array:
+    """Return a 64-bit array as pairs of 32-bit words, and any other as it is."""
     return jax.lax.bitcast_convert_type(x, jnp.uint32) if _is_wide(x.dtype) else x
 
 
-def _in_words(function: Any, tree: Any, dtypes: Any, /, *leaves: Any, **static: Any) -> Any:
+def _in_words(
+    function: Callable[..., Any],
+    tree: jax.tree_util.PyTreeDef,
+    dtypes: tuple[np.dtype, ...],
+    /,
+    *leaves: np.ndarray,
+    **static: Any,
+) -> Any:
+    """Call a function on the host, with 64-bit arrays coming and going as pairs of words."""
     arrays = (
         np.ascontiguousarray(x).view(dtype)[..., 0] if _is_wide(dtype) else np.asarray(x)
         for x, dtype in zip(leaves, dtypes, strict=True)
@@ -235,8 +247,8 @@ def _in_words(function: Any, tree: Any, dtypes: Any, /, *leaves: Any, **static: 
     )
 
 
-def _as_jit_would(value: Any) -> np.ndarray:
-    """So that a call is the same call with jit and without. What is no number counts as text."""
+def _as_jit_would(value: object) -> np.ndarray:
+    """Round a value as jit would, so that both give one digest. A non-number counts as text."""
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
         return np.frombuffer(repr(array.tolist()).encode(), np.uint8)
@@ -248,14 +260,17 @@ def _bind(words: np.ndarray, arrays: list[np.ndarray], label: str) -> np.ndarray
     return np.frombuffer(b"".join(claim(words, arrays, label)), "<u4").reshape(words.shape)
 
 
-def _draw(words: np.ndarray, *data: np.ndarray, purpose: str, shape: Any, dtype: Any) -> Any:
+def _draw(
+    words: np.ndarray, *data: np.ndarray, purpose: str, shape: tuple[int, ...], dtype: np.dtype
+) -> np.ndarray:
+    """Draw an array of random bits for each key in a batch, on the host."""
     seeds, size = seeds_of(words), math.prod(shape) * dtype.itemsize
     numbers = data[0].ravel().tolist() if data else [0] * len(seeds)
     drawn = (stream(s, (purpose, n), size) for s, n in zip(seeds, numbers, strict=True))
     return np.frombuffer(b"".join(drawn), dtype).reshape((*words.shape[:-1], *shape))
 
 
-def _drawn(purpose: str, shape: tuple[int, ...], bits: int, *arrays: Any) -> jax.Array:
+def _drawn(purpose: str, shape: tuple[int, ...], bits: int, *arrays: ArrayLike) -> jax.Array:
     like = jax.ShapeDtypeStruct(shape, np.dtype(f"uint{bits}"))
     return on_host(_draw, like, *arrays, purpose=purpose, shape=like.shape, dtype=like.dtype)
 
@@ -264,7 +279,7 @@ def _split(words: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return _drawn("split", (*shape, WORDS), 32, words)
 
 
-def _fold_in(words: jax.Array, data: Any) -> jax.Array:
+def _fold_in(words: jax.Array, data: ArrayLike) -> jax.Array:
     return _drawn("fold", (WORDS,), 32, words, data)
 
 
@@ -272,7 +287,7 @@ def _random_bits(words: jax.Array, bits: int, shape: tuple[int, ...]) -> jax.Arr
     return _drawn("bits", shape, bits, words)
 
 
-def _seed(seed: Any) -> NoReturn:
+def _seed(seed: ArrayLike) -> NoReturn:
     raise InputError("a strong key has no seed; call privacy.fresh_key()")
 
 
@@ -289,4 +304,5 @@ _IMPL = define_prng_impl(
 
 @functools.cache
 def key_dtype() -> Any:
+    """Return the dtype of a strong key."""
     return jax.eval_shape(wrap, np.zeros(WORDS, np.uint32)).dtype

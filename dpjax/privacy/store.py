@@ -233,16 +233,14 @@ class Store(abc.ABC):
     def _rows(
         self, name: str, given: Any, part: str, read: Callable[..., Any], length: int | None = None
     ) -> np.ndarray:
-        """Finite, in float64, and as wide as the setting `part`. `read` matches named columns."""
+        """Return finite float64 rows as wide as the setting `part`. `read` matches the columns."""
         if is_compiling() or not is_known(given):
             raise InputError("a store keeps accounts on disk, which it cannot do under jit or vmap")
         known = self._records.columns(part)
         rows, names = read(name, given, known)
-        sizes, axes = (
-            Sizes({part: self.settings[part]}),
-            f"{'M' if length is None else 'ids'} {part}",
-        )
-        sizes |= {} if length is None else {"ids": length}
+        sizes, axes = Sizes({part: self.settings[part]}), f"M {part}"
+        if length is not None:
+            sizes["ids"], axes = length, f"ids {part}"
         array = np.asarray(sizes.check(name, rows, axes, allow_empty=True), float)
         if not (good := np.isfinite(array).all(1)).all():
             raise InputError(f"row {np.argmin(good)} of {name} has a NaN or an infinity")
@@ -251,11 +249,11 @@ class Store(abc.ABC):
         return array
 
     def _seed(self) -> bytes:
-        """A query that touches nobody shows its noise bare, so no key is ever taken or kept."""
+        """Return a new secret. No key is taken or kept, since a query may show its noise bare."""
         return secrets.token_bytes(32)
 
-    def _advise(self, books: Books, advice: Mapping[str, Any]) -> None:
-        """Once for each time that it is opened."""
+    def _advise(self, books: Books, advice: Mapping[str, str]) -> None:
+        """Warn that noise will swamp the answers, at most once each time the store is opened."""
         late = books.asked > 1.5 * self.settings["queries"]
         if not self._warned and (advice or late):
             self._warned = True
@@ -280,13 +278,14 @@ def _origin(
 def budget_terms(
     epsilon: float, delta: float, adjacency: str = REPLACE, queries: int = 1000
 ) -> dict[str, Any]:
+    """Return the checked settings that every family's store has."""
     epsilon, delta = check_budget(epsilon, delta)
     terms = {"epsilon": epsilon, "delta": delta, "queries": count("queries", queries)}
     return terms | {"adjacency": check_sampling(1, adjacency, delta)[1]}
 
 
 def names_of(ids: Any) -> list[str]:
-    """Ids as text, so that 7, 7.0 and "7" are one record."""
+    """Return ids as text, so that 7, 7.0 and "7" are one record."""
     ids = ids.to_pylist() if hasattr(ids, "to_pylist") else ids
     if isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable):
         raise InputError(f"ids must be a list of texts or whole numbers, got {type(ids).__name__}")
@@ -317,7 +316,7 @@ class Clock(NamedTuple):
 def noise_for(
     terms: Mapping[str, Any], unit: str, *, opposed: bool
 ) -> tuple[float, Guarantee | None]:
-    """The noise on every answer, in whole steps, and the guarantee of all of them together.
+    """Return the noise on every answer, in whole steps, and the guarantee of all of them together.
 
     One record's terms have squares that add up to WHOLE at most. Its replacement's may point the
     other way if they can be `opposed`, and else at a right angle at worst.
@@ -333,7 +332,7 @@ def noise_for(
 def charge(
     accounts: np.ndarray, wishes: np.ndarray, clock: Clock, sizes: np.ndarray | None = None
 ) -> np.ndarray:
-    """Whole weights for `wishes`, (records, queries). They are charged to `accounts`.
+    """Return whole weights for `wishes`, (records, queries), and charge them to `accounts`.
 
     `sizes` are at least ‖u‖²/UNIT², and by default 1. A record shares what it has left between
     this round's wishes and those it expects, at the rate that it has seen. So it never runs dry,
@@ -355,13 +354,13 @@ def charge(
 
 
 def noisy(seed: bytes, totals: np.ndarray, std: float) -> np.ndarray:
-    """Whole sums with exact Gaussian noise."""
+    """Return whole sums with exact Gaussian noise."""
     flat = totals.reshape(1, -1).astype(float)
     drawn = discrete_noise.add(discrete_noise.GAUSSIAN, [seed], flat, np.full(flat.shape, std))
     return drawn.reshape(totals.shape)
 
 
 def on_grid(rows: np.ndarray, radius: int) -> np.ndarray:
-    """Rows of norm up to 1, as whole numbers of norm up to `radius`."""
+    """Return rows of norm up to 1 as whole numbers of norm up to `radius`."""
     whole = np.trunc(rows * radius)
     return np.where(np.square(whole).sum(-1, keepdims=True) <= radius**2, whole, 0)

@@ -77,6 +77,7 @@ class Head:
         return hashlib.sha256(self.salt.encode()).hexdigest()[:32]
 
     def digest(self, name: str) -> bytes:
+        """Return the keyed digest under which an id keeps its account."""
         key = bytes.fromhex(self.salt)
         return hashlib.blake2b(name.encode(), key=key, digest_size=20).digest()
 
@@ -133,6 +134,7 @@ def read_head(db: sqlite3.Connection, file: Path | None) -> Head:
 
 
 def write_head(db: sqlite3.Connection, head: Head) -> None:
+    """Write the head, with its checksum."""
     content = json.dumps(vars(head)).encode()
     checksum = hashlib.sha256(content).digest()
     db.execute("REPLACE INTO head (rowid, content, checksum) VALUES (1, ?, ?)", [content, checksum])

@@ -147,12 +147,14 @@ class Records:
             self._save(db, head)
 
     def close(self) -> None:
+        """Let go of the records, and refuse any later use."""
         with self._lock:
             if self._memory:
                 self._memory.close()
             self._closed, self._live = True, None
 
     def _create_if_absent(self, file: Path, terms: dict[str, Any]) -> None:
+        """Make an empty store, unless the file holds one or used to."""
         with store_witness.lock("new"):
             found_there = file.exists()
             if not found_there:
@@ -248,6 +250,7 @@ class Records:
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """Yield a connection in a transaction, and turn SQLite's errors into ours."""
         try:
             with self._connection() as db, db:  # which commits, or rolls back
                 db.execute("BEGIN IMMEDIATE")
