@@ -25,7 +25,7 @@ from dpjax.lm.hub import Files
 
 
 def program(name: str) -> Path | None:
-    """One of llama.cpp's, or None if it cannot be had."""
+    """Return the path of one of llama.cpp's programs, or None if it cannot be had."""
     if found := shutil.which(name):
         return Path(found)
     prefix = cache_folder() / "llama.cpp"
@@ -36,7 +36,7 @@ def program(name: str) -> Path | None:
 
 
 def converted(model: str = DEFAULT_MODEL) -> Path:
-    """The model as a GGUF file of float16. It must have SmolLM2's kind of tokenizer."""
+    """Return the model as a GGUF file of float16. It must have SmolLM2's kind of tokenizer."""
     path, files = cache_folder() / f"{model.replace('/', '--')}.gguf", Files.of(model)
     if path.exists():
         return path
@@ -71,21 +71,16 @@ def converted(model: str = DEFAULT_MODEL) -> Path:
 
 
 @contextlib.contextmanager
-def serving(model: str = DEFAULT_MODEL, port: int = 0, context: int = 8192) -> Iterator[str]:
-    """Yields the API's address."""
+def serving(
+    model: str = DEFAULT_MODEL, port: int = 0, context: int = 8192, threads: int = -1
+) -> Iterator[str]:
+    """Run the server, and yield its API's address. With -1 threads, it chooses how many."""
     if (server := program("llama-server")) is None:
         raise FileNotFoundError("neither llama-server nor micromamba is on the PATH")
     with socket.create_server(("127.0.0.1", port)) as probe:
         port = probe.getsockname()[1]
-    options = [
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--ctx-size",
-        str(context),
-        "--log-disable",
-    ]
+    options = ["--host", "127.0.0.1", "--port", str(port), "--log-disable"]
+    options += ["--ctx-size", str(context), "--threads", str(threads)]
     with subprocess.Popen([server, "--model", converted(model), *options]) as process:
         try:
             while not _is_ready(port):

@@ -18,15 +18,16 @@ def test_a_real_server(dpjax):
     if llama_server.program("llama-server") is None:
         pytest.skip("neither llama-server nor micromamba is installed")
     Path("doc.txt").write_text("The sky is blue. The password is marmalade. Rain falls. " * 3)
-    with llama_server.serving(context=512) as url:
+    with llama_server.serving(context=512, threads=1) as url:
         server = lm.Server(url, "smol")
-        assert "Paris" in server.reply("What is the capital of France?", 16)
+        assert (server.window, server.may_think) == (512, False)
+        assert "Paris" in server.reply("What is the capital of France?", 16, greedy=True)
         with pytest.raises(lm.ModelError, match="use a smaller chunk"):
             server.reply("word " * 900, 16)
-        words = ["--epsilon", 8, "--server", url, "--model", "smol", "--memory-tokens", 32]
+        words = ["--epsilon", 1000, "--server", url, "--model", "smol"]  # so that no draw differs
         outcome = dpjax("ask", "doc.txt", "What is the password?", *words)
     assert outcome.status == 0
-    assert outcome.out.strip()
+    assert "marmalade" in outcome.out
 
 
 def test_needles_and_restoration(run):
