@@ -58,7 +58,7 @@ def epsilon_for(
     tokens = tokens[((np.arange(_SAMPLE) + 0.5) * len(tokens) / _SAMPLE).astype(int)]
     step = perturbation_of(built)
     ours = step.func if step and np.isclose(step.args[1], 1) else None  # and at the ε asked
-    if ours is mechanisms.perturb_by_weights:
+    if step and ours is mechanisms.perturb_by_weights:
         most = step.args[2]
         gaps = jnp.where(table.drawable, jnp.minimum(distances(table, tokens), most), jnp.inf)
         epsilon = _solve(lambda e: jnp.mean(1 / jnp.exp(-e / 2 * gaps).sum(1)), share)

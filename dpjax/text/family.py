@@ -1,4 +1,4 @@
-"""The family, and the short ways to use its methods."""
+"""The text family: choosing a mechanism, and making a release with it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +16,7 @@ from dpjax.privacy.mechanism import label_for, run, run_bound
 from dpjax.privacy.release import SEEDED
 from dpjax.privacy.secure_keys import is_strong
 from dpjax.text.mechanisms import exponential, laplace, truncated
-from dpjax.text.neighbours import neighbours
-from dpjax.text.problem import Problem, checked_tokens, perturbation_of
+from dpjax.text.problem import Problem, checked_tokens, neighbours, perturbation_of
 from dpjax.text.release import Release
 from dpjax.text.vocabulary import Table, Vocabulary
 
@@ -123,6 +122,7 @@ def release_by(
     vocabulary: Vocabulary,
     progress: Callable[[int], None] = lambda _: None,
 ) -> Release:
+    """Run a mechanism on the tokens, and return its release under the method's `name`."""
     V = len(vocabulary.table.rows)
     clean = checked_tokens(tokens, V, "document")
     with using(key):

@@ -1,4 +1,4 @@
-"""What a perturbation is told, and the mechanism that ours share."""
+"""What is public about perturbing a text, and the checks that all its mechanisms share."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, positive
-from dpjax.privacy import Guarantee, Mechanism
+from dpjax.privacy import Guarantee, Mechanism, Neighbours
 from dpjax.privacy.arrays import Sizes
 from dpjax.privacy.exactness import mark_exact
 from dpjax.privacy.guarantee import METRIC
@@ -66,6 +66,15 @@ class Problem:
         return Guarantee(self.epsilon, 0.0, "unit of embedding distance", METRIC)
 
 
+def neighbours(epsilon: float, delta: float) -> dict[str, Neighbours]:
+    """Return the hardest pair of texts: one has a lone token, and the other its neighbour."""
+    # That step goes towards a crowd, so it lowers the lone token's weight and raises their sum.
+    places = np.r_[0, 1, 2 + np.arange(30) / 100]
+    problem = Problem(table=np.stack([places, np.zeros_like(places)], axis=1), epsilon=epsilon)
+    pair = Neighbours(problem, np.array([0, 5]), np.array([1, 5]), 1.0, options={"cap": 2})
+    return {"a step towards a crowd": pair}
+
+
 def perturbing(
     problem: Problem, perturb: Callable[..., jax.Array], *more: ArrayLike, **settings: float
 ) -> Mechanism:
@@ -86,13 +95,14 @@ def rounded_down(value: float) -> np.float32:
     return np.nextafter(np.float32(value), np.float32(0))
 
 
-def perturbation_of(mechanism: Mechanism) -> Any:
-    """The `Partial` that `perturbing` made, or None for any other mechanism."""
-    kernel: Any = mechanism.kernel
-    return kernel.args[0] if getattr(kernel, "func", None) is _run else None
+def perturbation_of(mechanism: Mechanism) -> Partial | None:
+    """Return the `perturb` that `perturbing` bound, or None for any other mechanism."""
+    kernel = mechanism.kernel
+    return kernel.args[0] if isinstance(kernel, Partial) and kernel.func is _run else None
 
 
-def checked_tokens(tokens: Any, V: int, name: str = "tokens") -> Any:
+def checked_tokens(tokens: ArrayLike, V: int, name: str = "tokens") -> np.ndarray | jax.Array:
+    """Return the tokens as a vector, refusing any that are not whole numbers below V."""
     clean = Sizes().check(name, tokens, "length")
     clean = np.asarray(clean) if is_known(clean) else clean
     if clean.dtype.kind not in "iu":
@@ -102,7 +112,14 @@ def checked_tokens(tokens: Any, V: int, name: str = "tokens") -> Any:
     return clean
 
 
-def _run(perturb: Any, table: Table, key: jax.Array, tokens: Any, *progress: Any) -> jax.Array:
+def _run(
+    perturb: Partial,
+    table: Table,
+    key: jax.Array,
+    tokens: ArrayLike,
+    *progress: Callable[[int], None],
+) -> jax.Array:
+    """Check the tokens, and return their perturbation."""
     clean = jnp.asarray(checked_tokens(tokens, len(table.rows)), jnp.int32)
     noisy = perturb(key, jnp.clip(clean, 0, len(table.rows) - 1), *progress)
     if perturb.func is _unchanged or not is_strong(key):
@@ -110,5 +127,5 @@ def _run(perturb: Any, table: Table, key: jax.Array, tokens: Any, *progress: Any
     return mark_exact(noisy, key, 1.0, clean)  # so that a method built on ours earns the label
 
 
-def _unchanged(key: jax.Array, tokens: jax.Array, *progress: Any) -> jax.Array:
+def _unchanged(key: jax.Array, tokens: jax.Array, *progress: Callable[[int], None]) -> jax.Array:
     return tokens
