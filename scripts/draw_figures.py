@@ -20,9 +20,9 @@ from pages import DOCS, write_part
 from PIL import Image
 
 from dpjax import cli
-from dpjax.falsify import page, verdicts
-from dpjax.falsify.catalog import CONTROL, Case, find_cases
-from dpjax.falsify.claim import INCONCLUSIVE, OURS, PUBLISHED, REFUTED, SUPPORTED
+from dpjax.falsify import verdicts
+from dpjax.falsify.claim import CONTROL, PUBLISHED, REFUTED
+from dpjax.falsify.run import Case, find_cases
 
 UTILITY = "experiment=noisyhead_utility N=1000,4000,16000 epsilon=1 tasks=anisotropic trials=20"
 LINES = {  # each method's label, colour and style
@@ -33,11 +33,10 @@ LINES = {  # each method's label, colour and style
     "ridge": ("without privacy", "#222222", "--"),
 }
 MEASURED = DOCS / "claims" / "measured.json"
-KINDS = {PUBLISHED: "Published claims", OURS: "Our own questions"}
 
 
 def copy(figure: Path, target: Path) -> None:
-    """With few colours, so that the repository stays small."""
+    """Copy a figure with few colours, so that the repository stays small."""
     Image.open(figure).convert("RGB").quantize(96).save(target, optimize=True)
 
 
@@ -47,7 +46,7 @@ def run(out: Path, *words: str) -> None:
 
 
 def draw_utility(out: Path) -> None:
-    """The manual's own example of a method, beside ours."""
+    """Draw the manual's own example of a method, beside ours."""
     method = re.findall(r"```python\n(.*?)```", (DOCS / "methods.md").read_text("utf-8"), re.S)[0]
     out.mkdir(parents=True, exist_ok=True)
     (out / "mine.py").write_text(method, "utf-8")
@@ -80,42 +79,48 @@ def measure(name: str, out: Path) -> None:
     stored[name] = {
         "verdict": entries[name]["verdict"],
         "statistic": entries[name]["statistic"],
-        "measured": page.measurement(entries[name]),
-        "allowed": page.allowed(entries[name]),
+        "measured": verdicts.measurement(entries[name]),
+        "allowed": verdicts.allowed(entries[name]),
         "flipped": entries[name + CONTROL]["flipped"],
     }
     MEASURED.write_text(json.dumps(stored, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
 
-def section(case: Case, found: dict[str, Any]) -> str:
+def table_row(case: Case, found: dict[str, Any]) -> str:
+    """Return a claim's line of the table, with all that its verdict must be read with."""
     claim = case.claim
+    verdict = (
+        f"[**{REFUTED}**](#{case.name.replace('.', '')})"
+        if found["verdict"] == REFUTED
+        else found["verdict"]
+    )
     notes = [claim.caveat]
-    if found["verdict"] == REFUTED or not claim.caveat:  # a refutation is unfair without them
-        notes.append(claim.limits)
-    needs = found["allowed"].replace("≤", "at most").replace("≥", "at least")
+    if found["verdict"] != REFUTED and not claim.caveat:
+        notes = [claim.limits]
     if not found["flipped"]:
         notes.append("**Its control fails to get the opposite verdict.**")
-    paragraphs = [
-        f"### {case.name}",
-        f"> {claim.statement} ({claim.source})",
-        " ".join(filter(None, notes)),
-        f"We measured the [{found['statistic']}](claims/{case.name}.png), and got "
-        f"{found['measured']}. The claim needs {needs}.",
+    cells = [
+        f"`{case.name}`: {claim.statement} ({claim.source})",
+        claim.kind,
+        verdict,
+        f"[{found['statistic']}](claims/{case.name}.png): {found['measured']}",
+        found["allowed"],
+        " ".join(notes),
     ]
-    return "\n\n".join(filter(None, paragraphs))
+    return f"| {' | '.join(cell.replace('|', '&#124;') for cell in cells)} |"
 
 
 def write_claims(cases: list[Case]) -> None:
-    stored, parts = json.loads(MEASURED.read_text("utf-8")), []
-    for kind, title in KINDS.items():
-        for verdict in (REFUTED, SUPPORTED, INCONCLUSIVE):
-            sections = [
-                section(case, stored[case.name])
-                for case in cases
-                if (case.claim.kind, stored[case.name]["verdict"]) == (kind, verdict)
-            ]
-            if sections:
-                parts += [f"## {title}: {len(sections)} {verdict}", *sections]
+    """Write the table of verdicts, published claims first, and then why each refuted one fails."""
+    stored = json.loads(MEASURED.read_text("utf-8"))
+    cases = sorted(cases, key=lambda case: case.claim.kind != PUBLISHED)
+    table = ["| Claim | Kind | Verdict | Measured | Needs | Read it with |", "|---" * 6 + "|"]
+    table += [table_row(case, stored[case.name]) for case in cases]
+    parts = ["\n".join(table), "## The refuted claims"]
+    for case in cases:
+        if stored[case.name]["verdict"] == REFUTED:
+            claim = case.claim
+            parts += [f"### {case.name}", f"> {claim.statement}", f"{claim.rule} {claim.limits}"]
     write_part(DOCS / "claims.md", "\n\n".join(parts))
 
 

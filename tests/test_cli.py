@@ -8,7 +8,6 @@ import pytest
 from support import assert_refused
 
 from dpjax import cli
-from dpjax.cli.flags import make_parser
 
 LOW = ("run", "experiment=noisyhead_low_dim")
 
@@ -49,8 +48,11 @@ def test_bad_input_is_one_line_before_any_work(dpjax, words, cause):
 
 def test_list_shows_experiments_and_their_keys(dpjax, toy_dir):
     listing = dpjax("list", "--config-dir", toy_dir).out
-    assert "noisyhead_low_dim" in listing
-    assert "A private mean" in listing
+    first, *_, last = listing.split("\n\n")
+    assert "arXiv 2504.16000" in first.splitlines()[0]
+    assert all(line.startswith("  noisyhead_") for line in first.splitlines()[1:])
+    assert last.startswith("Your own")
+    assert "A private mean" in last
     assert "0.2,0.4,0.6,0.8,1" in dpjax("list", "noisyhead_low_dim").out
 
 
@@ -85,13 +87,16 @@ def test_ctrl_c_in_a_place_that_drops_exceptions_still_stops(dpjax, monkeypatch)
             time.sleep(0.01)
         return 0
 
-    monkeypatch.setattr(cli, "_dispatch", work)
+    monkeypatch.setattr(cli.command, "_dispatch", work)
     assert dpjax("list").status == 130
 
 
-def test_any_negative_number_is_a_value():
+def test_any_negative_number_is_a_value(dpjax, monkeypatch):
+    seen = []
+    monkeypatch.setattr("dpjax.cli.audit.audit_command", lambda args, _: seen.extend(args.bounds))
     words = ["audit", "mine:f", "--bounds", "-1e3", "1e3", "--bounds", "-inf", "-.5"]
-    assert make_parser().parse_args(words).bounds == [[-1000, 1000], [float("-inf"), -0.5]]
+    dpjax(*words)
+    assert seen == [[-1000, 1000], [float("-inf"), -0.5]]
 
 
 @pytest.mark.parametrize("users", [{}, {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from dpjax import attention, noisyhead
-from dpjax.falsify import page
+from dpjax.falsify import verdicts
 from dpjax.privacy.ledger import open_ledger, state_folder
 from dpjax.text.readers import read_style
 
@@ -30,7 +30,7 @@ def test_a_ledger_still_knows_its_document(tmp_path, monkeypatch):
 
 def test_verdicts_make_a_page(tmp_path):
     shutil.copy(STORED / "verdicts-1.json", tmp_path / "verdicts.json")
-    page.report(tmp_path, [])
+    verdicts.report(tmp_path, [])
     shown = (tmp_path / "report.html").read_text()
     assert "attention.adaptive: supported" in shown
     assert "Of no recorded kind: 1 supported." in shown

@@ -1,26 +1,27 @@
 """The `dpjax` command. Each command imports what it needs, so that help answers at once."""
 
+import argparse
 import atexit
 import gc
 import logging
 import os
+import re
 import shlex
 import signal
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any
 
-from dpjax.cli.flags import make_parser
-from dpjax.cli.sweep_flags import agents_settings, flags_of
+import argcomplete
+
+from dpjax.cli.flags import SWEEPS, make_parser
+from dpjax.cli.listing import complete, describe
 from dpjax.errors import InputError
 from dpjax.io.code import looking_in
 
-_SWEEPS = ("run", "tune", "solve")
 
-
-class _Notes(logging.StreamHandler):
-    """Holds warnings until work starts, so that bad input gets one line and no more."""
+class _HeldWarnings(logging.StreamHandler):
+    """A log handler that holds warnings until work starts, so bad input gets one line."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,6 +35,7 @@ class _Notes(logging.StreamHandler):
             self.show()
 
     def show(self) -> None:
+        """Print the held records, and hold no more."""
         self.holding = False
         self.stream = sys.stderr  # the progress bar swaps it, to print above itself
         while self.held:
@@ -41,9 +43,9 @@ class _Notes(logging.StreamHandler):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit with 0 on success, 1 if work failed, 2 on bad input and 130 on Ctrl-C."""
-    if argv is None and set(sys.argv[1:2]) & {*_SWEEPS, "report", "release"}:
-        _put_collecting_off()
+    """Run a command. Return 0 on success, 1 if work failed, 2 on bad input and 130 on Ctrl-C."""
+    if argv is None and set(sys.argv[1:2]) & {*SWEEPS, "report", "release"}:
+        _delay_garbage_collection()
     argv = list(sys.argv[1:] if argv is None else argv)
     notes = _set_up_output()
     sys.unraisablehook = _interrupt_again
@@ -64,38 +66,51 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
+    """Parse the command line and run it. Return the exit status."""
     parser = make_parser()
-    words = argv
-    if argv and argv[0] in _SWEEPS:
-        words = agents_settings(argv, list(flags_of(parser, argv[0])))
-        words = words[1:] if words[1:2] in (["-sc"], ["--shell-completion"]) else words
+    argcomplete.autocomplete(parser, default_completer=complete)  # exits, if the shell is asking
+    words = list(map(_spaced_if_negative, argv)) if argv[:1] == ["audit"] else argv
     # Settings may stand on both sides of a flag, which argparse's positionals cannot.
     args, rest = parser.parse_known_args(words)
+    settings = getattr(args, "settings", [])
+    if args.command in SWEEPS:
+        settings, rest = list(map(_from_agent, settings)), list(map(_from_agent, rest))
     if rest and ("settings" not in args or any(word[:1] == "-" for word in rest)):
         parser.error(f"unrecognised arguments: {shlex.join(rest)}")
     if args.shell_completion:
-        from dpjax.cli.complete import completion
-
-        print(completion(args.shell_completion, parser))
+        shell = args.shell_completion.removeprefix("install=")
+        print(argcomplete.shellcode(["dpjax"], shell=shell))
         return 0
     if args.command is None:
         parser.print_help()
         return 0
     with looking_in(args.config_dir):
-        return _run(args, getattr(args, "settings", []) + rest, shlex.join(["dpjax", *argv]))
+        return _run(args, settings + rest, shlex.join(["dpjax", *argv]))
 
 
-def _run(args: Any, settings: list[str], command: str) -> int:
+def _spaced_if_negative(word: str) -> str:
+    """Put a space before a number such as -1e3 or -inf, which argparse would take for a flag."""
+    return f" {word}" if re.match(r"-(\.?\d|inf)", word, re.IGNORECASE) else word
+
+
+def _from_agent(word: str) -> str:
+    """Translate a setting from `wandb agent`, which writes N=10 as --N=10, and null as None."""
+    if found := re.fullmatch(r"--([\w./]+)=(.*)", word, re.DOTALL):
+        key, value = found.groups()
+        return f"{key}={'null' if value == 'None' else value}"
+    return word
+
+
+def _run(args: argparse.Namespace, settings: list[str], command: str) -> int:
+    """Import and run the chosen command, and return its exit status."""
     if args.command == "list":
-        from dpjax.cli.listing import describe
-
         print(describe(args.name, args.config_dir))
-    elif args.command in _SWEEPS:
+    elif args.command in SWEEPS:
         from dpjax.cli import sweeps
 
         return sweeps.main(args, settings, command)
     elif args.command == "compare":
-        from dpjax.cli.compare import compare
+        from dpjax.cli.sweeps import compare
 
         compare(args, settings)
     elif args.command == "report":
@@ -135,22 +150,27 @@ def _run(args: Any, settings: list[str], command: str) -> int:
     return 0
 
 
-def _put_collecting_off() -> None:
-    """Imports and tracing make a million objects that all stay, and searching them is slow."""
+def _delay_garbage_collection() -> None:
+    """Skip the collector's searches of the objects that start-up makes.
+
+    Imports and tracing make about a million objects that all stay. Searching them would be a third
+    of a short command such as `dpjax report`.
+    """
     usual = gc.get_threshold()
 
-    def keep_them(*_: Any) -> None:
-        gc.callbacks.remove(keep_them)
+    def resume(*_: object) -> None:
+        gc.callbacks.remove(resume)
         gc.freeze()
         gc.set_threshold(*usual)
 
-    gc.callbacks.append(keep_them)
+    gc.callbacks.append(resume)
     gc.set_threshold(10**6)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # which spares the last search, at exit
 
 
-def _set_up_output() -> _Notes:
-    notes, log = _Notes(), logging.getLogger("dpjax")
+def _set_up_output() -> _HeldWarnings:
+    """Send dpjax's log to standard error, and return its handler."""
+    notes, log = _HeldWarnings(), logging.getLogger("dpjax")
     log.handlers, log.propagate = [notes], False
     log.setLevel(logging.INFO)
     # XLA logs a page of false alarms about CPU features for each program it reads from its cache.
@@ -160,8 +180,8 @@ def _set_up_output() -> _Notes:
     return notes
 
 
-def _interrupt_again(unraisable: Any) -> None:
-    """Python drops a Ctrl-C that lands in a garbage collector's callback, and JAX has one."""
+def _interrupt_again(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Raise a Ctrl-C again if Python dropped it, as it does in JAX's collector callback."""
     if unraisable.exc_type is KeyboardInterrupt:
         threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
     else:
@@ -169,5 +189,6 @@ def _interrupt_again(unraisable: Any) -> None:
 
 
 def _fail(message: str, status: int) -> int:
+    """Print an error as one line, and return the status."""
     print("dpjax: error:", " ".join(message.splitlines()), file=sys.stderr)
     return status

@@ -1,5 +1,7 @@
-"""The text of `dpjax list`."""
+"""What there is to run: the text of `dpjax list`, and the words for tab completion."""
 
+import argparse
+import contextlib
 import inspect
 import textwrap
 from collections.abc import Callable
@@ -7,8 +9,12 @@ from pathlib import Path
 
 import yaml
 
-from dpjax.io.code import function_named
-from dpjax.sweep.experiment import experiment_files
+from dpjax.cli.flags import SWEEPS
+from dpjax.errors import InputError
+from dpjax.io.code import function_named, looking_in
+from dpjax.sweep.experiment import CONF, experiment_files
+
+_YOURS = "Your own"
 
 
 def describe(name: str | None, config_dir: Path | None) -> str:
@@ -16,11 +22,18 @@ def describe(name: str | None, config_dir: Path | None) -> str:
     if name is not None:
         return _method(name, function_named(name)) if ":" in name else _experiment(name, config_dir)
     files = experiment_files(config_dir)
+    papers = yaml.safe_load((CONF / "papers.yaml").read_bytes())
+    titles = {family: paper["title"] for family, paper in papers.items()} | {"audit": "The auditor"}
+    groups: dict[str, list[str]] = {title: [] for title in [*titles.values(), _YOURS]}
     width = max(map(len, files))
-    return "\n".join(f"{name:{width}}  {_description(path)}" for name, path in files.items())
+    for name, path in files.items():
+        title = titles[name.partition("_")[0]] if path.is_relative_to(CONF) else _YOURS
+        groups[title].append(f"  {name:{width}}  {_description(path)}")
+    return "\n\n".join("\n".join([title, *lines]) for title, lines in groups.items() if lines)
 
 
 def _description(path: Path) -> str:
+    """Return the description in an experiment's YAML file."""
     try:
         content = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError:
@@ -29,6 +42,7 @@ def _description(path: Path) -> str:
 
 
 def _experiment(name: str, config_dir: Path | None) -> str:
+    """Describe an experiment's keys, with their types and values, and its methods."""
     from dpjax import settings  # Hydra and JAX are slow to import
     from dpjax.sweep.grid import config_keys, read_request
 
@@ -39,10 +53,10 @@ def _experiment(name: str, config_dir: Path | None) -> str:
     rows = [("trials", "int", str(request.trials))]
     for key, (kind, _) in config_keys(experiment).items():
         shown = ["(derived)" if v is None else str(v) for v in values.get(key, ["(required)"])]
-        alone = ",".join(map(str, request.vary.get(key, [])))
-        rows.append(
-            (key, kind.__name__.lower(), ",".join(shown) + (alone and f"; alone over {alone}"))
-        )
+        text = ",".join(shown)
+        if key in request.vary:
+            text += f"; alone over {','.join(map(str, request.vary[key]))}"
+        rows.append((key, kind.__name__.lower(), text))
     width = max(len(key) for key, _, _ in rows)
     lines = [f"{name}: {request.spec.description}"]
     lines += [f"  {key:{width}}  {kind:5}  {shown}" for key, kind, shown in rows]
@@ -54,6 +68,7 @@ def _experiment(name: str, config_dir: Path | None) -> str:
 
 
 def _method(name: str, method: Callable[..., object]) -> str:
+    """Describe a method and its options."""
     from dpjax.privacy.family import ANY_OTHER, REQUIRED, options_of
 
     method = inspect.unwrap(method)
@@ -64,3 +79,43 @@ def _method(name: str, method: Callable[..., object]) -> str:
         text = f"options.{'NAME' if option == ANY_OTHER else option}{usual}  {meaning}"
         lines.append(textwrap.fill(text, 100, initial_indent="    ", subsequent_indent=" " * 8))
     return "\n".join(lines)
+
+
+def complete(prefix: str, parsed_args: argparse.Namespace, **_: object) -> list[str]:
+    """Return the names, keys or settings that could finish the word `prefix`, for argcomplete."""
+    config_dir = parsed_args.config_dir
+    if parsed_args.command == "list":
+        return list(experiment_files(config_dir))
+    if parsed_args.command not in SWEEPS:
+        return []  # the shell then offers its files
+    given = dict(word.partition("=")[::2] for word in parsed_args.settings or [])
+    values = {
+        "experiment": list(experiment_files(config_dir)),
+        "trials": [],
+        "out": [],
+        "quick": ["true", "false"],
+        "wandb.mode": ["offline", "online", "disabled"],
+        "hydra/launcher": ["joblib", *(path.stem for path in CONF.glob("hydra/launcher/*.yaml"))],
+        "hydra/sweeper": ["basic", "optuna"],
+    }
+    key, equals, text = prefix.partition("=")
+    if "experiment" in given and key not in values:
+        with contextlib.suppress(InputError), looking_in(config_dir):  # the name may be misspelt
+            values |= _choices(given["experiment"], config_dir)
+    if not equals:
+        return [f"{name}=" for name in values if name not in given]
+    listed = text[: text.rfind(",") + 1]
+    return [f"{key}={listed}{value}" for value in values.get(key, [])]
+
+
+def _choices(name: str, config_dir: Path | None) -> dict[str, list[str]]:
+    """Return an experiment's keys, each with its values if those can be listed."""
+    from dpjax.sweep.grid import config_keys, read_request  # Hydra and JAX are slow to import
+
+    experiment = read_request({"experiment": name}, config_dir).experiment
+    kinds = config_keys(experiment).items()
+    keys = {key: ["true", "false"] if kind is bool else [] for key, (kind, _) in kinds}
+    if family := experiment.family:
+        keys |= {f"options.{option}": [] for option in family.options}
+        keys[experiment.method_key] = list(family.methods)
+    return keys

@@ -66,7 +66,7 @@ def reproduce(words: Sequence[str]) -> int:
             except (InputError, OSError) as error:
                 log.error("%s is not drawn: %s", figure["title"], error)
                 section = {"title": figure["title"], "text": f"Not drawn: {error}"}
-                sections.append(section | _table(_beside(None, figure)))
+                sections.append(section | _table(_values_table(None, figure)))
                 status = 1
     lead = "Quick sweeps: fewer points and trials than the papers'. " if quick else ""
     top = {
@@ -81,6 +81,7 @@ def reproduce(words: Sequence[str]) -> int:
 def _settings(
     figure: Mapping[str, Any], engine: dict[str, str], given: dict[str, str], out: Path, quick: bool
 ) -> dict[str, str]:
+    """Return the settings of a figure's sweep: its own, then those that were given."""
     words = figure["run"].split() + (figure.get("quick", "").split() if quick else [])
     own = settings.split_arguments(words)
     passed = {k: v for k, v in given.items() if k in (*_SHARED, *figure.get("takes", []))}
@@ -88,6 +89,7 @@ def _settings(
 
 
 def _sections(figure: Mapping[str, Any], asked: dict[str, str], out: Path) -> list[dict[str, Any]]:
+    """Run a figure's sweep, and return its sections of the page."""
     command = shlex.join(["dpjax", "run", *(f"{key}={text}" for key, text in asked.items())])
     request = read_request(asked, None)
     outcome = run_sweep(check(request), command)
@@ -103,10 +105,10 @@ def _sections(figure: Mapping[str, Any], asked: dict[str, str], out: Path) -> li
     names = [request.name, f"{request.name}_2"]
     sections = [save_figure(each, out, name, []) for each, name in zip(drawn, names, strict=False)]
     text = " ".join(
-        filter(None, [request.spec.notes, figure.get("notes"), *_on_zero(results, figure)])
+        filter(None, [request.spec.notes, figure.get("notes"), *_note_on_zero(results, figure)])
     )
     frame = (
-        _beside(results, figure)
+        _values_table(results, figure)
         if "values" in figure
         else beside_paper(results, matched_reference(results))
     )
@@ -121,29 +123,30 @@ def _without_zero(results: Results) -> Results:
     return Results(results.store.out, points.index[points.get("method", points.index) != "zero"])
 
 
-def _on_zero(results: Results, figure: Mapping[str, Any]) -> Iterator[str]:
+def _note_on_zero(results: Results, figure: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a sentence about the method `zero`, if it was run and so left undrawn."""
     if "zero" in set(results.points.get("method", [])):
         most = results.points.query("method == 'zero'")[y := figure["plot"]["y"]].max()
         yield f"Predicting zero is not drawn: its {y} is at most {most:.2g}."
 
 
-def _beside(results: Results | None, figure: Mapping[str, Any]) -> pd.DataFrame:
+def _values_table(results: Results | None, figure: Mapping[str, Any]) -> pd.DataFrame:
     """Tabulate each of a paper's values beside the best of our points at its settings."""
 
-    def rows() -> Iterator[dict[str, Any]]:
-        for value in figure.get("values", []):
-            keys = {key: each for key, each in value.items() if key != y}
-            row = keys | {"metric": y, "paper": value[y], "ours": None, "low": None, "high": None}
-            if results and len(
-                own := results.points[(results.points[list(keys)] == pd.Series(keys)).all(axis=1)]
-            ):
-                best = own.loc[own[y].idxmin()]
+    rows = []
+    for value in figure.get("values", []):
+        y = figure["plot"]["y"]
+        keys = {key: each for key, each in value.items() if key != y}
+        row = keys | {"metric": y, "paper": value[y], "ours": None, "low": None, "high": None}
+        if results is not None:
+            ours = results.points[(results.points[list(keys)] == pd.Series(keys)).all(axis=1)]
+            if len(ours):
+                best = ours.loc[ours[y].idxmin()]
                 row |= {"ours": best[y], "low": best[f"{y}_low"], "high": best[f"{y}_high"]}
-            yield row
-
-    y = figure.get("plot", {}).get("y")
-    return pd.DataFrame(rows())
+        rows.append(row)
+    return pd.DataFrame(rows)
 
 
 def _table(frame: pd.DataFrame) -> dict[str, Any]:
+    """Return a section's table, or nothing if it has no rows."""
     return {"table": tables.to_cells(frame)} if len(frame) else {}

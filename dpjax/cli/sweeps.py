@@ -1,6 +1,7 @@
-"""`dpjax run`, `tune` and `solve`. Each returns its exit status: 1 if a point failed."""
+"""`dpjax run`, `tune`, `solve` and `compare`. A sweep's exit status is 1 if a point failed."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from omegaconf import OmegaConf
 
 from dpjax import settings
 from dpjax.errors import InputError
+from dpjax.io.atomic import check_writable
 from dpjax.sweep import devices, hosts
 from dpjax.sweep.engine import composed
 from dpjax.sweep.grid import Request, config_keys, read_request
@@ -22,9 +24,12 @@ from dpjax.sweep.running import (
     publish,
     run_sweep,
 )
+from dpjax.sweep.storage import Store
+from dpjax.sweep.style import Style
 
 
 def main(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
+    """Run, tune or solve, or only print the settings, and return the exit status."""
     if args.resolve and not args.cfg:
         raise InputError("--resolve goes with --cfg")
     devices.configure()
@@ -35,6 +40,7 @@ def main(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
 
 
 def run(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
+    """Run or resume a sweep, on one host or several."""
     cluster: hosts.Cluster | None = hosts.Cluster(
         args.coordinator, args.hosts, args.host, args.distributed
     )
@@ -59,11 +65,13 @@ def run(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
 
 
 def tune(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
+    """Search each method's options."""
     request = read_request(words, args.config_dir)
     return _tune(request, command, args.metric, args.maximize, args.candidates, args.search_trials)
 
 
 def solve(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
+    """Find the least value of a key that meets a target."""
     from dpjax.sweep import solving
 
     question = solving.Question(args.key, args.metric, args.at_most, args.at_least, args.resolution)
@@ -71,6 +79,7 @@ def solve(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
 
 
 def finish(outcome: Outcome) -> int:
+    """Write and print the report, and return the exit status."""
     status = publish(outcome, is_command=True)
     return list_failures(outcome.failures, outcome.request.out) or status
 
@@ -86,16 +95,12 @@ def _as_yaml(request: Request, part: str) -> str:
     """Return the settings as they would run, in YAML. A list is swept, and null is derived."""
     kinds, usual = config_keys(request.experiment), settings.defaults(request.experiment.config)
 
-    def typed(key: str, values: list[Any]) -> Any:
-        plain = [
-            str(v)
-            if isinstance(v, settings.Interval)
-            else settings.coerce(key, v, *kinds[key])
-            if key in kinds
-            else v
-            for v in values
-        ]
-        plain = [str(value) if isinstance(value, Path) else value for value in plain]
+    def typed(key: str, values: list[object]) -> object:
+        plain = []
+        for value in values:
+            if key in kinds and not isinstance(value, settings.Interval):
+                value = settings.coerce(key, value, *kinds[key])
+            plain.append(str(value) if isinstance(value, (Path, settings.Interval)) else value)
         return plain if len(plain) > 1 else plain[0]
 
     job = {"experiment": request.name, "trials": request.trials, "out": str(request.out)}
@@ -108,3 +113,24 @@ def _as_yaml(request: Request, part: str) -> str:
     hydra = {"hydra": {"run": {"dir": str(request.out)}, "sweep": {"dir": str(request.out)}} | own}
     shown = {"job": job, "hydra": hydra, "all": hydra | job}[part]
     return str(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True))
+
+
+def compare(args: argparse.Namespace, words: Sequence[str]) -> None:
+    """Compare two folders, or two methods in one, and write the page."""
+    from dpjax.sweep import api  # pandas and matplotlib are slow to import
+    from dpjax.sweep.comparison import write_comparison
+
+    style, others = Style(args.style, args.width), list(words)
+    if len(words) == 1 and words[0].startswith("method="):
+        others = settings.parse_values("method", words[0].removeprefix("method="), str)
+        if len(others) != 2:
+            raise InputError(f"{words[0]} must name two methods, as in method=mine:fit,noisyhead")
+    names = [Path(each).absolute().name for each in (args.folder, *others)]
+    out = args.out or Path("runs/compare", re.sub(r"[^\w.-]+", "_", "-".join(names))[:120])
+    check_writable(out / "compare.html")
+    if (out / "figures").exists() and not (out / "compare.csv").exists():
+        raise InputError(f"{out} has figures that are not a comparison's; choose another --out")
+    Store(out).check_links(["figures"])
+    comparison = api.compare(args.folder, *others, metric=args.metric)
+    write_comparison(comparison, out, style)
+    print(f"{comparison!r}\nReport: {out / 'compare.html'}")

@@ -9,7 +9,7 @@ import scipy.stats
 from support import rows_of
 
 from dpjax.experiments.noisyhead import synthetic
-from dpjax.falsify.catalog import find_cases, request_for
+from dpjax.falsify.run import find_cases, request_for
 from dpjax.sweep.grid import read_engine
 
 ROOT = Path(__file__).parents[2]
@@ -42,11 +42,14 @@ def test_the_control_flips_the_verdict(dpjax, name, request):
 def test_the_manual_and_the_readme_give_each_claims_kind_and_verdict():
     manual, counts = (ROOT / "docs" / "claims.md").read_text("utf-8"), collections.Counter()
     for case in find_cases([], None):
-        claim, (before, after) = case.claim, manual.split(f"### {case.name}\n")
-        heading = before.split("\n## ")[-1].splitlines()[0]
-        assert heading.startswith("Published") == (claim.kind == "published")
-        assert heading.endswith("refuted" if case.name in REFUTED else "supported")
-        assert all(part in after.split("\n##")[0] for part in (claim.statement, claim.caveat))
+        claim = case.claim
+        (row,) = [line for line in manual.splitlines() if line.startswith(f"| `{case.name}`")]
+        statement, kind, verdict, _, _, notes = row.split(" | ")
+        assert claim.statement in statement
+        assert claim.caveat in notes
+        assert kind == claim.kind
+        assert ("refuted" if case.name in REFUTED else "supported") in verdict
+        assert (f"### {case.name}\n" in manual) == (case.name in REFUTED)
         counts[claim.kind, case.name in REFUTED] += 1
     refuted, others = counts["published", True], counts["published", False]
     sentence = f"Of {refuted + others} published claims put on trial, {refuted} are refuted"

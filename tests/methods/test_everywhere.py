@@ -11,7 +11,7 @@ from small import SMALL, write_inputs
 from support import rows_of
 
 from dpjax import audit
-from dpjax.falsify.catalog import find_cases
+from dpjax.falsify.run import find_cases
 from dpjax.sweep.experiment import experiment_files
 
 pytestmark = pytest.mark.slow

@@ -1,16 +1,20 @@
 """Hydra's habits: each works, or is refused."""
 
+import io
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import argcomplete
 import pytest
 import yaml
 from support import assert_refused, rows_of
 
 from dpjax import settings
+from dpjax.cli.flags import make_parser
+from dpjax.cli.listing import complete
 
 
 @pytest.fixture
@@ -112,6 +116,11 @@ def test_wandbs_variables_and_an_agents_flags(cfg, monkeypatch):
     assert_refused(cfg(), "WANDB_MODE", "did you mean 'online'")
 
 
+class Finder(argcomplete.CompletionFinder):
+    def _init_debug_stream(self):
+        """Leave alone the file descriptor 9, which is pytest's here."""
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -123,15 +132,20 @@ def test_wandbs_variables_and_an_agents_flags(cfg, monkeypatch):
         ("dpjax report out --style ", ["screen", "paper"]),
     ],
 )
-def test_completion(dpjax, monkeypatch, line, words):
-    monkeypatch.setenv("COMP_LINE", line)
-    assert dpjax("-sc", "query=bash").out.split() == words
+def test_completion(monkeypatch, line, words):
+    asking = {"_ARGCOMPLETE": "1", "_ARGCOMPLETE_COMP_WORDBREAKS": " =:", "_ARGCOMPLETE_IFS": " "}
+    monkeypatch.setattr(
+        os, "environ", {**os.environ, **asking} | {"COMP_LINE": line, "COMP_POINT": str(len(line))}
+    )
+    offered = io.StringIO()
+    Finder()(make_parser(), exit_method=int, output_stream=offered, default_completer=complete)
+    assert offered.getvalue().split() == words
 
 
 @pytest.mark.slow
 def test_bash_takes_the_script():
     script = """eval "$(dpjax run -sc install=bash)"; COMP_LINE="dpjax sol"; COMP_POINT=9
-    _dpjax_complete; echo "[${COMPREPLY[*]}]"; complete -p dpjax"""
+    _python_argcomplete dpjax; echo "[${COMPREPLY[*]}]"; complete -p dpjax"""
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     told = subprocess.check_output(["bash", "-c", script], env=os.environ | path, text=True)
     assert told.startswith("[solve ]\ncomplete ")
