@@ -71,7 +71,7 @@ def ask(url: str, question: Question, folder: Path) -> tuple[str, text.Protected
 
 def ask_plainly(url: str, hidden: text.Protected) -> str:
     """Return the restored answer to one greedy prompt, sent without any of dpjax's client."""
-    prompt = f"{hidden.text}\n\nQuestion: {hidden.question}\nAnswer briefly."
+    prompt = f"Document:\n{hidden.text}\n\nQuestion: {hidden.question}\nAnswer briefly."
     response = openai.OpenAI(base_url=url, api_key="none").chat.completions.create(
         model="model",
         messages=[{"role": "user", "content": prompt}],
