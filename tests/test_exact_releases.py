@@ -65,8 +65,8 @@ EXACT = {
 def test_both_kinds_of_key_give_the_same_error(strong_key, monkeypatch, name):
     (built, data, read), size = EXACT[name](), 3000
     assert built.noise == "exact"
-    calls, add = [], privacy.discrete.add
-    monkeypatch.setattr(privacy.discrete, "add", lambda *x: calls.append(x) or add(*x))
+    calls, add = [], privacy.discrete_noise.add
+    monkeypatch.setattr(privacy.discrete_noise, "add", lambda *x: calls.append(x) or add(*x))
     many = jax.jit(jax.vmap(lambda key: read(built(key, data)).ravel()))
     fresh, seeded = (
         np.asarray(many(jax.random.split(key, size)), float)
@@ -161,8 +161,10 @@ def test_diagnose_repeats_the_call(strong_key, method):
 
 def test_braces_grid_does_not_show_the_gates_count(strong_key, monkeypatch):
     """The noise is 300 times narrower where the gate is full, and lies on the same grid."""
-    drawn, add = [], privacy.discrete.add
-    monkeypatch.setattr(privacy.discrete, "add", lambda *x: drawn.append(add(*x)) or drawn[-1])
+    drawn, add = [], privacy.discrete_noise.add
+    monkeypatch.setattr(
+        privacy.discrete_noise, "add", lambda *x: drawn.append(add(*x)) or drawn[-1]
+    )
     built = memory.mechanism("brace", N=300, D=2, r=1, T=1, M=200, epsilon=1e5, delta=1e-5)
     for distance in (0, 9):
         built(strong_key(), (np.full((300, 2), distance), np.zeros((200, 2))))

@@ -83,7 +83,7 @@ def test_tasks_of_two_rows_teach_a_slope():
 def test_a_table_gets_mixed_from_python_and_the_command_whatever_the_options(dpjax):
     visits(200).to_csv("v.csv", index=False)
     words = "release noisyhead data=v.csv task=patient target=pressure epsilon=1 delta=1e-5"
-    assert dpjax(*words.split(), "out=a", "adjacency=replace-one").status == 0
+    assert dpjax(*words.split(), "out=a").status == 0
     assert "mixed has no option T" in dpjax(*words.split(), "out=b", "T=3").err
     asked = {"task": "patient", "target": "pressure", "epsilon": 1, "delta": 1e-5}
     fitted = noisyhead.fit_table(seeded_key(0), "v.csv", **asked)

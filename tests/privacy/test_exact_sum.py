@@ -38,8 +38,10 @@ def test_any_int32_joins_a_total_that_is_too_long_for_two_floats():
 @pytest.fixture
 def before_noise(strong_key, monkeypatch):
     """The sum that the exact sampler is given, in units of its noise, which is 1."""
-    seen, add = [], privacy.discrete.add
-    monkeypatch.setattr(privacy.discrete, "add", lambda *x: seen.append(x[2] / x[3]) or add(*x))
+    seen, add = [], privacy.discrete_noise.add
+    monkeypatch.setattr(
+        privacy.discrete_noise, "add", lambda *x: seen.append(x[2] / x[3]) or add(*x)
+    )
 
     def total(records, bound):
         privacy.noisy_sum(strong_key(), records, bound=bound, std=1.0)
