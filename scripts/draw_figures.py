@@ -120,7 +120,7 @@ def write_claims(cases: list[Case]) -> None:
     for case in cases:
         if stored[case.name]["verdict"] == REFUTED:
             claim = case.claim
-            parts += [f"### {case.name}", f"> {claim.statement}", f"{claim.rule} {claim.limits}"]
+            parts += [f"### {case.name}", f"> {claim.statement}", f"{claim.caveat} {claim.limits}"]
     write_part(DOCS / "claims.md", "\n\n".join(parts))
 
 

@@ -256,7 +256,7 @@ def prepare_limit_law(config: LimitLawConfig) -> sweep.Setup:
     setup = common.setup(config, config.N, config.D, 1, default_r=1.5, max_count=most)
     query = np.eye(config.D)[0]
     truth = normal_path(query, setup.derived["r"], config.T)
-    return dataclasses.replace(setup, args=(setup.args.run, query[None], truth[None]))
+    return dataclasses.replace(setup, args=(setup.args.kernel, query[None], truth[None]))
 
 
 def limit_law_data(key: jax.Array, config: LimitLawConfig) -> jax.Array:
