@@ -3,7 +3,9 @@
 import difflib
 import math
 import numbers
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 
@@ -12,7 +14,7 @@ class InputError(ValueError):
 
 
 def unknown(kind: str, name: str, known: Iterable[str], where: str = "") -> InputError:
-    """The error for a misspelt name, with the nearest known one."""
+    """Return the error for a misspelt name, with the nearest known one."""
     by_case = {option.casefold(): option for option in known}
     nearest = difflib.get_close_matches(str(name).casefold(), by_case, n=1)
     if nearest:
@@ -23,8 +25,18 @@ def unknown(kind: str, name: str, known: Iterable[str], where: str = "") -> Inpu
     return InputError(f"{where + ': ' if where else ''}unknown {kind} {name!r}; {hint}")
 
 
+def as_path(name: str, value: object) -> Path:
+    """Return `value` as a path, with a leading ~ expanded."""
+    text = os.fspath(value) if isinstance(value, (str, os.PathLike)) else None
+    if not isinstance(text, str):
+        raise InputError(f"{name} must be text or a Path, got {type(value).__name__}")
+    if "\0" in text:
+        raise InputError(f"{name} cannot hold a null character")
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (Path's own fails on an unknown ~user)
+
+
 def real(name: str, value: Any) -> float:
-    """`value` as a host float."""
+    """Return `value` as a host float."""
     try:
         if not isinstance(value, (str, bool)):
             return float(value)
@@ -36,7 +48,7 @@ def real(name: str, value: Any) -> float:
 
 
 def positive(name: str, value: Any, *, allow_inf: bool = False) -> float:
-    """`value` as a float above zero. Written so that NaN fails."""
+    """Return `value` as a float above zero. NaN is refused."""
     number = real(name, value)
     if not (number > 0 and (allow_inf or math.isfinite(number))):
         raise InputError(f"{name} must be above 0{'' if allow_inf else ' and finite'}, got {value}")
@@ -44,14 +56,14 @@ def positive(name: str, value: Any, *, allow_inf: bool = False) -> float:
 
 
 def fraction(name: str, value: Any) -> float:
-    """`value` as a float between 0 and 1."""
+    """Return `value` as a float between 0 and 1."""
     if not 0 < (number := real(name, value)) < 1:
         raise InputError(f"{name} must be between 0 and 1, both excluded, got {value}")
     return number
 
 
 def count(name: str, value: Any, *, least: int = 1) -> int:
-    """`value` as a whole number of at least `least`."""
+    """Return `value` as a whole number of at least `least`."""
     whole = isinstance(value, numbers.Integral) or real(name, value).is_integer()
     if isinstance(value, bool) or not whole or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, got {value}")

@@ -34,6 +34,7 @@ def memory_limit() -> int:
     return int((jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory())
 
 
+@functools.cache
 def host_memory() -> int:
     """Return the least of the machine's memory, its container's limit and `ulimit -v`, in bytes."""
     limits = [psutil.virtual_memory().total]

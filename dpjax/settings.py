@@ -41,8 +41,9 @@ class Interval:
     whole: bool = False
 
     def checked(self, key: str) -> "Interval":
+        """Return the range, unless it is empty, infinite or unfit for its scale."""
         if not (0 if self.log else -math.inf) < self.low < self.high < math.inf:
-            needs = "finite, with low < high" + ", and above 0" * self.log
+            needs = "finite, with low < high" + (", and above 0" if self.log else "")
             raise InputError(f"the range of {key} must be {needs}, got {self.low} to {self.high}")
         return self
 
@@ -53,7 +54,7 @@ class Interval:
 
 
 def field_types(config: type) -> dict[str, tuple[type, bool]]:
-    """Each field's type, and whether it may be None."""
+    """Return each field's type, and whether it may be None."""
     return dict(_field_types(config))
 
 
@@ -75,7 +76,7 @@ def _field_types(config: type) -> dict[str, tuple[type, bool]]:
 
 
 def split_arguments(arguments: Iterable[str]) -> dict[str, str]:
-    """`key=value` words by key. Hydra's `+` is needless, but for its own keys, which keep it."""
+    """Return `key=value` words by key. Only Hydra's own keys keep a leading `+`."""
     pairs: dict[str, str] = {}
     for argument in arguments:
         typed, equals, text = argument.partition("=")
@@ -89,7 +90,7 @@ def split_arguments(arguments: Iterable[str]) -> dict[str, str]:
 
 
 def parse_values(key: str, text: str | list[Any], kind: type) -> list[Any]:
-    """The values that `text` lists in Hydra's sweep syntax, such as `1,2` or `range(1,9,2)`."""
+    """Return the values that `text` lists in Hydra's syntax, such as `1,2` or `range(1,9,2)`."""
     if isinstance(text, list):  # from Python
         return text
     textual = kind in (str, Path)
@@ -127,7 +128,7 @@ def parse_values(key: str, text: str | list[Any], kind: type) -> list[Any]:
 
 
 def structure(key: str, text: str | None) -> Any:
-    """A list or mapping written in YAML or JSON. Every scalar stays text, as names must."""
+    """Return a list or mapping that is written in YAML or JSON, with every scalar as text."""
     if text is None or not text.startswith(("[", "{")):
         return text
     try:
@@ -139,7 +140,7 @@ def structure(key: str, text: str | None) -> Any:
 
 
 def names(key: str, text: str | None) -> list[str] | None:
-    """One name, or a list of them."""
+    """Return the names in a setting that is one name, or a list of them."""
     value = structure(key, text)
     listed = [value] if isinstance(value, str) else value
     if value is not None and not (
@@ -150,7 +151,7 @@ def names(key: str, text: str | None) -> list[str] | None:
 
 
 def coerce(key: str, value: Any, kind: type, optional: bool = False) -> Any:
-    """`value` as `kind`: 1e5 may be a count, and "1/1000" or "inf" a number."""
+    """Return `value` as `kind`: 1e5 may be a count, and "1/1000" or "inf" a number."""
     if value is None and optional:
         return None
     if type(value) is kind is int and abs(value) < 2**63:
@@ -178,10 +179,11 @@ def coerce(key: str, value: Any, kind: type, optional: bool = False) -> Any:
 
 
 def build(config: type, values: Mapping[str, Any]) -> Any:
-    """An instance of the dataclass `config`, with each value of its field's type."""
+    """Return an instance of the dataclass `config`, with each value of its field's type."""
     kinds = field_types(config)
-    for key in values.keys() - kinds.keys():
-        raise unknown("key", key, kinds)
+    for key in values:
+        if key not in kinds:
+            raise unknown("key", key, kinds)
     complete = defaults(config) | dict(values)
     if missing := [key for key in kinds if key not in complete]:
         raise InputError("missing " + " ".join(f"{key}=..." for key in missing))
@@ -189,17 +191,18 @@ def build(config: type, values: Mapping[str, Any]) -> Any:
 
 
 def defaults(config: type) -> dict[str, Any]:
+    """Return the default of each field that has one."""
     fields = dataclasses.fields(config)
     return {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
 
 
 def plain(config: Any) -> dict[str, Any]:
-    """A config's values as JSON holds them."""
+    """Return a config's values as JSON holds them."""
     return {k: str(v) if isinstance(v, Path) else v for k, v in vars(config).items()}
 
 
 def _range(start: float, stop: float | None = None, step: float = 1) -> ChoiceSweep:
-    """In exact decimals, and written out: Hydra's own drifts, and sorts to other values."""
+    """List a range in exact decimals. Hydra's own adds up rounding errors."""
     ends = (0, start, step) if stop is None else (start, stop, step)
     first, last, gap = (fractions.Fraction(str(each)) for each in ends)
     if (size := math.ceil((last - first) / gap)) >= _MOST_VALUES:

@@ -23,7 +23,7 @@ noisyhead also takes method, features, categories, ids, L, lam, T and the method
 attention also takes method, queries, scale, degree, group, heads, cells, noise, adaptive, columns,
 adjacency and model. labels is a list, a file with one on each line, or private.
 memory also takes method, beta (in place of r), T, kappa, gamma, columns, header and public_queries.
-All take decimal, footer, multiline and check_totals, for a table that leaves a doubt.
+All take sheet, encoding, decimal, footer, multiline and check_totals, to settle a doubt.
 method=module:attr is your own, and options.NAME=VALUE sets a method's option.
 Each release is charged to its file, which is known by its path and content, and to dataset=NAME.
 With budget=E, this and later releases are refused if they would pass epsilon=E in all. delta may
@@ -174,6 +174,10 @@ def _predict_flags(predict: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="CSV", help="a new file, in place of printing")
     add("--text", metavar="COLUMN", help="if the texts' column has another name here")
     add("--model", metavar="NAME", help="the release's encoder, if that was a folder")
+    add("--min-score", type=float, metavar="S", help="under this score, no label fits")
+    add("--id-column", metavar="COLUMN", help="to print with each row; by default the file's ids")
+    add("--sheet", metavar="NAME", help="if several sheets could be the table")
+    add("--encoding", metavar="NAME", help="if the file is not Unicode, such as cp1252")
     add("--decimal", choices=("point", "comma"), help="if the file does not show which it uses")
     add("--footer", type=int, metavar="N", help="the file's last N lines are notes")
     add("--multiline", choices=("true", "false"), help="whether a quoted cell may span lines")
@@ -183,7 +187,7 @@ def _predict_flags(predict: argparse.ArgumentParser) -> None:
 
 def _noise_flags(command: argparse.ArgumentParser) -> None:
     add, budget = command.add_argument, command.add_mutually_exclusive_group()
-    add("file", type=Path, metavar="FILE", help="plain text, PDF, docx or HTML")
+    add("file", type=Path, metavar="FILE", help="plain text, PDF, docx, HTML or eml")
     budget.add_argument("--epsilon", type=float, metavar="E", help="per unit of embedding distance")
     budget.add_argument("--keep", type=float, metavar="SHARE", help="of the tokens, to set epsilon")
     add(

@@ -14,7 +14,7 @@ from dpjax.io.content import ZIP, members, read_bytes, reading
 
 
 class _Npz(Mapping[str, np.ndarray]):
-    """Reads an array when it is asked for, so that one which nobody uses cannot get in the way."""
+    """Arrays that are read when asked for, so that one which nobody uses cannot get in the way."""
 
     def __init__(self, source: str, content: bytes) -> None:
         self.source, self.archive = source, np.load(io.BytesIO(content), allow_pickle=False)
@@ -34,7 +34,7 @@ class _Npz(Mapping[str, np.ndarray]):
 
 
 def arrays_in(source: str, content: bytes) -> Mapping[str, np.ndarray] | None:
-    """By name, or None for a file of another kind. An npy file's array is named ""."""
+    """Return a file's arrays by name, or None if it holds none. An npy file's is named ""."""
     if content.startswith(b"\x93NUMPY") or source.endswith(".npy"):
         with reading(source, "an npy file"):
             return {"": np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)}
@@ -48,14 +48,16 @@ def arrays_in(source: str, content: bytes) -> Mapping[str, np.ndarray] | None:
 
 
 def read_any(path: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarray]:
-    """An npy file's array, or the named arrays of an npz or safetensors file, just as they are."""
-    if (found := arrays_in(os.fspath(path), read_bytes(path))) is None:
+    """Return an npy file's array, or the named arrays of an npz or safetensors file."""
+    content = read_bytes(path)
+    if (found := arrays_in(os.fspath(path), content)) is None:
         raise InputError(f"{path} is not a readable npy, npz or safetensors file")
     native = {name: x.astype(x.dtype.newbyteorder("=")) for name, x in found.items()}
     return native.get("", native)
 
 
 def npz_bytes(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """Return the content of an npz file that holds these arrays."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:  # np.savez would refuse the name "file"
         for name, array in arrays.items():

@@ -31,7 +31,7 @@ def write_new(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a draft to fill, which then becomes `path`. If that exists by then, it is kept."""
+    """Yield a draft to fill, which then becomes `path`. If that exists by then, it is kept."""
     draft = _draft_of(path)
     draft.mkdir()
     try:
@@ -49,8 +49,8 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def sync_folder(folder: Path) -> None:
-    """So that a rename in it outlasts a power cut. Windows cannot open a folder."""
-    if os.name == "posix":
+    """Flush a folder to disk, so that a rename in it outlasts a power cut."""
+    if os.name == "posix":  # Windows cannot open a folder
         handle = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(handle)
@@ -59,6 +59,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def refuse_existing(path: Path) -> None:
+    """Refuse a path that is taken, even by a broken link."""
     if os.path.lexists(path):
         raise InputError(f"{path} exists and is never overwritten; move it, or choose another name")
 
@@ -72,6 +73,7 @@ def check_writable(path: Path) -> None:
 
 @contextlib.contextmanager
 def _draft(path: Path, content: bytes) -> Iterator[Path]:
+    """Yield a hidden file beside `path` that holds `content`, and delete it afterwards."""
     draft = _draft_of(path)
     try:
         with draft.open("xb") as file:

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 
 def cache_folder() -> Path:
+    """Return the folder for what dpjax can make or download again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dpjax"
 
 
@@ -38,6 +39,7 @@ def top_files(folder: Path) -> tuple[Path, ...]:
 
 
 def embedding_folder() -> Path:
+    """Return the folder in which the embeddings of users' texts are cached."""
     return cache_folder() / "embeddings"
 
 

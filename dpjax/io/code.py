@@ -5,6 +5,7 @@ import contextvars
 import importlib
 import importlib.machinery
 import importlib.util
+import pkgutil
 import sys
 import sysconfig
 import time
@@ -47,10 +48,12 @@ def providing(values: Mapping[str, Provided]) -> Iterator[None]:
 
 
 def all_provided() -> Mapping[str, Provided]:
+    """Return the values that the running sweep was given from Python, by name."""
     return _provided.get({})
 
 
 def provided(name: str) -> Provided | None:
+    """Return the value that was given from Python under this name, if there is one."""
     return all_provided().get(name)
 
 
@@ -94,6 +97,7 @@ def _remove_aliases() -> None:
 
 
 def _begin_command() -> None:
+    """Forget the files and folders of the command before."""
     _remove_aliases()
     _imported.clear()
     _imported_earlier.clear()
@@ -103,6 +107,7 @@ def _begin_command() -> None:
 
 
 def function_named(target: str) -> Callable[..., Any]:
+    """Return the function that `module:attr` or `FILE.py:attr` names."""
     if not callable(function := object_named(target)):
         raise InputError(f"{target} is a {type(function).__name__}, not a function")
     return function
@@ -115,7 +120,7 @@ def object_named(target: str) -> Any:
     path, (where, _, name) = file_of(target), target.rpartition(":")
     if path is None or ("." in where and not where.endswith(".py")) or path.stem == "__init__":
         with _errors_as_one_line(path or Path(where)):
-            module = importlib.import_module(where)
+            module = pkgutil.resolve_name(f"{where}:")
     else:
         module = import_file(path)
     if not hasattr(module, name):
@@ -125,7 +130,7 @@ def object_named(target: str) -> Any:
 
 
 def file_of(target: str) -> Path | None:
-    """Find the source of `module:attr` without running it. A compiled module has None."""
+    """Return the source file of `module:attr`, or None if the module is compiled."""
     where, _, name = target.rpartition(":")
     if not where or not name:
         raise InputError(f"name a function as module:function or FILE.py:function, got {target}")
@@ -135,25 +140,20 @@ def file_of(target: str) -> Path | None:
             return path
     if (Path.cwd() / where.partition(".")[0]).is_dir():  # a package here
         _add_to_path(Path.cwd())
-    chain = _module_files(where)
-    if len(chain) < len(where.split(".")):
+    if (spec := _spec(where)) is None:
         raise InputError(f"cannot import {where}; name the folder that holds it with --config-dir")
-    return chain[-1]
+    return Path(spec.origin) if spec.origin and spec.origin.endswith(".py") else None
 
 
-def _module_files(name: str) -> list[Path | None]:
-    """Return the file of each package on the way to the module `name`, as far as they exist."""
-    files: list[Path | None] = []
-    search: list[str] | None = None
-    for part in name.split("."):
-        spec = importlib.machinery.PathFinder.find_spec(part, search)
-        if search is None and part.isidentifier() and (spec is None or spec.origin is None):
-            spec = getattr(sys.modules.get(part), "__spec__", None) or _installed(part)
-        if spec is None:
-            break
-        files.append(Path(spec.origin) if spec.origin and spec.origin.endswith(".py") else None)
-        search = list(spec.submodule_search_locations or [])
-    return files
+def _spec(module: str) -> importlib.machinery.ModuleSpec | None:
+    """Find a module as `import` would, or return None. Only the packages above it are run."""
+    parts = module.split(".")
+    if not all(map(str.isidentifier, parts)):
+        return None
+    if parts[1:] and not getattr(_spec(".".join(parts[:-1])), "submodule_search_locations", None):
+        return None
+    with _errors_as_one_line(Path(*parts[:-1])):
+        return importlib.util.find_spec(module)
 
 
 def is_library(path: Path) -> bool:
@@ -180,14 +180,10 @@ def import_file(path: Path) -> ModuleType:
         # From source: cached bytecode misses an edit of equal length made within the second.
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     _imported[path] = source, module
-    if path.stem not in sys.modules and _module_files(path.stem) == [path]:
+    if path.stem not in sys.modules and getattr(_spec(path.stem), "origin", None) == str(path):
         sys.modules[path.stem] = module  # so that `import` finds the same classes
         _aliases[path.stem] = module
     return module
-
-
-def _installed(name: str) -> importlib.machinery.ModuleSpec | None:
-    return None if name in sys.modules else importlib.util.find_spec(name)
 
 
 def _restore_path() -> None:
@@ -203,6 +199,7 @@ def _add_to_path(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _errors_as_one_line(path: Path) -> Iterator[None]:
+    """Turn any error of the user's code into an `InputError` with its line in `path`."""
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -1,4 +1,4 @@
-"""A file's bytes, and the one error for a file that a library cannot read."""
+"""From a user's file to its bytes, its text or its JSON values."""
 
 import contextlib
 import gzip
@@ -8,26 +8,17 @@ import logging
 import os
 import re
 import zipfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import charset_normalizer
-import psutil
+import chardet
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, as_path
+from dpjax.limits import host_memory
 
 log = logging.getLogger("dpjax")
 
-_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_CONTROL = re.compile("[\x00-\x06]")
-# Its characters, but for those that are also a letter and a closing mark in Windows-1252.
-_UTF_8 = re.compile(
-    rb"[\xc2-\xc5][\x80-\xbf]|(?!.[\x85\x91-\x97\x99\xa0\xab\xae\xbb]+(?![\x80-\xbf]))"
-    rb"([\xc6-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2})"
-)
-_VALUE = re.compile(r"\S")
-ZIP, OFFICE_97 = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+ZIP, OFFICE_97 = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # how such files start
 _UNREAD = {
     b"BZh91AY": "bzip2",
     b"\xfd7zXZ": "xz",
@@ -36,7 +27,11 @@ _UNREAD = {
     b"\x89HDF": "HDF5",
     b"SQLite format 3\0": "a SQLite database",
 }
-_MOST_BYTES = psutil.virtual_memory().total // 4  # reading holds a few copies
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_OLDER = [f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))]
+_OLDER += ["gb18030", "big5", "euc-jp", "koi8-r", "iso-8859-2"]
+_LEAST_CONFIDENCE = 0.05  # below it, chardet has seen too few words to know their language
+_VALUE = re.compile(r"\S")
 
 
 @contextlib.contextmanager
@@ -46,27 +41,34 @@ def reading(source: object, kind: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except RecursionError:
+        raise InputError(f"cannot read {source} as {kind}: it is nested too deeply") from None
+    except MemoryError:
+        raise InputError(f"cannot read {source} as {kind}: there is not enough memory") from None
     except Exception as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise InputError(f"cannot read {source} as {kind}: {str(cause)[:200]}") from None
+        cause = str(error)[:200] or type(error).__name__
+        raise InputError(f"cannot read {source} as {kind}: {cause}") from None
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    """Return a file's bytes, unpacked if it is gzipped."""
-    file = Path(path).expanduser()
+    """Return a file's bytes, unpacked if it is gzipped. It may be a pipe."""
+    file = as_path("a file's path", path)
     try:
-        _check_size(path, file.stat().st_size)
-        content = file.read_bytes()
+        if file.is_block_device() or (file.is_char_device() and file.name != "stdin"):
+            raise InputError(f"{path} is a device, not a file")
+        _check_size(path, size := file.stat().st_size)
+        with file.open("rb") as opened:
+            content = opened.read() if size else _read_to_end(path, opened)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if content.startswith(b"\x1f\x8b"):
         with reading(path, "gzip"):
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(_MOST_BYTES + 1)
-    _check_size(path, len(content))
-    if packed := next((name for start, name in _UNREAD.items() if content.startswith(start)), None):
-        raise InputError(
-            f"{path} is {packed}, which is not read; unpack it, or save it another way"
-        )
+            content = _read_to_end(path, gzip.GzipFile(fileobj=io.BytesIO(content)))
+    for start, name in _UNREAD.items():
+        if content.startswith(start):
+            raise InputError(
+                f"{path} is {name}, which is not read; unpack it, or save it another way"
+            )
     return content
 
 
@@ -77,55 +79,53 @@ def members(source: str, content: bytes) -> list[str]:
         return archive.namelist()
 
 
-def _check_size(source: object, size: int) -> None:
-    if size > _MOST_BYTES:
-        raise InputError(
-            f"{source} holds over {_MOST_BYTES / 2**30:.1f} GiB, a quarter of the memory"
+def with_members(archive: zipfile.ZipFile, changed: Mapping[str, bytes]) -> io.BytesIO:
+    """Return a copy of a zip archive, in which some members have other contents."""
+    copy = io.BytesIO()
+    with zipfile.ZipFile(copy, "w") as written:
+        for name in archive.namelist():
+            written.writestr(name, changed[name] if name in changed else archive.read(name))
+    copy.seek(0)
+    return copy
+
+
+def decode(
+    source: str,
+    content: bytes,
+    encoding: str | None = None,
+    *,
+    guess: bool = True,
+    advice: str = "save it as UTF-8",
+) -> str:
+    """Return the text of a file, with its line ends as they are.
+
+    Without `guess`, only Unicode is recognised. The older encodings are told apart by statistics,
+    so one record's bytes could change how all the others are read.
+    """
+    if encoding is None:
+        kinds = _UNICODE + _OLDER if guess else _UNICODE
+        found = chardet.detect(
+            content, max_bytes=len(content) + 1, include_encodings=kinds, no_match_encoding="utf-8"
         )
-
-
-def decode(source: str, content: bytes) -> str:
-    """Return the text, with \\n for every kind of line end."""
-    return _characters(source, content).replace("\r\n", "\n").replace("\r", "\n")
-
-
-def decode_rows(source: str, content: bytes) -> str:
-    """Return a table's text, in which no line has changed another's characters or its own end."""
-    text = _characters(source, content)
-    if not text.isascii() and text.encode("cp1252", "replace") == content:
-        for number, line in enumerate(content.splitlines(), 1):
-            # In a file with no other accents, this line would be read as UTF-8.
-            if not line.isascii() and line.decode(errors="ignore").encode() == line:
-                raise InputError(f"{source}, line {number} alone is UTF-8; save it all as UTF-8")
-    if "\r" not in text:
-        return text
-    text = re.sub(r"\r+\n", "\n", text)
-    # A carriage return alone ends lines only if it ends the first, and most others.
-    ends_lines = re.match(r"[^\r\n]*\r", text) and text.count("\r") > text.count("\n")
-    return text.replace("\r", "\n" if ends_lines else " ")
-
-
-def _characters(source: str, content: bytes) -> str:
-    """Decode UTF-8, -16, -32 or Windows' Western encoding."""
-    is_wide = 16 * (top := content[:4096]).count(0) > len(top)
-    kinds = _WIDE if is_wide or content[:2] in (b"\xff\xfe", b"\xfe\xff") else _NARROW
-    # Left to itself it takes "µg;€" in UTF-8 for Windows-1252, and refuses many accents as noise.
-    fitting = charset_normalizer.from_bytes(content, cp_isolation=kinds, threshold=99)
-    match = min(fitting, key=lambda each: each.encoding != "utf_8", default=None)
-    if match is None or _CONTROL.search(str(match), 0, 100_000):
-        raise InputError(f"{source} is binary, or text in another encoding; save it as UTF-8")
-    text = str(match)
-    if match.encoding == "cp1252" and not text.isascii():
-        if _UTF_8.search(content):
-            raise InputError(f"{source} mixes UTF-8 with another encoding; save it as UTF-8")
-        if len(re.findall(r"[À-ÿ]{4}", sample := text[:100_000])) > len(sample) / 100:
-            raise InputError(f"{source} is neither UTF-8 nor Western text; save it as UTF-8")
-        log.warning("%s is not UTF-8, so it is read as Windows-1252", source)
+        encoding = (found["confidence"] >= _LEAST_CONFIDENCE and found["encoding"]) or "UTF-8"
+        if not encoding.lower().startswith("utf"):
+            log.warning(
+                "%s is not UTF-8, and is read as %s; if that is wrong, %s", source, encoding, advice
+            )
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{source}, line {line} is not {encoding.upper()} text; {advice}"
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{source} is binary, or text in another encoding; {advice}")
     return text.removeprefix("\ufeff")
 
 
 def json_values(source: str, text: str, *, blanks: bool = False) -> list[Any]:
-    """Return each value. With `blanks`, an empty line between two of them gives None."""
+    """Return each value of JSON or JSON Lines. With `blanks`, an empty line above one is None."""
     decoder, at = json.JSONDecoder(strict=False), 0
     values: list[Any] = []
     with reading(source, "JSON"):
@@ -141,5 +141,21 @@ def json_values(source: str, text: str, *, blanks: bool = False) -> list[Any]:
                 ) from None
             if blanks and values:
                 values += [None] * (breaks - 1)
+            elif blanks and _VALUE.search(text, at):  # above a lone value, they are only layout
+                values += [None] * breaks
             values.append(value)
     return values
+
+
+def _read_to_end(source: object, stream: io.BufferedIOBase) -> bytes:
+    """Return the bytes of a stream of unknown length, unless there are too many."""
+    content = io.BytesIO()
+    while block := stream.read(2**24):
+        _check_size(source, content.tell() + len(block))
+        content.write(block)
+    return content.getvalue()
+
+
+def _check_size(source: object, size: int) -> None:
+    if size > (most := host_memory() // 4):  # reading holds a few copies
+        raise InputError(f"{source} holds over {most / 2**30:.1f} GiB, a quarter of the memory")

@@ -64,7 +64,8 @@ def _read(files: FileKeys, guess: bool) -> tuple[np.ndarray, np.ndarray | None]:
     bank, queries = read_matrix(files.data, _BANK._replace(columns=columns), options, _QUERIES)
     if files.queries is not None:
         wanted = _QUERIES._replace(columns=columns, like=bank.columns)
-        public = dataclasses.replace(options, footer=None, guess=True)  # the footer is the bank's
+        # The sheet and the footer are the bank's.
+        public = dataclasses.replace(options, sheet=None, footer=None, guess=True)
         queries, _ = read_matrix(files.queries, wanted, public)
     if bank.values.ndim != 2 or (queries and queries.values.ndim != 2):
         shapes = " and ".join(str(each.values.shape) for each in (bank, queries) if each)

@@ -41,6 +41,8 @@ def fit_table(
     features: Sequence[str] | None = None,
     bounds: Mapping[str, Sequence[float]] | None = None,
     categories: Mapping[str, Sequence[Any]] | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     decimal: str | None = None,
     footer: int | None = None,
     multiline: bool | None = None,
@@ -70,6 +72,8 @@ def fit_table(
         features: The columns to predict from; by default those with numbers, but no id or date.
         bounds: Public [low, high] by column name. Never take them from the data.
         categories: The public levels of each feature that is a category, by column name.
+        sheet: The name of a spreadsheet's sheet, if several could be the table.
+        encoding: The encoding of a file that is not Unicode, such as "cp1252".
         decimal: "point" or "comma", for a file that does not show which it uses.
         footer: How many of the last lines are notes. With 0, every row is a record.
         multiline: Whether a quoted cell may hold several lines, for a file that leaves a doubt.
@@ -95,7 +99,12 @@ def fit_table(
     if asked and not is_strong(key):
         raise InputError("dataset and budget are for a release; use privacy.fresh_key()")
     reading = ReadingKeys(
-        decimal=decimal, footer=footer, multiline=multiline, check_totals=check_totals
+        sheet=sheet,
+        encoding=encoding,
+        decimal=decimal,
+        footer=footer,
+        multiline=multiline,
+        check_totals=check_totals,
     ).reading()
     tasks = read_tasks(
         table, task, target, features, bounds, categories, ids=ids, guess=False, **reading
@@ -149,6 +158,8 @@ def predict_table(
     head: Head | OwnRelease,
     table: Source,
     *,
+    sheet: str | None = None,
+    encoding: str | None = None,
     decimal: str | None = None,
     footer: int | None = None,
     multiline: bool | None = None,
@@ -162,7 +173,9 @@ def predict_table(
     Args:
         head: From `fit_table`, or from `load` of such a head.
         table: A file, DataFrame or dict of columns, with the columns that the head was fitted on.
-        decimal: "point" or "comma", for a file that does not show which it uses.
+        sheet: As for `fit_table`.
+        encoding: As for `fit_table`.
+        decimal: As for `fit_table`.
         footer: As for `fit_table`.
         multiline: As for `fit_table`.
         check_totals: As for `fit_table`.
@@ -177,7 +190,12 @@ def predict_table(
         raise InputError("this head was not fitted on a table; use predict")
     warn_if_empty(head)
     reading = ReadingKeys(
-        decimal=decimal, footer=footer, multiline=multiline, check_totals=check_totals
+        sheet=sheet,
+        encoding=encoding,
+        decimal=decimal,
+        footer=footer,
+        multiline=multiline,
+        check_totals=check_totals,
     ).reading()
     options = Options([columns.task, columns.target], **reading)
     rows = read_table(table, options)

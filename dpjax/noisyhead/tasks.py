@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dpjax.errors import InputError, count, unknown
 from dpjax.io.tables.columns import choose, count_owners, reasons
-from dpjax.io.tables.notes import repeated_headers
+from dpjax.io.tables.layout import repeated_headers
 from dpjax.io.tables.numbers import census, read_numbers
 from dpjax.io.tables.read import Source, read_table
 from dpjax.io.tables.summaries import closing_rows, find_summaries

@@ -199,7 +199,8 @@ def _read(path: Path, queries: Path | None, layout: Layout) -> tuple[np.ndarray,
             f"{len(rows.values):,} rows; it needs at least two, each in several rows"
         )
     parts = []
-    for each in (rows, dataclasses.replace(layout, footer=None).read(queries) if queries else rows):
+    for_queries = dataclasses.replace(layout, sheet=None, footer=None)
+    for each in (rows, for_queries.read(queries) if queries else rows):
         keys = aligned(each.keys, rows.keys.columns, "the data's")
         if keys.shape[1] != rows.keys.values.shape[1]:
             raise InputError(f"the keys of {queries} are not as wide as those of {path}")

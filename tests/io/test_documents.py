@@ -1,107 +1,220 @@
-"""The text of documents, the gold answers of question files, and sizes past the limits."""
+"""A document is read whole, as a person sees it, and what is left out is named."""
 
-import json
-import zipfile
+import io
+from email.message import EmailMessage
 from pathlib import Path
 
+import docx
 import matplotlib
-import numpy as np
+import pypdf
 import pytest
+from docx.enum.style import WD_STYLE_TYPE
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
 from matplotlib.figure import Figure
-from support import assert_refused
+from PIL import Image
+from reportlab.lib.utils import ImageReader
+from reportlab.pdfgen.canvas import Canvas
 
 from dpjax import InputError
-from dpjax.experiments.text.questions import read_questions
 from dpjax.io.documents import read_text
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parent / "cases/documents"
+CLAUSES = "1. The tenant pays the rent.\n2. The landlord repairs the roof.\n3. Either side"
+PICTURE = Image.effect_mandelbrot((60, 80), (-2, -1, 1, 1), 20)
 
 
-@pytest.mark.parametrize("name", ["text.pdf", "text.docx"])
-def test_documents(name):
-    assert "4711" in read_text(CASES / name)
+@pytest.fixture
+def read(tmp_path):
+    def run(content, name="file"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_text(tmp_path / name)
+
+    return run
 
 
-def test_a_docx_with_a_table_and_tracked_changes(tmp_path):
-    body = (
-        "<w:p><w:r><w:t>Zo</w:t></w:r><w:del><w:r><w:delText>old</w:delText></w:r></w:del>"
-        "<w:r><w:t>ë &amp;</w:t><w:tab/><w:t>Ann</w:t></w:r></w:p>"
-        "<w:tbl><w:tr><w:tc><w:p><w:r><w:t>4711</w:t></w:r></w:p></w:tc></w:tr></w:tbl>"
-    )
-    with zipfile.ZipFile(tmp_path / "memo", "w") as archive:
-        archive.writestr("word/document.xml", f'<w:document xmlns:w="w">{body}</w:document>')
-    assert read_text(tmp_path / "memo") == "Zoë &\tAnn\n4711"
+@pytest.mark.parametrize(
+    ("name", "words"),
+    {
+        "text.pdf": "The code is 4711",
+        "text.docx": "Signed by Zoë Müller",
+        "ligature.pdf": "Clifford Griffiths and Sofia Duffy",
+        "pdf_form.pdf": "Name of applicant: Odile Varga\nMonthly rent: 940 euros",
+        "letter.pdf": "allergic to Penicillin",
+        "docx_notes.docx": "refundable.[1]\n1. Except for a cleaning fee of 180 euros.",
+        "letter.docx": "Swindon SN3 6BB. Tel 01793 604020\nDr Fiona Achterberg",
+        "docx_dropped.docx": f"The daily dose is 15×w milligrams.\n{CLAUSES}",
+        "docx_glued.docx": "10³ litres.\nFloor 4\n12 desks",
+        "soft_hyphen.html": "Hen\xadrietta Aber\xadcrombie",
+        "letter.eml": "MRN: RN3-0048213",
+    }.items(),
+)
+def test_documents_are_read_whole(told, name, words):
+    assert words in read_text(CASES / name)
+    assert not told()
 
 
-def test_html(tmp_path):
-    page = (
-        "<!DOCTYPE html><style>p{}</style><p>Zo&euml; <b>M</b>üller</p><script>x=1</script><p>4711"
-    )
-    (tmp_path / "page").write_text(page)
-    assert read_text(tmp_path / "page").split() == ["Zoë", "Müller", "4711"]
-
-
-@pytest.mark.parametrize(("name", "words"), [("text.rtf", "is RTF"), ("table.xlsx", "office file")])
-def test_other_markup_is_refused_by_name(name, words):
+@pytest.mark.parametrize(
+    ("name", "words"), [("text.rtf", "is RTF"), ("../table.xlsx", "office file")]
+)
+def test_other_formats_are_refused_by_name(name, words):
     with pytest.raises(InputError, match=words):
         read_text(CASES / name)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
-@pytest.mark.parametrize("text", ["x;µg;€\n1,5;2;3\n1", "ÀÉÎ,1\nÕÜ,2\n", "n°,m²,t\n1,2,3\n"])
-def test_short_texts_with_many_symbols(tmp_path, text, encoding):
-    (tmp_path / "t").write_bytes(text.encode(encoding))
-    assert read_text(tmp_path / "t") == text
-
-
-@pytest.mark.parametrize("name", ["dict_answers", "float_answers", "other_key"])
-def test_gold_answers(name):
-    first = read_questions(CASES / f"questions_{name}.jsonl").questions[0]
-    assert (first.text, first.answers) == ("What is the code of vault 0?", [["4711"]])
-
-
-def test_flat_squad_is_nested_squad(tmp_path):
-    asked = [
-        {"question": "Who?", "answers": [{"text": "Ann"}]},
-        {"question": "Why?", "answers": []},
-    ]
-    nested = {"data": [{"title": "A_B", "paragraphs": [{"context": "Ann did.", "qas": asked}]}]}
-    flat = [
-        {"title": "A_B", "context": "Ann did.", "question": qa["question"]}
-        | {"answers": {"text": [each["text"] for each in qa["answers"]]}}
-        for qa in asked
-    ]
-    for name, content in {"nested": nested, "flat": flat}.items():
-        (tmp_path / name).write_text(json.dumps(content))
-    assert vars(read_questions(tmp_path / "flat")) == vars(read_questions(tmp_path / "nested"))
-
-
-@pytest.mark.parametrize("answers", [None, [None], {"start": 1}, np.nan, ""])
-def test_a_question_needs_a_real_answer(tmp_path, answers):
-    (tmp_path / "q").write_text(json.dumps({"context": "c", "input": "q", "answers": answers}))
-    with pytest.raises(InputError, match="record 1"):
-        read_questions(tmp_path / "q")
-
-
-BANK = [f"{key}={CASES / 'bank_clean.npy'}" for key in ("data", "queries")]
-TABLE = [f"data={CASES / 'table_clean.csv'}", "task=patient", "target=pressure"]
-ONE = ["epsilon=1", "delta=1e-5", "out=x"]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("text", ["x;µg;€\n1,5;2;3\n1", "ÀÉÎ,1\nÕÜ,2\n", "a,b\n+1-2,+AB-\n"])
+def test_unicode_is_never_taken_for_another_encoding(read, text, encoding):
+    assert read(text.encode(encoding)) == text
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"),
+    ("text", "encoding"),
     [
-        (["release", "noisyhead", *TABLE, "T=1e9", *ONE], "T may be up to 1,000,000"),
-        (["release", "noisyhead", *TABLE, "bounds=" + "[" * 5000, *ONE], "nested too deeply"),
-        (["run", "experiment=memory_file", *BANK, "T=1e9"], "T may be up to 10,000"),
-        (["run", "experiment=attention_rates", "N=1e12"], "N may be up to"),
-        (["run", "experiment=noisyhead_low_dim", "D=1e6"], "D may be up to 4,096"),
-        (["run", "experiment=text_niah", "L=1e12"], "L may be up to"),
+        ("Dear Mr Müller,\nthe rent of £940 is due on 1 May. Don’t be late – thanks.", "cp1252"),
+        ("Pan Dvořák bydlí v Brně a příští týden přijde kvůli léčbě.", "cp1250"),
+        ("Иван Петров живёт в Москве и работает врачом.", "cp1251"),
+        ("山田太郎さんは東京に住んでいます。", "shift_jis"),
     ],
-    ids=range(6),
 )
-def test_limits(dpjax, words, cause):
-    assert_refused(dpjax(*words), cause)
+def test_prose_in_an_older_encoding(read, told, text, encoding):
+    assert read(text.encode(encoding)) == text
+    assert "is not UTF-8" in told()
+
+
+def test_an_encoding_that_would_be_a_guess_is_refused(read):
+    with pytest.raises(InputError, match="line 2 is not UTF-8 text; save it as UTF-8"):
+        read("x\n5;µg;€".encode("cp1252"))
+
+
+def run(text, properties=""):
+    return f'<w:r><w:rPr>{properties}</w:rPr><w:t xml:space="preserve">{text}</w:t></w:r>'
+
+
+def word_file(*paragraphs, document=None):
+    document = document or docx.Document()
+    for xml in paragraphs:
+        declared = f'{nsdecls("w", "m")} xmlns:v="urn:schemas-microsoft-com:vml"'
+        document.element.body.insert(-1, parse_xml(f"<w:p {declared}>{xml}</w:p>"))
+    document.save(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def test_word_leaves_out_what_it_hides(read, told):
+    assert read_text(CASES / "hidden_text.docx") == "We offer 40,000 euros."
+    document = docx.Document()
+    document.styles.add_style("Secret", WD_STYLE_TYPE.CHARACTER).font.hidden = True
+    document.styles.add_style("Heir", WD_STYLE_TYPE.CHARACTER).base_style = document.styles[
+        "Secret"
+    ]
+    document.sections[0].first_page_header.paragraphs[0].text = "unused"
+    document.sections[0].footer.paragraphs[0].text = "Foot"
+    heir = '<w:rStyle w:val="Heir"/>'
+    runs = [
+        run("a", heir),
+        run("Shown", f'{heir}<w:vanish w:val="0"/>'),
+        run("b", '<w:color w:val="FFFFFF"/>'),
+        "<w:del><w:r><w:delText>c</w:delText></w:r></w:del>",
+        f"<w:moveFrom>{run('d')}</w:moveFrom><w:ins>{run(' too')}</w:ins>",
+    ]
+    assert read(word_file("".join(runs), document=document)) == "Shown too\nFoot"
+    assert "hidden text (2 times)" in told()
+
+
+def test_words_symbols_equations_boxes_and_tables(read, told):
+    document = docx.Document()
+    for number, cell in enumerate(document.add_table(1, 3).row_cells(0)):
+        cell.text = ["4", "", "<b>12"][number]
+    PICTURE.save(picture := io.BytesIO(), "png")
+    document.add_comment(document.add_picture(picture) and document.paragraphs[-1].runs, "secret")
+    one, two = (f"<m:r><m:t>{digit}</m:t></m:r>" for digit in "12")
+    box = f"<w:txbxContent><w:p>{run('Box')}</w:p></w:txbxContent>"
+    content = word_file(
+        '<w:r><w:t>5</w:t><w:sym w:font="Symbol" w:char="F06D"/><w:t>g</w:t></w:r>',
+        run("m", '<w:rFonts w:ascii="Symbol"/>') + run("2", '<w:vertAlign w:val="subscript"/>'),
+        f"<m:oMath><m:f><m:num>{one}</m:num><m:den>{two}</m:den></m:f></m:oMath>",
+        '<w:r><w:t>4</w:t><w:br w:type="page"/><w:t>12</w:t><w:object/></w:r>',
+        f"<w:r><w:pict><v:shape><v:textbox>{box}</v:textbox></v:shape></w:pict></w:r>",
+        f'<w:fldSimple w:instr="DATE">{run("Today")}</w:fldSimple>',
+        document=document,
+    )
+    lines = ["4\t\t<b>12", "5μg", "μ₂", "(1/2)", "4", "12", "Box", "Today"]
+    assert read(content).splitlines() == lines
+    assert "not read: an embedded object; a picture; a comment" in told()
+
+
+def test_words_clause_numbers(read):
+    """The labels are those that LibreOffice prints for the same list."""
+    document, kinds = docx.Document(), ["decimal", "decimal", "lowerLetter", "lowerRoman"]
+    levels = "".join(
+        f'<w:lvl w:ilvl="{depth}"><w:start w:val="{1 if depth else 4}"/>'
+        f'<w:numFmt w:val="{kinds[depth]}"/><w:lvlText w:val="{pattern}"/></w:lvl>'
+        for depth, pattern in enumerate(["Article %1", "%1.%2", "(%3)", "(%4)"])
+    )
+    for xml in (
+        f'<w:abstractNum {nsdecls("w")} w:abstractNumId="90">{levels}</w:abstractNum>',
+        f'<w:num {nsdecls("w")} w:numId="90"><w:abstractNumId w:val="90"/></w:num>',
+    ):
+        document.part.numbering_part.element.append(parse_xml(xml))
+    item = '<w:pPr><w:numPr><w:ilvl w:val="{}"/><w:numId w:val="90"/></w:numPr></w:pPr>' + run("x")
+    text = read(word_file(*map(item.format, [0, 1, 1, 2, 2, 3, 1, 0, 1]), document=document))
+    labels = ["Article 4", "4.1", "4.2", "(a)", "(b)", "(i)", "4.3", "Article 5", "5.1"]
+    assert text.splitlines() == [f"{label} x" for label in labels]
+
+
+def test_a_pdf_gives_only_what_shows(read, told):
+    page = Canvas(buffer := io.BytesIO())
+    page.drawString(50, 700, "I, Ann - shown. covered")
+    page.rect(50 + page.stringWidth("I, Ann - shown. ") - 1, 695, 60, 16, fill=1)
+    page.drawString(-500, 600, "outside")
+    page.rect(40, 540, 200, 30, fill=1)
+    page.setFillGray(1)
+    page.drawString(50, 550, "White on black")
+    page.drawString(50, 500, "white")
+    page.setFillGray(0)
+    page.setFontSize(0.5)
+    page.drawString(50, 400, "tiny")
+    page.setFontSize(12)
+    page.drawString(50, 300, "unpainted", mode=3)
+    page.save()
+    assert " ".join(read(buffer.getvalue()).split()) == "I, Ann - shown. White on black"
+    assert "hidden text on page 1" in told()
+
+
+def test_a_pdfs_scans_and_attachments_are_named(read, told):
+    page = Canvas(buffer := io.BytesIO())
+    for recognised in ("", "Read by OCR. " * 20):
+        page.drawImage(ImageReader(PICTURE), 0, 0, 595, 842)
+        page.drawString(50, 700, recognised, mode=3)
+        page.showPage()
+    page.save()
+    writer = pypdf.PdfWriter(clone_from=buffer)
+    writer.add_attachment("terms.txt", b"secret")
+    writer.write(both := io.BytesIO())
+    assert read(both.getvalue()).strip().startswith("Read by OCR.")
+    assert "the attachment 'terms.txt'; page 1, which is a scan" in told()
+    writer.remove_page(1)
+    writer.write(scan := io.BytesIO())
+    with pytest.raises(InputError, match=r"has no text.*page 1, which is a scan and needs OCR"):
+        read(scan.getvalue())
+
+
+def test_a_pdfs_fields_and_powers(read):
+    page = Canvas(buffer := io.BytesIO())
+    text = page.beginText(50, 750)
+    for part, size, rise in [("10", 12, 0), ("3", 7, 4), (" litres", 12, 0)]:
+        text.setFont("Helvetica", size)
+        text.setRise(rise)
+        text.textOut(part)
+    page.drawText(text)
+    page.drawString(50, 700, "Ward:")
+    form, wards = page.acroForm, [("North", "n"), ("South", "s")]
+    form.choice(name="w", value="s", options=wards, x=100, y=695, height=18)
+    form.checkbox(name="smoker", checked=True, x=50, y=600)
+    form.checkbox(name="driver", x=50, y=560)
+    form.textfield(name="note", value="secret", annotationFlags="hidden", x=50, y=500)
+    page.save()
+    assert read(buffer.getvalue()) == "10³ litres\nWard: South\nsmoker: ☒\ndriver: ☐"
 
 
 def test_a_pdfs_words_are_joined_at_accents_and_line_ends(tmp_path):
@@ -114,3 +227,54 @@ def test_a_pdfs_words_are_joined_at_accents_and_line_ends(tmp_path):
     assert read_text(tmp_path / "memo.pdf").strip() == (
         "Jürgen and Irène Martínez met Tobias, staff HR-4471, at Ann´s `inn'."
     )
+
+
+def test_a_page_of_unclosed_blocks_is_read_to_its_end(read):
+    lines = [f"Paragraph number {number} here." for number in range(3000)]
+    assert read("<html><body>" + "".join(f"<div>{x}\n" for x in lines)).splitlines() == lines
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        "<p hidden>x</p>",
+        '<p style="DISPLAY : none !important"><b>x</b></p>',
+        '<p class="tab">x</p>',
+        '<p style="visibility: hidden">x</p>',
+        '<p style="font-size: 0">x</p>',
+        '<p style="opacity: 0">x</p>',
+        '<p style="color: #FFF">x</p>',
+        '<p style="max-height: 0; overflow: hidden">x</p>',
+        '<p style="position: absolute; left: -9999px">x</p>',
+        "<script>x</script><!-- x --><template>x</template><input type=hidden value=x>",
+    ],
+)
+def test_a_page_gives_only_what_shows(read, hidden):
+    style = "<title>x</title><style>p.tab.open {display: block} .tab {display: none}</style>"
+    shown = (
+        '<p class="tab open">A<div style="font-size: 0"><p style="font-size: 9pt">B</div>'
+        '<table bgcolor="navy"><td style="color: white; nonsense">C</table>'
+    )
+    assert read(f"<!DOCTYPE html>{style}{hidden}{shown}") == "A\nB\nC"
+
+
+def test_a_pages_layout(read, told):
+    page = (
+        "<p>Zo&euml;\n <b>M</b>üller<br>10<sup>3</sup> on the 1<sup>st</sup><iframe src=a></iframe>"
+        "<ol start=3 type=i><li>a<li><p>b</ol><table><tr><td>4<td>12<tr><td>5<td>6</table>"
+        "<pre>c  d\ne</pre>Rent:<input value=940><select><option>$<option selected>€</select>"
+    )
+    lines = ["Zoë Müller", "10³ on the 1st", "iii. a", "iv. b", "4\t12", "5\t6", "c  d", "e"]
+    assert read(page, "page.html").splitlines() == [*lines, "Rent: 940  €"]
+    assert "not read: a frame" in told()
+
+
+def test_an_email_gives_its_headers_and_the_body_that_is_shown(read, told):
+    message = EmailMessage()
+    message["From"], message["Subject"], message["X-Route"] = "Zoë <z@a.example>", "Größe", "secret"
+    message.set_content("plain")
+    html = '<p style="display: none">secret</p><p>Grüße</p>'
+    message.add_alternative(html, "html", charset="cp1252", cte="base64")
+    message.add_attachment("secret", filename="terms.txt")
+    assert read(bytes(message)) == "From: Zoë <z@a.example>\nSubject: Größe\n\nGrüße"
+    assert "the attachment 'terms.txt'" in told()

@@ -140,8 +140,19 @@ def test_a_stored_fraction_does_not_reread_the_text_around_it():
 def test_one_byte_does_not_respell_another_line(saved):
     content = "text\nБ\n".encode()
     assert texts(saved(content)) == ["Б"]
-    with pytest.raises(InputError, match="line 2 alone is UTF-8"):
+    with pytest.raises(InputError, match=r"line 3 is not UTF-8.*encoding="):
         texts(saved(content + b"Ren\xe9e\n"))
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "cp1252"])
+def test_encoding_settles_text_that_is_not_unicode(saved, encoding):
+    lines = ["Grüße aus München, und schöne Weihnachten für alle"] * 9
+    path = saved("\n".join(["text", *lines]).encode(encoding))
+    with pytest.raises(InputError, match=r"line 2 is not UTF-8.*encoding="):
+        texts(path)
+    assert texts(path, encoding=encoding) == cells(Layout(text="text").table(path), "text") == lines
+    with pytest.raises(InputError, match="unknown encoding 'zip'"):
+        texts(path, encoding="zip")
 
 
 def test_one_record_cannot_tip_the_choice_or_the_order_of_columns():

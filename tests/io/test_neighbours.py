@@ -118,7 +118,7 @@ def changed(columns, form, rng):
     if form in MARKS and rng.random() < 0.4:
         line = LINES[rng.integers(len(LINES))]
         is_removal = line in (b"", b"{0}{0}{0}", b"---", b"{header}", b"null")
-        if (is_removal and "who" in columns) or (not line and row in (0, N - 1)):
+        if (is_removal and "who" in columns) or (not line and row == N - 1):
             return changed(columns, form, rng)
         whole, start, end = (write(frame[:rows]) for rows in (N, row, row + 1))
         header, own = whole.splitlines()[0], end[len(start) :].rstrip(b"\r\n")

@@ -126,7 +126,6 @@ def test_one_byte_does_not_change_the_encoding(tmp_path):
         decode("f", "name\n東京\n".encode() + b"Ren\xe9e\n")
     with pytest.raises(InputError, match="binary"):
         decode("f", b"name,x\n" * 20 + b"\0\n")
-    assert decode("f", "«\xa0café\xa0» Fuß“".encode("cp1252")) == "«\xa0café\xa0» Fuß“"
     (tmp_path / "note.xml").write_text("<note>Hello</note>")
     with pytest.raises(InputError, match="is XML"):
         read_text(tmp_path / "note.xml")

@@ -8,7 +8,7 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.io.tables.cells import LIST
 from dpjax.io.tables.numbers import census, plain
-from dpjax.io.tables.table import Table, fold, listed, matches
+from dpjax.io.tables.table import Table, fold, labels, listed, matches
 
 _WHO = "row|record|sample|case|patient|subject|person|participant|student|customer|user|account"
 _ID = re.compile(
@@ -25,7 +25,7 @@ _UNREAD = (
 def choose(
     table: Table, taken: Collection[str], guess: bool, key: str, owners: np.ndarray | None = None
 ) -> tuple[list[str], dict[str, str]]:
-    """The columns of numbers, and the reason for each other one.
+    """Return the columns of numbers, and the reason for leaving out each other one.
 
     `key` is how to name them. `owners` says whose each row is, where one person has several.
     """
@@ -33,7 +33,7 @@ def choose(
     for position, name in enumerate(table.names):
         if name in taken:
             continue
-        words = fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+        words = _words(name)
         if name in table.index or _ID.fullmatch(words) or _DATE.fullmatch(words):
             left_out[name or "(unnamed)"] = "a date" if _DATE.fullmatch(words) else "an id"
             continue
@@ -64,8 +64,20 @@ def choose(
     return used, left_out
 
 
+def id_columns(table: Table, used: Collection[str]) -> list[str]:
+    """Return the columns that are named like ids, or else the first whose cells all differ."""
+    others = [name for name in table.names if name not in used and table.names.count(name) == 1]
+    named = [x for x in others if x in table.index or _ID.fullmatch(_words(x))]
+    filled = [x for x in named if any(labels(table.columns[table.find(x)])[0])]
+    for name in others if not filled else ():
+        spellings = labels(table.columns[table.find(name)])[0]
+        if len(spellings) == len(table) and all(spellings):
+            return [name]
+    return filled
+
+
 def reasons(left_out: dict[str, str]) -> str:
-    """A sentence for the owner, or nothing."""
+    """Return a sentence that tells the owner which columns were left out, if any were."""
     parts = [f"{name} ({reason})" for name, reason in left_out.items()]
     return f" Left out: {listed(parts)}." if parts else ""
 
@@ -73,6 +85,11 @@ def reasons(left_out: dict[str, str]) -> str:
 def count_owners(cells: np.ndarray, owners: np.ndarray) -> int:
     """Count the owners who have any of the marked cells."""
     return int(np.count_nonzero(np.bincount(owners, cells)))
+
+
+def _words(name: str) -> str:
+    """Return a column's name in lower case, with "visitDate" as "visit date"."""
+    return fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
 
 
 def _votes(

@@ -26,6 +26,8 @@ _QUERIES = ("Q", "queries")  # the matrices that are public
 
 
 class Matrix(NamedTuple):
+    """Numbers that were read, with a row for each record."""
+
     values: np.ndarray  # float64, unless it was stored as a narrower float
     columns: tuple[str, ...] | None = None  # the names, where a table has them
 
@@ -47,7 +49,7 @@ class Wanted(NamedTuple):
 def read_matrix(
     source: Source, wanted: Wanted, options: Options, beside: Wanted | None = None
 ) -> tuple[Matrix, Matrix | None]:
-    """A source's one matrix, which needs no name. A file of arrays may hold another `beside` it."""
+    """Return a source's one matrix, and any other that a file of arrays holds `beside` it."""
     found = open_source(source, options)
     if isinstance(found, Table):
         return _of_table(found, wanted, options), None
@@ -68,7 +70,7 @@ def read_matrix(
 def read_matrices(
     path: str | os.PathLike[str], wanted: Sequence[Wanted], options: Options
 ) -> list[Matrix]:
-    """Several, by name: arrays, columns of lists, or columns such as k0, k1 and v0."""
+    """Return matrices by name: arrays, columns of lists, or columns such as k0, k1 and v0."""
     found, source = open_source(path, options), os.fspath(path)
     if not isinstance(found, Table):
         if not any(each.columns for each in wanted):
@@ -97,7 +99,7 @@ def usable_rows(*matrices: np.ndarray) -> np.ndarray:
 
 
 def aligned(matrix: Matrix, columns: Sequence[str] | None, whose: str) -> np.ndarray:
-    """Its values in the order of `columns`, if both have names."""
+    """Return a matrix's values in the order of `columns`, if both have names."""
     if not (columns and matrix.columns):
         return matrix.values
     places = {fold(name): i for i, name in enumerate(matrix.columns)}
@@ -124,6 +126,7 @@ def _array(
     wanted: Wanted,
     vector: bool = True,
 ) -> Matrix:
+    """Return the one array among `names` as a matrix, with NaN for each unusable row."""
     if len(names) != 1:
         problem = "several arrays that could be" if names else "no array"
         raise InputError(
@@ -150,6 +153,7 @@ def _array(
 
 
 def _numbered(table: Table, wanted: Wanted) -> list[str]:
+    """Return the columns that are named after a matrix, such as k0 and k1, in order."""
     stem = re.compile(rf"(?:{'|'.join([wanted.name.lower(), *wanted.others])})[ _.]?(\d*)")
     found = [(int(m[1] or -1), name) for name in table.names if (m := stem.fullmatch(fold(name)))]
     found = [each for each in found if each[0] >= 0] or found  # `key` beside k0 is a label
@@ -165,6 +169,7 @@ def _numbered(table: Table, wanted: Wanted) -> list[str]:
 
 
 def _of_table(table: Table, wanted: Wanted, options: Options) -> Matrix:
+    """Return a table's matrix, and tell the owner which columns it has."""
     shared = table.named and set(map(fold, wanted.like or ())) <= set(map(fold, table.names))
     given = wanted.columns or (shared and wanted.like)
     names = table.expanded(given or _vectors(table, wanted, options.guess))
@@ -199,7 +204,7 @@ def _check_order(table: Table, names: Sequence[str], wanted: Wanted) -> None:
 
 
 def _vectors(table: Table, wanted: Wanted, guess: bool) -> list[str]:
-    """The column of lists, if there is one. A damaged one must not pass for text."""
+    """Return the name of the column of lists to use, if there is one. Refuse a damaged one."""
     for position in range(len(table.names)):
         _check_lists(table, position)
     names = _matching(table.vectors, wanted) or list(table.vectors)
@@ -234,6 +239,7 @@ def _side_by_side(table: Table, chosen: Sequence[Sequence[str]], options: Option
 
 
 def _values(table: Table, names: Sequence[str], options: Options, is_public: bool) -> np.ndarray:
+    """Return columns as numbers. A row with a gap is NaN, or refused if the rows are public."""
     values = np.ascontiguousarray(read_numbers(table, names, options.decimal))
     totals = False if is_public else find_summaries(table, values, options)
     if not (good := usable_rows(values)).all():

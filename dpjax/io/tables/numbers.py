@@ -52,7 +52,7 @@ def read_numbers(table: Table, names: Sequence[str], decimal: str | None = None)
 
 
 def census(table: Table, position: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which cells are numbers, and which are other text. The rest are gaps."""
+    """Find the cells that are numbers, and those that are other text. The rest are gaps."""
     if (values := plain(table, position)[0]) is not None:
         return ~np.isnan(values), np.zeros(len(values), bool)
     text = _cleaned(table.columns[position])
@@ -61,7 +61,7 @@ def census(table: Table, position: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def plain(table: Table, position: int) -> tuple[np.ndarray | None, str | None]:
-    """The fast way: the values of a column as programs write it, and its decimal mark if any."""
+    """Return a column's values if all are plain numbers, which is quick, and its decimal mark."""
     if position not in table.parsed:
         column, values, mark = table.columns[position], None, None
         if is_text(column):
@@ -77,6 +77,7 @@ def plain(table: Table, position: int) -> tuple[np.ndarray | None, str | None]:
 
 
 def is_number(cell: str) -> bool:
+    """Tell whether a cell is a number with either decimal mark, or a word such as "yes"."""
     text = re.sub(_AROUND, r"\1\2\3\4", fold(cell).replace("−", "-"))
     return text in _WORDS or bool(re.fullmatch(_ANY, text, re.ASCII))
 
@@ -87,6 +88,8 @@ def _column(
     """Return a column's numbers, and which of its other cells have digits."""
     column, name = table.columns[position], table.names[position]
     if (stored := table.stored.get(name)) is not None:
+        if matches(column, r".*\d ?%\)?\s*").any() and (bare := np.abs(stored) > 0).any():
+            raise table.bad_cell(int(bare.argmax()), position, "is not in %, as others are")
         # A stored number has no decimal mark, whatever the text around it uses.
         columns = list(table.columns)
         columns[position] = pc.if_else(np.isnan(stored), column, pa.scalar("", column.type))
@@ -136,6 +139,7 @@ def _column(
 
 
 def _cleaned(column: pa.Array) -> pa.Array:
+    """Return cells in lower case, with plain signs and no space around them."""
     if pc.all(pc.string_is_ascii(column)).as_py():
         return pc.ascii_lower(pc.ascii_trim_whitespace(column))
     encoded = column.dictionary_encode()
@@ -144,7 +148,7 @@ def _cleaned(column: pa.Array) -> pa.Array:
 
 
 def _bare(text: pa.Array) -> pa.Array:
-    """Without a percent or currency sign, and with an accountant's (5) as -5."""
+    """Return cells without a percent or currency sign, and with an accountant's (5) as -5."""
     if not pc.any(pc.match_substring_regex(text, r"[^\d.,+-]")).as_py():
         return text
     bare = pc.replace_substring_regex(text, _AROUND, r"\1\2\3\4")
@@ -152,7 +156,7 @@ def _bare(text: pa.Array) -> pa.Array:
 
 
 def _check_units(table: Table, position: int, text: pa.Array, filled: np.ndarray) -> None:
-    """Is 0.5 beside 50% a half, or a hundredth of it? A plain number among prices is a price."""
+    """Refuse mixed units, and 0.5 beside 50%. A plain number among prices is a price."""
     units = pc.extract_regex(text, f"(?P<unit>{_UNIT})").flatten()[0]
     if signs := units.drop_null().unique().to_pylist():
         same = pc.equal(units, signs[0]).fill_null(signs[0] != "%").to_numpy(zero_copy_only=False)
@@ -167,7 +171,7 @@ def _among(text: pa.Array, words: Iterable[str]) -> np.ndarray:
 
 
 def _style(fits: dict[str, np.ndarray]) -> str | None:
-    """The decimal mark of the first cell that admits only one."""
+    """Return the decimal mark of the first cell that admits only one."""
     if not (decisive := fits["point"] != fits["comma"]).any():
         return None
     return "point" if fits["point"][decisive.argmax()] else "comma"

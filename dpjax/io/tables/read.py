@@ -15,15 +15,14 @@ import pyarrow as pa
 
 from dpjax.errors import InputError
 from dpjax.io.arrays import arrays_in
-from dpjax.io.content import OFFICE_97, ZIP, decode_rows, json_values, read_bytes, reading
-from dpjax.io.tables import header
+from dpjax.io.content import OFFICE_97, ZIP, decode, json_values, read_bytes, reading
+from dpjax.io.tables import layout
 from dpjax.io.tables.cells import as_column, from_columns
 from dpjax.io.tables.delimited import read_cells, split_line
-from dpjax.io.tables.notes import records_among
 from dpjax.io.tables.numbers import is_number
-from dpjax.io.tables.table import Options, Table, fold
+from dpjax.io.tables.table import MOST_COLUMNS, Options, Table, check_width, fold
 
-Source = Any  # a path, a DataFrame, an Arrow table, a mapping of columns or a list of records
+Source = Any  # a path, a DataFrame, an Arrow table, a mapping of columns, records or a Table
 
 _DELIMITERS = ";\t|, "  # a comma may be a decimal mark, and a space may follow any of them
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]]|\[[-+\d\s.,eE]+\]\s*(\[|$))')
@@ -31,25 +30,33 @@ _SPACED = re.compile(r"(?=.*\d,\d)([^\s,]+ +)?(-?\d+(,\d+)? +)+-?\d+(,\d+)? *") 
 
 
 def is_table(value: Any) -> bool:
-    """Whether a value from Python has named columns."""
+    """Tell whether a value from Python has named columns."""
     records = isinstance(value, (list, tuple)) and any(isinstance(x, Mapping) for x in value)
     fields = getattr(getattr(value, "dtype", None), "names", None)
     return bool(records or fields or isinstance(value, Mapping) or hasattr(value, "columns"))
 
 
 def read_table(source: Source, options: Options) -> Table:
+    """Return a file or an object from Python as a table."""
     found = open_source(source, options)
     return found if isinstance(found, Table) else of_arrays(os.fspath(source), found)
 
 
 def open_source(source: Source, options: Options) -> Table | Mapping[str, np.ndarray]:
     """Return a table, or the arrays of an npy, npz or safetensors file."""
+    if isinstance(source, Table):
+        return source
     if not isinstance(source, (str, os.PathLike)):
         if not is_table(source):
             raise InputError(f"expected a table or a file's path, got {type(source).__name__}")
+        _refuse_sheet("the table", options)
         return _without_footer(_of_object("the table", source), options)
-    name, content = os.fspath(source), read_bytes(source)
-    if (arrays := arrays_in(name, content)) is not None:
+    content, name = read_bytes(source), os.fspath(source)
+    arrays = arrays_in(name, content)
+    if arrays is None and content.startswith((ZIP, OFFICE_97)):
+        return _of_workbook(name, content, options)
+    _refuse_sheet(name, options)
+    if arrays is not None:
         only = next(iter(arrays.values())) if len(arrays) == 1 else None
         if is_table(only):
             return _without_footer(_of_object(name, only), options)
@@ -66,10 +73,8 @@ def open_source(source: Source, options: Options) -> Table | Mapping[str, np.nda
 
         with reading(name, "a Stata file"):
             table = _of_object(name, pandas.read_stata(io.BytesIO(content)))
-    elif content.startswith((ZIP, OFFICE_97)):
-        return _of_workbook(name, content, options)
     else:
-        text = decode_rows(name, content)
+        text = _decoded(name, content, options)
         del content
         if not (_JSON.match(text) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name.lower())):
             return _of_text(name, text, options)
@@ -78,12 +83,17 @@ def open_source(source: Source, options: Options) -> Table | Mapping[str, np.nda
     return _without_footer(table, options)
 
 
+def _refuse_sheet(source: str, options: Options) -> None:
+    if options.sheet is not None:
+        raise InputError(f"{source} is not a spreadsheet; leave out sheet=")
+
+
 def _without_footer(table: Table, options: Options) -> Table:
     return table.where(np.arange(len(table)) < len(table) - (options.footer or 0))
 
 
 def of_arrays(source: str, arrays: Mapping[str, np.ndarray]) -> Table:
-    """Each array is a column, and a matrix `x` gives x0, x1 and so on. Scalars are left out."""
+    """Make a table with a column for each vector, and x0, x1 and so on for a matrix `x`."""
     if "" in arrays:
         return _of_rows(source, np.atleast_2d(arrays[""]))
     table = from_columns(source, ((k, x) for k, x in readable(arrays).items() if x.ndim))
@@ -91,7 +101,7 @@ def of_arrays(source: str, arrays: Mapping[str, np.ndarray]) -> Table:
 
 
 def readable(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Without pickled arrays, unless there is nothing else."""
+    """Return the arrays that are not pickled. If there are none, raise the error of one."""
     found = {}
     for name in arrays:
         with contextlib.suppress(InputError):
@@ -100,6 +110,7 @@ def readable(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _of_object(source: str, table: Any) -> Table:
+    """Make a table of records, a structured array, a DataFrame, a mapping or an Arrow table."""
     if isinstance(table, (list, tuple)):
         return _of_records(source, table)
     if isinstance(table, np.ndarray):
@@ -137,6 +148,7 @@ def _of_records(source: str, records: Sequence[Any]) -> Table:
 
 
 def _of_rows(source: str, rows: Any, names: Sequence[Any] | None = None) -> Table:
+    """Make a table of rows of one length. An empty row is a row of gaps."""
     if not isinstance(rows, np.ndarray):
         width = len(names or next(filter(None, rows), ()))
         rows = [row or [None] * width for row in rows]
@@ -149,7 +161,7 @@ def _of_rows(source: str, rows: Any, names: Sequence[Any] | None = None) -> Tabl
 
 
 def _of_json(source: str, values: list[Any], options: Options) -> Table:
-    """Records, rows or columns, in any of the forms that pandas writes."""
+    """Make a table of records, rows or columns, in any of the forms that pandas writes."""
     data = values[0] if len(values) == 1 else values
     names = data.get("columns") if isinstance(data, dict) and "data" in data else None
     names = names if isinstance(names, list) else None
@@ -190,29 +202,11 @@ def _are_records(values: list[Any]) -> bool:
 
 
 def _of_workbook(source: str, content: bytes, options: Options) -> Table:
-    import python_calamine
+    from dpjax.io.tables import workbooks  # its libraries take a while to load
 
-    with reading(source, "a spreadsheet"):
-        book = python_calamine.load_workbook(io.BytesIO(content))
-        sheets = {
-            x: book.get_sheet_by_name(x).to_python(skip_empty_area=False) for x in book.sheet_names
-        }
-    tops = {
-        name: header.filled([[_shown(x) for x in row] for row in rows[: header.WITHIN]])
-        for name, rows in sheets.items()
-    }
-    fits = {
-        name: header.fit(top, options)[0] if options.expected else _splits(top)
-        for name, top in tops.items()
-        if top
-    }
-    best = [name for name, fit in fits.items() if fit == max(fits.values())] or list(sheets)[:1]
-    if best[1:]:
-        raise InputError(
-            f"{source}: the sheets {', '.join(best)} could each be the table; keep one"
-        )
-    start = header.find_start(source, tops[best[0]], options, None)
-    rows = sheets[best[0]]
+    sheet, rows = workbooks.read_sheet(source, content, options)
+    source = f"{source} (sheet {sheet})"
+    start = layout.find_start(source, workbooks.top_rows(rows), options, None)
     if not (rows := rows[start.row : max(len(rows) - (options.footer or 0), 0)]):
         raise InputError(f"{source} has no rows of data")
     cells = list(zip(*rows, strict=True))[: start.width if start.names else None]
@@ -220,24 +214,33 @@ def _of_workbook(source: str, content: bytes, options: Options) -> Table:
     return _of_cells(source, start, columns, start.row + 1 + np.arange(len(rows)), None, options)
 
 
-def _shown(cell: Any) -> str:
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
-
-
-def _splits(rows: header.Rows) -> bool:
-    split, total = header.split_numbers(rows)
-    return 2 * split >= total > 0
+def _decoded(source: str, content: bytes, options: Options) -> str:
+    """Return a table's text, with \\n as its line end."""
+    advice = "save it as UTF-8, or name its encoding, such as encoding=cp1252 for Western Windows"
+    text = decode(source, content, options.encoding, guess=options.guess, advice=advice)
+    if "\r" not in text:
+        return text
+    text = re.sub(r"\r+\n", "\n", text)
+    # A carriage return alone ends lines only if it ends the first, and most others.
+    ends_lines = re.match(r"[^\r\n]*\r", text) and text.count("\r") > text.count("\n")
+    return text.replace("\r", "\n" if ends_lines else " ")
 
 
 def _of_text(source: str, text: str, options: Options) -> Table:
+    """Make a table of delimited text, whose first rows show the delimiter and the header."""
     text = text.rstrip(" \n\x1a")
     if options.footer:
         text = text.rsplit("\n", options.footer)[0]
-    top = list(itertools.islice(_records(text, options.multiline is not False), header.WITHIN))
+    top = []
+    for record in itertools.islice(_records(text, options.multiline is not False), layout.WITHIN):
+        if len(record) > MOST_COLUMNS and not options.prose:  # before the slow search for a header
+            check_width(source, max(len(split_line(record, mark)) for mark in _DELIMITERS))
+        top.append(record)
     delimiter = _named_by(top, options) if options.expected else _splitting(source, top, options)
-    start = header.find_start(source, _rows(top, delimiter), options, delimiter)
+    start = layout.find_start(source, _rows(top, delimiter), options, delimiter)
     if start.names and delimiter == " " and start.names[0] == "#":
-        start = header.Start(start.names[1:], start.row, start.width - 1)
+        start = layout.Start(start.names[1:], start.row, start.width - 1)
+    check_width(source, start.width)
     skipped = "".join(f"{record}\n" for record in top[: start.row])
     if not (body := text[len(skipped) :]):
         raise InputError(f"{source} has no rows of data")
@@ -262,16 +265,16 @@ def _records(text: str, multiline: bool) -> Iterator[str]:
         yield found[0]
 
 
-def _rows(records: Sequence[str], delimiter: str) -> header.Rows:
-    return header.filled([split_line(record, delimiter) for record in records])
+def _rows(records: Sequence[str], delimiter: str) -> layout.Rows:
+    return layout.filled([split_line(record, delimiter) for record in records])
 
 
 def _named_by(top: Sequence[str], options: Options) -> str:
     """Return the delimiter that gives a header with the expected names."""
     marks = "\t,;|" if options.prose else ",;\t|"  # in a lone column of text, commas are text
-    fits = {mark: header.fit(_rows(top, mark), options) for mark in marks}
+    fits = {mark: layout.fit(_rows(top, mark), options) for mark in marks}
     best = max(fits, key=fits.__getitem__)
-    spaces = header.fit(_rows(top, " "), options)
+    spaces = layout.fit(_rows(top, " "), options)
     return " " if spaces[0] > max(fits[best][0], 1) else best
 
 
@@ -279,7 +282,7 @@ def _splitting(source: str, top: Sequence[str], options: Options) -> str:
     """Return the delimiter that splits most rows into numbers, if no one row decides which."""
     for mark in _DELIMITERS:
         rows = [_cells_of(record, mark, options) for record in top]
-        split, total = header.split_numbers(header.filled(rows))
+        split, total = layout.split_numbers(layout.filled(rows))
         if not options.guess and 0 < split < total and abs(2 * split - total) <= 1:
             raise InputError(
                 f"{source}: only half of its first rows are split by {mark!r}; "
@@ -298,15 +301,16 @@ def _cells_of(record: str, mark: str, options: Options) -> list[str]:
 
 def _of_cells(
     source: str,
-    start: header.Start,
+    start: layout.Start,
     columns: Sequence[Any],
     lines: np.ndarray,
     delimiter: str | None,
     options: Options,
 ) -> Table:
+    """Make a table of the cells under a header, without the rows that are no records."""
     names = start.names or [str(i + 1) for i in range(len(columns))]
     facts: dict[str, Any] = {"delimiter": delimiter, "named": bool(start.names)}
-    keep = records_among(
+    keep = layout.records_among(
         Table(source, names, list(map(as_column, columns)), lines, **facts), options
     )
     if not keep.all():

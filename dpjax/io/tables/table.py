@@ -1,4 +1,4 @@
-"""A table as it was read: named columns of raw cells that remember their rows."""
+"""A table as it was read, with raw cells that remember their rows, and the settings to read one."""
 
 import dataclasses
 import re
@@ -15,6 +15,7 @@ from dpjax.errors import InputError, count, unknown
 MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "nan", "none", "null", "<na>", "nat", "-", "–", "—", "?", ".", ".."}
 )
+MOST_COLUMNS = 66_000  # the largest D, and some for ids and labels
 FILLER = " \t\n\u00a0\x1a=_-`"  # a row of nothing else is empty, or a rule
 
 
@@ -22,6 +23,8 @@ FILLER = " \t\n\u00a0\x1a=_-`"  # a row of nothing else is empty, or a rule
 class ReadingKeys:
     """What a user may say about a table, with the same names in Python and on the command line."""
 
+    sheet: str | None = None  # of a spreadsheet
+    encoding: str | None = None  # of text that is not Unicode
     decimal: str | None = None  # "point" or "comma"
     footer: int | None = None  # this many last lines are no records, and all the others are
     multiline: bool | None = None  # whether a quoted cell may hold several lines
@@ -45,6 +48,12 @@ class Options(ReadingKeys):
     prose: bool = False  # cells are free text, so none may pass for a header, a rule or a note
 
     def __post_init__(self) -> None:
+        if self.sheet is not None and not isinstance(self.sheet, str):
+            raise InputError(f"sheet must be a sheet's name, got {self.sheet!r}")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise InputError(f"unknown encoding {self.encoding!r}; name one like cp1252") from None
         if self.footer is not None:
             object.__setattr__(self, "footer", count("footer", self.footer, least=0))
         for name in ("multiline", "check_totals"):
@@ -54,7 +63,7 @@ class Options(ReadingKeys):
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Columns hold numbers, or text that is yet to be parsed."""
+    """Named columns of one length, which hold numbers, or text that is yet to be parsed."""
 
     source: str
     names: Sequence[str]
@@ -86,7 +95,7 @@ class Table:
         return len(self.columns[0])
 
     def find(self, name: str) -> int:
-        """The column's position. Letter case and spacing only matter to break a tie."""
+        """Return a column's position. Letter case and spacing only matter to break a tie."""
         if self.names.count(name) == 1:
             return self.names.index(name)
         found = [i for i, other in enumerate(self.names) if fold(other) == fold(name)]
@@ -97,11 +106,12 @@ class Table:
         return found[0]
 
     def expanded(self, names: Sequence[str]) -> list[str]:
-        """As the table spells them, with a column of lists replaced by its coordinates."""
+        """Return names as the table spells them, with a column of lists as its coordinates."""
         lists = {fold(name): parts for name, parts in self.vectors.items()}
         return [x for name in names for x in lists.get(fold(name)) or [self.names[self.find(name)]]]
 
     def where(self, keep: np.ndarray) -> "Table":
+        """Return the rows that `keep` marks."""
         if keep.all():
             return self
         lines = np.arange(1, len(self) + 1) if self.lines is None else self.lines
@@ -110,10 +120,12 @@ class Table:
         return dataclasses.replace(self, columns=columns, lines=lines[keep], stored=stored)
 
     def place(self, row: int) -> str:
+        """Return where the user finds a row, such as "line 7"."""
         number = row + 1 if self.lines is None else self.lines[row]
         return f"{'line' if self.delimiter else 'row'} {number}"
 
     def bad_cell(self, row: int, column: int, problem: str) -> InputError:
+        """Return the error that shows a cell, with its row and column."""
         cell = self.columns[column][row].as_py()
         shown = "" if cell is None else str(cell).strip()[:40]
         return InputError(
@@ -121,25 +133,32 @@ class Table:
         )
 
 
+def check_width(source: str, columns: int) -> None:
+    """Refuse a table with more columns than any method takes."""
+    if columns > MOST_COLUMNS:
+        raise InputError(f"{source} has {columns:,} columns, and may have up to {MOST_COLUMNS:,}")
+
+
 def fold(text: str) -> str:
-    """Text without its differences of case, spacing and Unicode form."""
+    """Return text without its differences of case, spacing and Unicode form."""
     if not text.isascii():
         text = re.sub("[\ufeff\u200b]", "", unicodedata.normalize("NFKC", text))
     return " ".join(text.casefold().split())
 
 
 def is_text(column: pa.Array) -> bool:
+    """Tell whether a column holds text, and not numbers."""
     return bool(column.type == pa.large_string())
 
 
 def matches(column: pa.Array, pattern: str) -> np.ndarray:
-    """Which cells of text are `pattern`, whole."""
+    """Find the cells of text that match `pattern` as a whole."""
     found = pc.match_substring_regex(column, f"^(?:{pattern})$")
     return found.to_numpy(zero_copy_only=False)
 
 
 def labels(column: pa.Array) -> tuple[list[str], np.ndarray]:
-    """A column's distinct spellings, in order of first appearance, and each row's index in them."""
+    """Return a column's distinct spellings as they first appear, and each row's index in them."""
     encoded = column.dictionary_encode(null_encoding="encode")
     cells = encoded.dictionary.to_pylist()
     spellings = ["" if cell is None or cell != cell else str(cell) for cell in cells]
@@ -147,10 +166,11 @@ def labels(column: pa.Array) -> tuple[list[str], np.ndarray]:
 
 
 def label(spelling: str) -> str:
-    """The same for "Ann" and "ann ", and for 7 and 7.0."""
+    """Return a label in one spelling, the same for "Ann" and "ann ", and for 7 and 7.0."""
     folded = fold(spelling)
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded) if folded.endswith("0") else folded
 
 
 def listed(names: Sequence[str]) -> str:
+    """Join names for a message, leaving out the middle of a long list."""
     return ", ".join(names if len(names) <= 12 else [*names[:4], "...", names[-1]])

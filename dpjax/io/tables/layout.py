@@ -1,30 +1,39 @@
-"""Which of a sheet's or a text's first rows is the header."""
+"""Which rows of a text or a sheet are no records: titles, the header, empty rows and notes."""
 
 import collections
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from dpjax.errors import InputError
+from dpjax.io.tables.cells import LIST
 from dpjax.io.tables.numbers import is_number
-from dpjax.io.tables.table import FILLER, MISSING, Options, fold
+from dpjax.io.tables.table import FILLER, MISSING, Options, Table, fold, is_text, matches
+
+log = logging.getLogger("dpjax")
 
 WITHIN = 200  # rows
 _LABEL = re.compile(r"|(.*[ _.])?(id|index|name|label|code)|country|region|state|city|item|user")
+_NOTE = re.compile(r"(?is)(#|\*|sources?|notes?|quelle|exported|generated|\D+:)\s.*")
 
 Rows = Mapping[int, list[str]]  # by number, from 0
 
 
 class Start(NamedTuple):
+    """Where a table's records start, and the names above them."""
+
     names: list[str] | None
     row: int  # the first one after the header
     width: int
 
 
 def filled(rows: Sequence[Sequence[str]]) -> Rows:
-    """Without empty rows, rules of dashes, and each row's empty end."""
+    """Return the rows that are neither empty nor a rule of dashes, without their empty ends."""
     kept = {}
     for number, row in enumerate(rows):
         cells = [cell.strip() for cell in row]
@@ -50,6 +59,11 @@ def split_numbers(rows: Rows) -> tuple[int, int]:
     """Count the rows that have several cells and a number or a list, and all rows with digits."""
     data = [row for row in rows.values() if not _is_comment(row) and re.search(r"\d", "".join(row))]
     return sum(len(row) > 1 and any(map(_is_value, row)) for row in data), len(data)
+
+
+def has_values(rows: Rows) -> bool:
+    """Tell whether several rows hold numbers or lists, as those of a matrix would."""
+    return sum(any(_is_value(cell) for cell in row if cell) for row in rows.values()) > 1
 
 
 def find_start(source: str, rows: Rows, options: Options, delimiter: str | None) -> Start:
@@ -111,11 +125,12 @@ def _is_comment(row: Sequence[str]) -> bool:
 
 
 def _names(row: Sequence[str]) -> list[str]:
-    """NumPy writes "# " before a header."""
+    """Return a row as names, without the "# " that NumPy writes before a header."""
     return [row[0].removeprefix("# "), *row[1:]] if row[0] != "#" else list(row)
 
 
 def _under(rows: Rows, number: int) -> Start:
+    """Return the start of a table whose header is the row `number`."""
     names, body = _names(rows[number]), [row for i, row in rows.items() if i > number]
     wider = [row for row in body if len(row) == len(names) + 1]
     if 2 * len(wider) > len(body) and len(wider) > 1 and _has_row_names(wider, names):
@@ -124,7 +139,7 @@ def _under(rows: Rows, number: int) -> Start:
 
 
 def _has_row_names(body: Sequence[Sequence[str]], names: Sequence[str]) -> bool:
-    """R writes a name before each row, and none for that column."""
+    """Tell whether each row starts with a name that has no heading, as R writes them."""
     first = [row[0] for row in body]
     if all(cell.isdecimal() for cell in first):
         numbers = np.array(first, float)  # one cell above them may be a title, so need an order
@@ -135,7 +150,7 @@ def _has_row_names(body: Sequence[Sequence[str]], names: Sequence[str]) -> bool:
 
 
 def _may_be_decimals(body: Sequence[Sequence[str]], titled: bool) -> bool:
-    """Whether pairs of whole numbers look like one column with a decimal comma."""
+    """Tell whether pairs of whole numbers look like one column with a decimal comma."""
     if not all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in body):
         return False
     pairs = [row for row in body if row[1:]]
@@ -146,7 +161,7 @@ def _may_be_decimals(body: Sequence[Sequence[str]], titled: bool) -> bool:
 
 
 def _numbers_are_names(body: Sequence[Sequence[str]], guess: bool) -> bool | None:
-    """Whether a first row such as pandas' 0, 1, 2, or years, is a header. None if unsure."""
+    """Tell whether a first row such as 0, 1, 2, or years, is a header. None if unsure."""
     row, cells = body[0], [cell for cell in body[0] if _is_value(cell)]
     labelled = bool(row[0] and _LABEL.fullmatch(fold(row[0]))) or (not row[0] and _has_labels(body))
     if not labelled and _has_words_over_numbers(body):
@@ -182,7 +197,84 @@ def _usual_width(rows: Sequence[Sequence[str]]) -> int:
 
 
 def _is_value(cell: str) -> bool:
-    """A row of NaNs is a bad row, and no header."""
+    """Tell whether a cell is a number, a list or a mark such as NaN, and so no name."""
     if re.fullmatch(r"(?s)(array\(|tensor\()?\[.*\d.*\]\)?", cell):
         return True
     return is_number(cell) or (fold(cell).lstrip("-") or "x") in (MISSING | {"inf"})
+
+
+def records_among(table: Table, options: Options) -> np.ndarray:
+    """Find the rows to keep. A release keeps them all, or asks about notes under the table."""
+    keep = np.ones(len(table), bool)
+    if options.prose:
+        return keep
+    alone = _empty_rows(table, start=1)
+    empty = alone & _is_filler(table.columns[0])
+    if options.footer is None and (first := _first_note(table, alone, empty)) is not None:
+        _ask_or_tell(table, first, empty, options)
+        keep[first:] = False
+    if options.guess:
+        keep &= ~empty & ~repeated_headers(table)
+        if is_text(table.columns[0]):
+            keep &= ~(alone & matches(table.columns[0], r"(?s)#(\s.*)?"))
+    return keep
+
+
+def _empty_rows(table: Table, start: int = 0) -> np.ndarray:
+    """Find the rows that have nothing, or only a rule of dashes, from the column `start` on."""
+    rows = np.arange(len(table))
+    for column in table.columns[start:]:
+        rows = rows[_is_filler(column if len(rows) == len(table) else column.take(rows))]
+    return np.isin(np.arange(len(table)), rows)
+
+
+def repeated_headers(table: Table) -> np.ndarray:
+    """Find the rows that repeat the header, as where files were joined."""
+    words = table.named and any(name and not name.isdigit() for name in table.names)
+    rows = np.arange(len(table) if words else 0)  # a header of numbers could hide a record
+    for name, column in zip(table.names, table.columns, strict=True):
+        cells = column if len(rows) == len(table) else column.take(rows)
+        cells = pc.utf8_trim_whitespace(cells.cast(pa.large_string()).fill_null(""))
+        rows = rows[pc.equal(cells, name).to_numpy(zero_copy_only=False)]
+    return np.isin(np.arange(len(table)), rows)
+
+
+def _first_note(table: Table, alone: np.ndarray, empty: np.ndarray) -> int | None:
+    """Find where the last rows start to look like notes: some words, and few other cells."""
+    first = None
+    for row in np.flatnonzero(~empty)[:0:-1]:
+        cell = str(table.columns[0][row].as_py()).strip()
+        is_remark = alone[row] and _is_phrase(cell)
+        is_short = _is_filler(table.columns[-1][row : row + 1])[0]
+        if not (is_remark or (is_short and _NOTE.fullmatch(cell))):
+            break
+        first = int(row)
+    return first
+
+
+def _is_phrase(cell: str) -> bool:
+    return " " in cell and not (is_number(cell) or re.fullmatch(LIST, cell))
+
+
+def _ask_or_tell(table: Table, first: int, empty: np.ndarray, options: Options) -> None:
+    """Warn that the rows from `first` on are notes. A release asks for `footer` instead."""
+    where = f"{table.source}, {table.place(first)}"
+    if options.guess:
+        log.warning("%s: the rows from here on look like notes, and are not used", where)
+        return
+    assert table.lines is not None
+    while first and empty[first - 1]:
+        first -= 1
+    footer = table.lines[-1] - table.lines[first] + 1
+    if table.delimiter:
+        footer += str(table.columns[0][-1].as_py()).count("\n")
+    raise InputError(
+        f"{where} could be a note or a record; say footer={footer} to leave out the file's last "
+        f"{'line' if footer == 1 else f'{footer} lines'}, or footer=0 if every row is a record"
+    )
+
+
+def _is_filler(column: pa.Array) -> np.ndarray:
+    if is_text(column):
+        return pc.equal(pc.utf8_ltrim(column, FILLER), "").to_numpy(zero_copy_only=False)
+    return column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
