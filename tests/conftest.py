@@ -38,6 +38,7 @@ def pytest_configure(config):
     compiled = {
         "jax_compilation_cache_dir": str(config.cache.mkdir(devices.processor())),
         "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_persistent_cache_enable_xla_caches": "none",
     }
     for name, value in compiled.items():
         jax.config.update(name, value)

@@ -21,10 +21,10 @@ from dpjax.experiments import audits
 from dpjax.io.arrays import read_any
 from dpjax.io.atomic import check_writable
 from dpjax.io.code import function_named, object_named
+from dpjax.io.progress import progress_bar
 from dpjax.privacy import Family
 from dpjax.sweep import devices
 from dpjax.sweep.experiment import own_options
-from dpjax.sweep.progress import progress_bar
 
 _SECONDS = 60
 _OF_A_SEARCH = ("bounds", "inside", "keep_going", "workers")

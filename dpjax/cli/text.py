@@ -16,9 +16,9 @@ from dpjax import lm, text
 from dpjax.cli.text_noise import charge_plain_text, check_noise, noisy_text
 from dpjax.errors import InputError, count
 from dpjax.io.documents import read_text
+from dpjax.io.progress import progress_bar
 from dpjax.lm.client import escape_special_tokens
 from dpjax.privacy.ledger import private_words, state_folder
-from dpjax.sweep.progress import progress_bar
 from dpjax.text.reading import chunk_of
 from dpjax.text.redaction.names import TAGGER
 from dpjax.text.redaction.rules import read_rules

@@ -20,6 +20,7 @@ import numpy as np
 from dpjax import text
 from dpjax.errors import InputError, positive, unknown
 from dpjax.io.atomic import check_writable
+from dpjax.io.progress import progress_bar
 from dpjax.io.sealed import SUFFIX, read_sealed, write_sealed
 from dpjax.privacy import fresh_key
 from dpjax.privacy.guarantee import Guarantee, as_json
@@ -37,7 +38,6 @@ from dpjax.privacy.ledger import (
     state_folder,
 )
 from dpjax.sweep import devices
-from dpjax.sweep.progress import progress_bar
 from dpjax.text.family import release_by
 from dpjax.text.reading import seal_old_journals
 from dpjax.text.vocabulary import typical_distance

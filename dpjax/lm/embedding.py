@@ -19,6 +19,7 @@ import numpy as np
 from dpjax.errors import InputError, count
 from dpjax.io.atomic import DRAFTS
 from dpjax.io.cache import embedding_folder, until_edited
+from dpjax.io.progress import progress_bar
 from dpjax.lm.hub import Files
 from dpjax.lm.shapes import read_encoder_shape
 from dpjax.lm.tokenizer import Tokenizer
@@ -188,7 +189,7 @@ def embed(
         files, recipe, (files.path("config.json"), files.path("tokenizer.json"), *files.shards())
     )
     store = PrivateCache(embedding_folder() if cache else None)
-    with _progress_bar(len(distinct)) as advance:
+    with progress_bar("embedding", len(distinct), "texts", transient=True) as advance:
         for key, part in _cache_files(distinct, embedder.digest if cache else b""):
             if (stored := store.read(key)) is not None:
                 found[part] = np.frombuffer(stored, found.dtype)
@@ -298,31 +299,6 @@ def _cache_files(texts: Sequence[str], model: bytes) -> Iterator[tuple[str, list
     for part in filter(None, parts):
         key = hashlib.sha256(model + b"".join(digests[i] for i in part)).hexdigest()
         yield f"{key}.v{_FORMAT}", part
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function that advances a progress bar, which only a terminal shows."""
-    from rich import console, progress
-
-    stderr = console.Console(stderr=True)
-    bar = progress.Progress(
-        "embedding",
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        "texts,",
-        progress.TimeRemainingColumn(),
-        "left",
-        console=stderr,
-        transient=True,
-        refresh_per_second=4,
-        redirect_stdout=False,
-    )
-    if not stderr.is_terminal:
-        yield lambda _: None
-        return
-    with bar:
-        yield functools.partial(bar.advance, bar.add_task("", total=total))
 
 
 class PrivateCache:

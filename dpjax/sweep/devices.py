@@ -1,20 +1,25 @@
-"""Setting JAX up for sweeps. Only the command line does this, never an import."""
+"""Setting JAX up for a command or a launcher's worker. Importing dpjax never does this."""
 
 import contextlib
 import hashlib
+import itertools
 import os
 import platform
 import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
+import filelock
 import jax
 
 from dpjax.io.cache import cache_folder
 
+_held_locks: list[filelock.BaseFileLock] = []  # a lock is released when nothing refers to it
+
 
 def configure(cpu_devices: int | None = None) -> None:
-    """One CPU device a core, so that trials spread over them, and a disk cache of compiled code.
+    """Make each core a device, so that trials spread over them, and cache compiled code on disk.
 
     What the user has set is left alone.
     """
@@ -33,20 +38,51 @@ def configure(cpu_devices: int | None = None) -> None:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / processor()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # JAX would also turn on XLA's autotune cache, where a failed write ends the program.
+        if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     # A cut-off or unwritable entry costs one compilation and nothing else.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
 
 def usable() -> int:
-    """How many devices a sweep may use. Several on a CPU need the threads of `configure`."""
+    """Return how many devices a sweep may use. Several on a CPU need the threads of `configure`."""
     on_cpu = jax.default_backend() == "cpu"
     return 1 if on_cpu and "PJRT_NPROC" not in os.environ else jax.local_device_count()
 
 
 def processor() -> str:
-    """Machines that share a home folder must not run code compiled for another's instructions."""
+    """Return a name for this CPU's instructions, since machines may share a home folder's cache."""
     info = Path("/proc/cpuinfo")
     features = re.search(r"^(flags|Features).*", info.read_text() if info.exists() else "", re.M)
-    return hashlib.sha256((features[0] if features else platform.machine()).encode()).hexdigest()[
-        :12
-    ]
+    described = features[0] if features else platform.machine()
+    return hashlib.sha256(described.encode()).hexdigest()[:12]
+
+
+def gpu_cards() -> list[str]:
+    """Return this process's GPUs, each as CUDA_VISIBLE_DEVICES would name it."""
+    numbers = [d.local_hardware_id for d in jax.local_devices() if d.platform == "gpu"]
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):  # CUDA numbers these from 0
+        return [visible.split(",")[number].strip() for number in numbers]
+    return [str(number) for number in numbers]
+
+
+def start_worker(cards: Sequence[str], folder: Path) -> None:
+    """Set up a new worker process, with one of the cards. It must come before JAX starts.
+
+    Workers number themselves by the first lock in `folder` that is free, so one that replaces
+    another takes over its card.
+    """
+    if cards:
+        os.environ["CUDA_VISIBLE_DEVICES"] = cards[_lock_a_number(folder) % len(cards)]
+    configure(cpu_devices=1)  # the launcher spreads the work over the cores
+
+
+def _lock_a_number(folder: Path) -> int:
+    for number in itertools.count():
+        lock = filelock.FileLock(folder / f"worker-{number}.lock")
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(blocking=False)
+            _held_locks.append(lock)
+            break
+    return number

@@ -36,9 +36,12 @@ _TRUE_ANYWAY = {
     "hydra.job.chdir": ("false",),
     "hydra.verbose": ("false",),
     "hydra.output_subdir": ("null",),
+    "hydra.launcher.backend": ("loky", "null"),
+    "hydra.launcher.prefer": ("processes",),
     "hydra/job_logging": ("none", "disabled"),
     "hydra/hydra_logging": ("none", "disabled"),
 }
+_LAUNCHERS = ("BasicLauncher", "JoblibLauncher", "LocalLauncher", "SlurmLauncher")
 _SEARCH_KEYS = ("metric", "direction", "n_trials", "sampler")
 
 
@@ -196,12 +199,14 @@ def _search(sweeper: dict[str, Any], params: Mapping[str, Any]) -> dict[str, Any
 
 
 def _refuse_ignored(engine: Engine) -> None:
+    if engine.launcher not in _LAUNCHERS:
+        raise InputError(f"hydra/launcher must be joblib's or submitit's, got {engine.launcher}")
     if engine.tasks and engine.in_process:
         raise InputError(f"{_TASKS} needs a launcher, such as hydra/launcher=joblib")
     for key, _, text in (word.lstrip("+").partition("=") for word in engine.overrides[1:]):
         if engine.in_process and key.startswith((*_LAUNCHERS_OWN, "hydra.launcher")):
             raise InputError(f"{key} needs a launcher, such as hydra/launcher=joblib")
-        obeyed = key.startswith(_OBEYED + _LAUNCHERS_OWN)
+        obeyed = key.startswith(_OBEYED + _LAUNCHERS_OWN) and key not in _TRUE_ANYWAY
         if not obeyed and text.lower() not in _TRUE_ANYWAY.get(key, ()):
             raise InputError(f"{key}={text} would have no effect in dpjax; leave it out")
 

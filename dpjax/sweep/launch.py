@@ -1,25 +1,21 @@
-"""Handing jobs to a Hydra launcher, such as joblib's or Slurm's."""
+"""Handing jobs to joblib or submitit, with the settings of Hydra's launcher for each."""
 
 import contextlib
 import dataclasses
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.plugins import Plugins
-from hydra.experimental.callback import Callback
-from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf
+import jax
+from omegaconf import OmegaConf
 
 from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.io.code import Provided, all_provided, looking_in, providing
 from dpjax.sweep import devices
-from dpjax.sweep.engine import composed
+from dpjax.sweep.engine import Engine, composed
 from dpjax.sweep.experiment import Experiment, load_experiment
 from dpjax.sweep.grid import Request
 from dpjax.sweep.jobs import Sweep
@@ -34,7 +30,7 @@ _FOR_ANY_CLUSTER = (  # submitit takes these settings under their plain names
     *("name", "timeout_min", "mem_gb", "nodes", "stderr_to_stdout"),
     *("cpus_per_task", "gpus_per_node", "tasks_per_node"),
 )
-_MOST_TASKS = 64  # an empty Hydra job costs over 0.1 s, so many jobs share one
+_MOST_TASKS = 64  # each task has a cost of its own, so many jobs share one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +38,21 @@ class _Work:
     """What a new process needs, as plain values. It starts afresh: a fork of JAX would hang."""
 
     folder: Path  # that relative paths start from
-    caller: int  # the launching process
+    variables: dict[str, str]  # from hydra.job.env_set and env_copy
     module: str
     config_dir: Path | None
     sweep: Sweep
     tasks: list[dict[str, dict[str, Any]]]  # each point's config as asked, by its id
     function: JobsFunction
     provided: dict[str, Provided]  # the launchers pickle a notebook's functions by value
+
+
+def check_launcher(engine: Engine) -> None:
+    """Refuse to start several processes on this machine's TPU."""
+    if engine.on_this_machine and not engine.in_process and jax.default_backend() == "tpu":
+        raise InputError(
+            "processes cannot share a TPU; leave out hydra/launcher, and the sweep uses every chip"
+        )
 
 
 def launch(
@@ -58,21 +62,20 @@ def launch(
     sweep: Sweep,
     advance: Callable[[int], None] = lambda _: None,
 ) -> list[Failure]:
-    """Call `function` on the jobs. Tasks return their failures, as Hydra shows only one."""
+    """Call `function` on the jobs in the launcher's processes, and return all their failures."""
+    folder = Store(request.out).new_folder("launcher")  # empty, as submitit unpickles what it finds
+    given, variables = _read_settings(request.engine, folder)
     packed = pack(jobs, request.engine.tasks or min(len(jobs), _MOST_TASKS))
     tasks = [{point.id: settings.plain(point.asked) for point in task} for task in packed]
     module, passed = str(request.spec.module), dict(all_provided())
-    work = _Work(
-        Path.cwd(), os.getpid(), module, request.config_dir, sweep, tasks, function, passed
-    )
-    folder = Store(request.out).new_folder("launcher")  # empty, as submitit unpickles what it finds
-    with composed(request.engine.overrides) as config, _following(work, advance):
-        config.hydra.sweep.dir = str(folder.absolute()).replace("${", r"\${")
+    work = _Work(Path.cwd(), variables, module, request.config_dir, sweep, tasks, function, passed)
+    with _following(work, advance):
         try:
-            if "submitit" in config.hydra.launcher._target_:
-                results = _run_with_submitit(work, config)
+            if request.engine.launcher == "JoblibLauncher":
+                results = _run_with_joblib(work, given, folder.parent.absolute())
             else:
-                results = _run_with_hydra(work, config, request.engine.overrides)
+                cluster = "slurm" if request.engine.launcher == "SlurmLauncher" else "local"
+                results = _run_with_submitit(work, given, cluster)
         except Exception as error:  # joblib stops every worker when one dies
             return [Failure.of("a worker", error)]
         failures = []
@@ -85,33 +88,54 @@ def launch(
     return failures
 
 
-def _run_with_hydra(work: _Work, config: DictConfig, overrides: Sequence[str]) -> list[_Result]:
-    context = HydraContext(GlobalHydra.instance().config_loader(), Callback())  # type: ignore[arg-type]
-    launcher = Plugins.instance().instantiate_launcher(
-        hydra_context=context, task_function=lambda job: _run_task(work, job.job), config=config
-    )
-    each = [[*overrides, f"job={number}"] for number in range(len(work.tasks))]
-    returns = launcher.launch(each, initial_job_idx=0)
-    return [functools.partial(getattr, result, "return_value") for result in returns]
+def _read_settings(engine: Engine, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the launcher's settings, and the environment variables that its tasks get."""
+    with composed(engine.overrides) as config:
+        config.hydra.sweep.dir = str(folder.absolute()).replace("${", r"\${")
+        launcher = config.hydra.launcher
+        given = {key: launcher[key] for key in launcher if key != "_target_"}
+        given = {
+            k: OmegaConf.to_object(v) if OmegaConf.is_config(v) else v for k, v in given.items()
+        }
+        return given, {name: str(value) for name, value in config.hydra.job.env_set.items()}
 
 
-def _run_with_submitit(work: _Work, config: DictConfig) -> list[_Result]:
-    """Submit the tasks as one array, with the settings of Hydra's launcher.
+def _run_with_joblib(work: _Work, given: Mapping[str, Any], locks: Path) -> list[_Result]:
+    """Run the tasks in worker processes, each of which has one GPU if there are any."""
+    import joblib  # slow to import
 
-    That launcher itself stops waiting at the first task that dies, while the others still run.
+    # Hydra holds some numbers as text, since they may also be "auto" or "2*n_jobs".
+    given = {k: int(v) if isinstance(v, str) and v.isdigit() else v for k, v in given.items()}
+    cards = devices.gpu_cards()
+    if cards and given["n_jobs"] == -1:
+        given["n_jobs"] = len(cards)
+    start = {"initializer": devices.start_worker, "initargs": (cards, locks)}
+    parallel = joblib.Parallel(**given | start | {"backend": "loky"})
+    done = parallel(joblib.delayed(_try_task)(work, number) for number in range(len(work.tasks)))
+    return [failures.copy for failures in done]
+
+
+def _try_task(work: _Work, number: int) -> list[Failure]:
+    """Run a task, and return its error as a failure, since joblib would stop the other tasks."""
+    try:
+        return _run_task(work, number)
+    except Exception as error:
+        return [Failure.of(f"task {number}", error)]
+
+
+def _run_with_submitit(work: _Work, given: dict[str, Any], cluster: str) -> list[_Result]:
+    """Submit the tasks as one array, and return what waits for each.
+
+    Hydra's own launcher stops waiting at the first task that dies, while the others still run.
     """
     import submitit  # an extra
 
-    given = {key: config.hydra.launcher[key] for key in config.hydra.launcher}
-    given = {k: OmegaConf.to_object(v) if OmegaConf.is_config(v) else v for k, v in given.items()}
-    cluster = "slurm" if given.pop("_target_").endswith("SlurmLauncher") else "local"
     folder = given.pop("submitit_folder")
     named = {k if k in _FOR_ANY_CLUSTER else f"{cluster}_{k}": v for k, v in given.items()}
     requeuing = {key: named.pop(key) for key in ["slurm_max_num_timeout"] if key in named}
     executor = submitit.AutoExecutor(folder, cluster, **requeuing)
     executor.update_parameters(**named)
-    variables = {name: str(value) for name, value in config.hydra.job.env_set.items()}
-    jobs = executor.map_array(_RequeuedTask(work, variables), range(len(work.tasks)))
+    jobs = executor.map_array(_RequeuedTask(work), range(len(work.tasks)))
     return [lambda job=job: job.results()[0] for job in jobs]  # type: ignore[misc]
 
 
@@ -120,10 +144,10 @@ class _RequeuedTask:
     """A task that submitit queues again after a pre-emption. It goes on from its saved trials."""
 
     work: _Work
-    variables: dict[str, str]
 
     def __call__(self, number: int) -> list[Failure]:
-        os.environ.update(self.variables)
+        os.environ.update(self.work.variables)
+        devices.configure(cpu_devices=1)
         return _run_task(self.work, number)
 
     def checkpoint(self, number: int) -> object:
@@ -134,7 +158,7 @@ class _RequeuedTask:
 
 def stop_idle_workers() -> None:
     """Stop the processes that joblib keeps between sweeps, with the modules that they imported."""
-    from joblib.externals.loky import get_reusable_executor  # type: ignore[import-untyped]
+    from joblib.externals.loky import get_reusable_executor
 
     get_reusable_executor(reuse=True).shutdown(wait=True)
 
@@ -149,19 +173,27 @@ def pack(jobs: Sequence[Sequence[Point]], tasks: int) -> list[list[Point]]:
 
 def _run_task(work: _Work, number: int) -> list[Failure]:
     os.chdir(work.folder)  # joblib keeps its workers from one sweep to the next
-    if os.getpid() != work.caller:  # joblib runs a lone job in the caller's process
-        devices.configure(cpu_devices=1)  # the launcher spreads the work over the cores
-    with looking_in(work.config_dir), providing(work.provided):
-        return _run_points(work, work.tasks[number])
+    task = work.tasks[number]
+    with _environment(work.variables), looking_in(work.config_dir), providing(work.provided):
+        experiment, source = load_experiment(work.module, work.config_dir)
+        configs = [settings.build(experiment.config, values) for values in task.values()]
+        points, failures = prepare_points(experiment, configs, code_hash(experiment, source))
+        if any(point.id not in task for point in points):
+            raise InputError("this worker's code or input differs from the launching process's")
+        return failures + work.function(experiment, group_jobs(experiment, points), work.sweep)
 
 
-def _run_points(work: _Work, task: dict[str, dict[str, Any]]) -> list[Failure]:
-    experiment, source = load_experiment(work.module, work.config_dir)
-    configs = [settings.build(experiment.config, values) for values in task.values()]
-    points, failures = prepare_points(experiment, configs, code_hash(experiment, source))
-    if any(point.id not in task for point in points):
-        raise InputError("this worker's code or input differs from the launching process's")
-    return failures + work.function(experiment, group_jobs(experiment, points), work.sweep)
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for one task. With n_jobs=1, joblib runs it in the caller's process."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextlib.contextmanager

@@ -14,11 +14,12 @@ import numpy as np
 from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.io.atomic import write_atomic
+from dpjax.io.progress import progress_bar
 from dpjax.sweep import hosts
 from dpjax.sweep.batches import forget_traces, trial_bytes
 from dpjax.sweep.grid import Request, config_keys
 from dpjax.sweep.jobs import Sweep, data_arguments, input_hashes, run_jobs
-from dpjax.sweep.launch import launch, stop_idle_workers
+from dpjax.sweep.launch import check_launcher, launch, stop_idle_workers
 from dpjax.sweep.points import (
     Failure,
     Point,
@@ -28,10 +29,9 @@ from dpjax.sweep.points import (
     label,
     prepare_points,
 )
-from dpjax.sweep.progress import progress_bar
 from dpjax.sweep.reuse import changed_points, set_aside_changed
 from dpjax.sweep.storage import Store
-from dpjax.sweep.wandb import may_name_users_data, starting, track, warn_if_kept_offline
+from dpjax.sweep.wandb import may_name_users_data, track, warn_if_kept_offline
 
 log = logging.getLogger("dpjax")
 
@@ -51,6 +51,7 @@ def check(request: Request, cells: Iterable[Mapping[str, Any]] | None = None) ->
     store = Store(request.out)
     store.check_folder(request.name, request.search)
     store.check_links()
+    check_launcher(request.engine)
     code = request.visit.code = request.visit.code or code_hash(request.experiment, request.source)
     configs = list(request.configs(cells))
     if request.is_users_experiment or any(map(code_names, configs)):
@@ -238,7 +239,10 @@ def list_failures(failures: Sequence[Failure], out: Path | None = None) -> int:
 
 
 def publish(outcome: Outcome, is_command: bool) -> int:
-    """Write the folder's report, and log to W&B. Returns 1 if the summary stage failed."""
+    """Write the folder's report, and log to W&B. Return 1 if the summary stage failed."""
+    from dpjax.sweep.report import track_sweep, write_report  # matplotlib is slow to import
+    from dpjax.sweep.results import Results
+
     request, store = outcome.request, Store(outcome.request.out)
     if not store.ids():
         return 0
@@ -246,16 +250,12 @@ def publish(outcome: Outcome, is_command: bool) -> int:
     has_users_data = request.is_users_experiment or _holds_users_data(store)
     options = request.engine.wandb_options(has_users_data)
     warn_if_kept_offline(request.engine.wandb, options)
-    with starting(options, request.name, is_command, now=outcome.is_new) as process:
-        from dpjax.sweep.report import track_sweep, write_report  # matplotlib is slow to import
-        from dpjax.sweep.results import Results
-
-        report = write_report(Results(store.out), request.experiment.summary)
-        report.warn()
-        if is_command:
-            print(report.text())
-        content = functools.partial(track_sweep, report, outcome.points)
-        track(request.out, options, outcome.is_new, content, is_command, process)
+    report = write_report(Results(store.out), request.experiment.summary)
+    report.warn()
+    if is_command:
+        print(report.text())
+    content = functools.partial(track_sweep, report, outcome.points)
+    track(request.out, options, outcome.is_new, content, is_command)
     return report.status
 
 

@@ -5,18 +5,20 @@ decides from those alone, so a rerun retraces its steps through the stored rows:
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from dpjax import settings
 from dpjax.errors import InputError, unknown
+from dpjax.io.progress import progress_bar
 from dpjax.sweep.experiment import own_options
 from dpjax.sweep.grid import Request
 from dpjax.sweep.options import PREFIX
 from dpjax.sweep.points import Failure
-from dpjax.sweep.progress import progress_bar
 from dpjax.sweep.running import Checked, Outcome, check, complete
 from dpjax.sweep.storage import Store
 
@@ -25,9 +27,12 @@ Cell = Mapping[str, Any]
 
 
 class Measured(NamedTuple):
+    """What a search learns of one point."""
+
     point: str = ""
     trials: np.ndarray = np.full(1, np.nan)  # the metric's values
     error: InputError | Failure | None = None
+    overspend: float = 1.0  # its certified ε over the asked one; inf if it has no guarantee
 
 
 Search = Generator[Cell, Measured, A]
@@ -73,6 +78,7 @@ def run_in_step(
 def _measure(
     request: Request, cells: list[Cell], metric: str, command: str, advance: Callable[[int], None]
 ) -> tuple[list[Measured], bool]:
+    """Run one round's cells together. Return what each gave, and whether any trial was new."""
     checked = [_check_alone(request, cell) for cell in cells]
     ready = [each for each in checked if isinstance(each, Checked)]
     if not ready:
@@ -94,9 +100,17 @@ def _measure(
         values = stored[0][metric][: request.trials]
         if values.null_count == len(values):
             return Measured(error=InputError(f"{point.label} does not measure {metric}"))
-        return Measured(point.id, values.drop_null().to_numpy())
+        return Measured(point.id, values.drop_null().to_numpy(), None, _overspend(stored[0]))
 
     return list(map(read, checked)), computed
+
+
+def _overspend(rows: pa.Table) -> float:
+    (first,) = rows.slice(0, 1).to_pylist()
+    asked, certified = first.get("epsilon"), first["epsilon_certified"]
+    if not isinstance(asked, float) or asked == math.inf:
+        return 1.0
+    return math.inf if certified is None else max(round(certified / asked, 8), 1.0)
 
 
 def _check_alone(request: Request, cell: Cell) -> Checked | InputError | Failure:

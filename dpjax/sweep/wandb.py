@@ -53,13 +53,11 @@ def tolerated() -> Iterator[None]:
         log.warning("W&B failed, and the results are safe: %s", " ".join(str(error).split()))
 
 
-def is_awaited(is_command: bool) -> bool:
-    """Return whether `wandb agent` or the user has named a run, which must then be logged."""
-    return is_command and "WANDB_RUN_ID" in os.environ
-
-
 def launch(options: Mapping[str, Any], name: str, is_main: bool = False) -> Process:
-    """Start a process for one run. W&B's state is global, and the caller's must not change.
+    """Start a process for one run.
+
+    In the caller's own process, even a run with `reinit="create_new"` would fix the settings that
+    W&B reads from the environment, for the caller's later runs too.
 
     Only a command's main run takes the id that `wandb agent` or WANDB_RUN_ID gives.
     """
@@ -74,23 +72,6 @@ def launch(options: Mapping[str, Any], name: str, is_main: bool = False) -> Proc
     script = [sys.executable, "-P", str(Path(__file__).with_name("wandb_process.py"))]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(script, env=environment, text=True, **pipes)
-
-
-@contextlib.contextmanager
-def starting(
-    options: Mapping[str, Any], name: str, is_main: bool, now: bool
-) -> Iterator[Process | None]:
-    """Start a run's process early, to load W&B while the report is drawn. Unused, it is ended."""
-    process = None
-    if now and options["mode"] != "disabled":
-        with contextlib.suppress(OSError):  # the run then tries again, and says why it failed
-            process = launch(options, options["name"] or name, is_main)
-    try:
-        yield process
-    finally:
-        if process and process.returncode is None:
-            process.kill()
-            process.communicate()
 
 
 @contextlib.contextmanager
@@ -161,12 +142,11 @@ def track(
     is_new: bool,
     content: Callable[[], Tracked],
     is_command: bool = True,
-    process: Process | None = None,
 ) -> None:
     """Log a run to W&B, unless the same results were logged before. A failure is only a warning."""
     if options["mode"] == "disabled":
         return
-    awaited = is_awaited(is_command)
+    awaited = is_command and "WANDB_RUN_ID" in os.environ  # by wandb agent, or by the user
     if awaited and "WANDB_SWEEP_ID" in os.environ and options["mode"] == "offline":
         log.warning("this run is offline, so wandb agent cannot see it; give wandb.mode=online")
     with tolerated():
@@ -176,7 +156,7 @@ def track(
         logged = out / "wandb" / f"logged-{hashlib.sha256(asked).hexdigest()[:16]}"
         if is_new or awaited or not logged.exists():
             logged.unlink(missing_ok=True)  # so that a failure is tried again
-            process = process or launch(options, options["name"] or tracked.name, is_command)
+            process = launch(options, options["name"] or tracked.name, is_command)
             _log_run(process, out, tracked)
             logged.parent.mkdir(exist_ok=True)
             logged.touch()

@@ -3,21 +3,15 @@
 It is run as a file, and imports nothing of dpjax.
 """
 
-import gc
 import json
 import os
 import sys
 from typing import Any
 
-gc.disable()  # it frees next to nothing here, and takes a fifth of the import
-
-import wandb  # noqa: E402
-
-gc.freeze()
-gc.enable()
+import wandb
 
 
-def _start(**described: Any) -> Any:
+def _start(**described: Any) -> wandb.Run:
     quiet = wandb.Settings(
         host="dpjax",  # not this machine's name
         program="dpjax",  # nor the script's path
@@ -33,7 +27,9 @@ def _start(**described: Any) -> Any:
     return wandb.init(**described, settings=quiet)
 
 
-def _log(run: Any, values: dict[str, Any], images: dict[str, str], tables: dict[str, Any]) -> None:
+def _log(
+    run: wandb.Run, values: dict[str, Any], images: dict[str, str], tables: dict[str, Any]
+) -> None:
     values |= {key: wandb.Image(path) for key, path in images.items()}
     for key, (columns, rows) in tables.items():
         values[key] = table = wandb.Table(columns, rows, allow_mixed_types=True)

@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
+import jax
 import local_slurm
 import numpy as np
 import pandas as pd
@@ -15,6 +17,8 @@ import pytest
 import submitit  # noqa: F401  (a first import during a test would close pytest's stderr)
 from support import assert_refused, rows_of
 
+from dpjax import sweep
+from dpjax.sweep import devices
 from dpjax.sweep.engine import composed
 from dpjax.sweep.launch import pack
 from dpjax.sweep.storage import Store
@@ -174,6 +178,63 @@ def test_packing_loses_no_point_and_splits_jobs_only_when_it_must(tasks):
     assert all(any(set(job) <= set(task) for task in packed) for job in jobs) == (tasks <= 3)
 
 
+def pretend_gpus(monkeypatch, *numbers):
+    cards = [types.SimpleNamespace(platform="gpu", local_hardware_id=n) for n in numbers]
+    monkeypatch.setattr(devices, "jax", types.SimpleNamespace(local_devices=lambda: cards))
+
+
+def test_cards_keep_the_names_that_the_user_gave(monkeypatch):
+    pretend_gpus(monkeypatch, 0, 2)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert devices.gpu_cards() == ["0", "2"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,6, GPU-1f")
+    assert devices.gpu_cards() == ["5", "GPU-1f"]
+
+
+@pytest.mark.slow
+def test_each_of_joblibs_workers_is_shown_one_card(dpjax, monkeypatch):
+    """The cards are pretended, so this checks the workers' environment and no more."""
+
+    caller = os.getpid()
+
+    def seen(key):
+        Path(f"started-{os.getpid()}").touch()
+        while os.getpid() != caller and len(list(Path().glob("started-*"))) < 4:
+            time.sleep(0.05)  # for the caller and all three workers
+        card = os.environ["CUDA_VISIBLE_DEVICES"]
+        return {"card": -1 if "," in card else int(card), "pid": os.getpid()}
+
+    pretend_gpus(monkeypatch, 0, 1, 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
+    given = {"hydra/launcher": "joblib", "wandb.mode": "disabled"}
+    points = sweep.run(seen, seed=range(6), trials=1, **given).points
+    assert sorted(points.drop_duplicates(["pid", "card"]).card) == [4, 5, 7]
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,5,7"
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_workers_are_refused_on_a_tpu(toy, monkeypatch, launcher):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert_refused(toy(f"hydra/launcher={launcher}"), "cannot share a TPU")
+    assert not Path("out").exists()
+
+
+def test_our_compile_cache_leaves_xlas_autotune_cache_off(monkeypatch):
+    """JAX turns that on with any cache folder, unless this setting names no cache of XLA's."""
+    monkeypatch.delenv("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES")
+    folder, caches = "jax_compilation_cache_dir", "jax_persistent_cache_enable_xla_caches"
+    before = {name: jax.config.values[name] for name in (folder, caches)}
+    try:
+        jax.config.update(folder, None)
+        jax.config.update(caches, "xla_gpu_per_fusion_autotune_cache_dir")
+        devices.configure()
+        assert jax.config.values[folder]
+        assert jax.config.values[caches] == "none"
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+
+
 def test_the_gpu_config_is_submitits_slurm_launcher():
     with composed(["~experiment", "hydra/launcher=slurm_gpu"]) as config:
         assert config.hydra.launcher._target_.endswith("SlurmLauncher")
@@ -187,6 +248,7 @@ def test_the_gpu_config_is_submitits_slurm_launcher():
         (("--hosts", "2", "--host", "2"), "counts from 0 to 1"),
         (("--coordinator", "localhost"), "HOST:PORT"),
         (("--hosts", "2"), "together"),
+        (("hydra/launcher=joblib", "hydra.launcher.backend=threading"), "no effect"),
         (("--distributed", "hydra/launcher=joblib"), "choose one"),
     ],
 )

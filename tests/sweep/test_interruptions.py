@@ -95,6 +95,13 @@ def test_a_launcher_lists_every_failed_job(toy):
     assert outcome.err.count("broken on purpose") == 2
 
 
+def test_a_launchers_variables_reach_its_tasks_alone(toy):
+    launcher = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=1")
+    toy(*launcher, "+hydra.job.env_set.RECORD_PID=1", experiment="hosted")
+    assert set(rows_of("out").pid) == {os.getpid()}
+    assert "RECORD_PID" not in os.environ
+
+
 @pytest.mark.slow
 def test_batched_lapack_on_every_device_does_not_hang():
     script = """

@@ -13,13 +13,17 @@ _LINE_EVERY = 10.0  # seconds
 
 @contextlib.contextmanager
 def progress_bar(
-    title: str, total: int | None, unit: str = "trials", lazy: bool = False
+    title: str, total: int | None, unit: str = "trials", lazy: bool = False, transient: bool = False
 ) -> Iterator[Callable[[int], None]]:
-    """Show a bar, and yield the function to call with each number of trials done.
+    """Show a bar, and yield the function to call with each number of units done.
 
-    A `lazy` bar appears at the first call, so that an error before it is a single line.
+    A `lazy` bar appears at the first call, so that an error before it is a single line. A
+    `transient` one leaves nothing behind, and so shows on a terminal alone.
     """
     console = Console(stderr=True, force_jupyter=False)  # a notebook's bar would need ipywidgets
+    if transient and not console.is_terminal:
+        yield lambda _: None
+        return
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -30,6 +34,8 @@ def progress_bar(
         progress.TimeRemainingColumn(),
         progress.TextColumn("left"),
         console=console,
+        transient=transient,
+        redirect_stdout=not transient,
         speed_estimate_period=600,
         refresh_per_second=4,
     )
@@ -37,9 +43,9 @@ def progress_bar(
     last_line, done = time.monotonic(), 0
     first: tuple[float, int] | None = None  # the time before it is mostly compiling
 
-    def advance(trials: int) -> None:
+    def advance(more: int) -> None:
         nonlocal done, last_line, first
-        done, now = done + trials, time.monotonic()
+        done, now = done + more, time.monotonic()
         start, before = first = first or (now, done)
         bar.start()
         bar.update(task, completed=done)
