@@ -250,7 +250,8 @@ examples:
 
 It takes the settings of dpjax run. An interval is searched, and so is a list for an option. Other
 lists are a grid, and each method is tuned at each of its points. A method that reads none of these
-has its real-valued options searched about their defaults. Run the same command again to resume."""
+has its real-valued options searched, far from their defaults too.
+Run the same command again to resume."""
 
 _SOLVE_HELP = """\
 examples:
@@ -301,7 +302,7 @@ def _add_sweep_commands(command: Callable[..., argparse.ArgumentParser]) -> None
     )
     add("--minimize", dest="maximize", action="store_const", const=False)
     _hydras_flags(add)
-    add("--candidates", type=int, metavar="K", help="for each method and point (20)")
+    add("--candidates", type=int, metavar="K", help="for each method and point (40 an option)")
     add("--search-trials", type=int, metavar="N", help="for each candidate (as many as trials)")
 
     add = command(

@@ -103,7 +103,7 @@ def tune(
     search_trials: int | None = None,
     **given: Any,
 ) -> Results:
-    """Search each method's options with equal effort, and score the best on unseen trials.
+    """Search each method's options, with equal effort for each, and score the best on new trials.
 
     Each method is tuned at each point of the grid. Tuning on your own file is not private.
 
@@ -111,10 +111,11 @@ def tune(
         experiment: As for `run`.
         search: For an option or a key, a list of choices or a range `(low, high)`. A positive range
             that spans a factor of 10 is searched on a log scale. A method that reads none of these
-            has its real-valued options searched about their defaults.
+            has its real-valued options searched, however far from their defaults.
         metric: By default that of the experiment's first plot.
         maximize: By default only for a metric with a name such as `accuracy` or `f1`.
-        candidates: For each method and point; 20 by default.
+        candidates: The most for each method and point. By default 40 for each option, or 20 for
+            each range in `search`.
         search_trials: For each candidate; by default `trials`, which is for the final score.
         **given: As for `run`.
 

@@ -282,5 +282,11 @@ def _notes(a: Results, b: Results, pairing: Pairing) -> Iterator[str]:
     for name, side, ids in zip("ab", (a, b), zip(*pairing.pairs, strict=True), strict=True):
         if alone := len(side.points) - len(set(ids)):
             yield f"Left out, with no partner: {alone} of the {len(side.points)} points of {name}."
+    if bool(a.tuned) != bool(b.tuned):
+        yield f"Only {'a' if a.tuned else 'b'} was tuned, which favours it."
+    searches = [side.search for side in (a, b) if side.search and side.tuned]
+    compared = {point for pair in pairing.pairs for point in pair}
+    answers = [each for found in searches for each in found["answers"] if each["point"] in compared]
+    yield from dict.fromkeys(note for answer in answers for note in answer["notes"])
     if a.has_inputs or b.has_inputs:
         yield NOT_PRIVATE

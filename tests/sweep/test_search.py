@@ -1,5 +1,7 @@
 """`tune` and `solve`, on experiments whose answers have a closed form."""
 
+import contextlib
+import itertools
 import json
 import math
 import os
@@ -11,10 +13,12 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.optimize
 import scipy.stats
 from support import assert_refused, rows_of
 
 from dpjax import InputError, privacy, sweep
+from dpjax.sweep.candidates import Score, from_defaults
 from dpjax.sweep.solving import crossing, lattice
 
 OFF = "wandb.mode=disabled"
@@ -62,6 +66,43 @@ def test_a_target_outside_the_range_or_on_a_step():
     assert step.low < 777 <= step.high < 1.06 * step.low
 
 
+CURVATURES = np.logspace(0, -1.3, 6)
+OPTIMUM = np.full(6, CURVATURES.sum() ** -0.5)
+
+
+def descent_risk(lam, clip, rate):
+    """The expected risk after 100 noisy steps on a quadratic. Clipping scales its gradient."""
+    kept = clip / math.hypot(clip, 1)
+    pull = rate * (kept * CURVATURES + lam)
+    if pull.max() >= 2:
+        return math.inf
+    mean = OPTIMUM * rate * kept * CURVATURES / pull * (1 - (1 - pull) ** 100)
+    variance = (0.05 * rate * clip) ** 2 * sum((1 - pull) ** (2 * step) for step in range(100))
+    return 0.04 + CURVATURES @ ((mean - OPTIMUM) ** 2 + variance) + 0.05 * (1 - kept) ** 2
+
+
+def clipped_mean_risk(bound, share):
+    """A share of the budget goes to the sum, and the rest to the count."""
+    if share >= 1:
+        return math.inf
+    bias = 1 - bound / math.hypot(bound, 1)
+    return 0.01 + bias**2 + (0.03 * bound) ** 2 * (1 / share + 4 / (1 - share))
+
+
+@pytest.mark.parametrize(
+    ("risk", "good"), [(descent_risk, [1e-3, 1, 0.3]), (clipped_mean_risk, [1, 0.3])]
+)
+def test_the_default_search_recovers_from_defaults_that_are_all_far_off(risk, good):
+    best = scipy.optimize.minimize(lambda x: risk(*np.exp(x)), np.log(good), method="Nelder-Mead")
+    for factors in itertools.product([1 / 300, 1000], repeat=len(good)):
+        candidates = from_defaults(dict(enumerate(np.exp(best.x) * factors)), seed=0)
+        risks = [risk(*next(candidates).values())]
+        with contextlib.suppress(StopIteration):
+            while len(risks) < 40 * len(good):
+                risks.append(risk(*candidates.send(Score(1, risks[-1])).values()))
+        assert min(risks) < 1.1 * best.fun, factors
+
+
 @pytest.fixture
 def search(dpjax, toy_dir):
     return lambda command, *words: dpjax(command, "-cd", toy_dir, OFF, *words)
@@ -92,6 +133,46 @@ def test_tune_finds_the_best_shrinkage_with_equal_effort_and_unseen_trials(searc
     tried, final = rows_of("runs/shrink_tune/search"), rows_of("runs/shrink_tune")
     assert not set(tried.seen) & set(final.seen)
     assert len(sweep.compare("runs/shrink_tune", "scaled", "divided").points) == 1
+
+
+GREEDY = """
+from dpjax import privacy
+def greedy(problem, *, unit=1.0, factor=300.0, spend=0.5, steps=1):
+    factor = factor or unit
+    _, guarantee = privacy.calibrate(1.0, spend * problem.epsilon, 1e-5, unit="row")
+    return privacy.Mechanism(lambda key, seen: factor * (1 + (seen - 1) / spend), guarantee)
+"""
+
+
+def test_tune_keeps_to_the_budget_and_skips_an_option_that_only_sets_another(search, dpjax):
+    Path("mine.py").write_text(GREEDY)
+    words = ("experiment=shrink", "method=mine:greedy,plain", "trials=4", "out=out")
+    assert search("tune", *words, "--candidates", 16).status == 0
+    tried = sweep.load("out/search").points
+    assert tried["options.unit"].nunique() == 1
+    assert tried.loc[tried.error.idxmin()].epsilon_certified > 1
+    assert sweep.load("out").points.epsilon_certified.max() <= 1
+    told = dpjax("compare", "out").out
+    assert "Not searched for mine:greedy, and so at their defaults: steps." in told
+    assert "The search for mine:greedy had not settled" in told
+
+
+POOR = """
+from dpjax import noisyhead
+def poor(problem, *, lam: float = 1.0, clip: float = 100.0, rate: float = 1e-4):
+    options = {"lam": lam, "gradient_bound": clip, "step_size": rate}
+    return noisyhead.FAMILY.build("dpsgd", problem, **options)
+"""
+
+
+@pytest.mark.slow
+def test_tuning_poor_defaults_matches_options_that_were_set_by_hand(dpjax):
+    Path("mine.py").write_text(POOR)
+    words = ("experiment=noisyhead_utility", "N=1000", "epsilon=1", "trials=20", OFF)
+    by_hand = ("method=dpsgd", "options.gradient_bound=0.119", "options.lam=1e-5")
+    assert dpjax("run", *words, *by_hand, "out=hand").status == 0
+    assert dpjax("tune", *words, "method=mine:poor", "out=tuned").status == 0
+    assert rows_of("tuned").test_risk.mean() < 1.1 * rows_of("hand").test_risk.mean()
 
 
 @pytest.mark.slow
@@ -136,6 +217,7 @@ def test_tuning_on_a_file_says_that_it_is_not_private(search):
         ("tune options.factor=interval(2,1)", "low < high"),
         ("tune options.factor=tag(log,interval(0,1))", "above 0"),
         ("tune --metric eror", "did you mean 'error'"),
+        ("run hydra/sweeper=optuna hydra/sweeper/sampler=random", "searches ranges"),
         ("tune --candidates 0", "candidates must be"),
         ("tune epsilon=interval(-2,-1) --candidates 2", "every candidate"),
         ("solve --for noise", "--at-most"),

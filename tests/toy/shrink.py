@@ -37,7 +37,8 @@ CALLS = []
 
 
 def prepare(config):
-    return sweep.Setup((sweep.mechanism_for(FAMILY, config, config).kernel, config.noise))
+    mechanism = sweep.mechanism_for(FAMILY, config, config)
+    return sweep.Setup((mechanism.kernel, config.noise), mechanism.guarantee)
 
 
 def trial(key, _, args):

@@ -6,5 +6,5 @@ defaults:
 _target_: dpjax.sweep.tune
 metric: null  # by default that of the experiment's first plot
 direction: null  # minimize or maximize
-n_trials: 20  # candidates for each method
+n_trials: null  # candidates for each method; by default 20 for each range
 params: {}
