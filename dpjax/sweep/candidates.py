@@ -32,7 +32,7 @@ _FOR_A_RANGE, _FOR_AN_OPTION = 20, 40  # candidates, by default
 
 # Distances from the defaults, in powers of ten.
 _SCANNED, _FURTHEST = 4, 8
-_PASSES = ((-1, 0.1), (1, 0.1), (-1, 0.03), (1, 0.01))  # a simplex's first size and its last
+_PASSES = ((-1, 0.2), (2, 0.1), (-2, 0.03), (1, 0.01))  # a simplex's first size and its last
 
 
 class Score(NamedTuple):

@@ -95,7 +95,7 @@ def clipped_mean_risk(bound, share):
 def test_the_default_search_recovers_from_defaults_that_are_all_far_off(risk, good):
     best = scipy.optimize.minimize(lambda x: risk(*np.exp(x)), np.log(good), method="Nelder-Mead")
     for factors in itertools.product([1 / 300, 1000], repeat=len(good)):
-        candidates = from_defaults(dict(enumerate(np.exp(best.x) * factors)), seed=0)
+        candidates = from_defaults(dict(enumerate(np.multiply(good, factors))), seed=0)
         risks = [risk(*next(candidates).values())]
         with contextlib.suppress(StopIteration):
             while len(risks) < 40 * len(good):
