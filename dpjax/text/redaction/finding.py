@@ -1,84 +1,255 @@
-"""All that is to be hidden in a document and its questions."""
+"""All that is to be hidden in a document and its question, and what may have been missed."""
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-from dpjax.text.redaction.names import find_names, is_common
-from dpjax.text.redaction.patterns import find_patterns
+from dpjax.lm.heads import Headed
+from dpjax.text.redaction import words
+from dpjax.text.redaction.names import find_names, is_often_a_name, is_ordinary
+from dpjax.text.redaction.patterns import MONTHS, find_patterns, is_quantity
 from dpjax.text.redaction.rules import Rules
-from dpjax.text.redaction.spans import NAMES, WORD, Span, merged, recurrences, words_of
-
-_LONGEST = 120  # characters of an address
-_BETWEEN = re.compile(r"[ ,.\n]{1,3}(?:\d{1,5}[ ,\n]{1,3})?")  # the parts of an address
-_NUMBER_BEFORE, _NUMBER_AFTER = (
-    re.compile(r"(?<![\w.,])\d{1,5} $"),
-    re.compile(r" \d{1,3}(?![\w%]|[.,]\d)"),
+from dpjax.text.redaction.spans import (
+    BLANK,
+    NAMES,
+    WORD,
+    Span,
+    Words,
+    blanked,
+    merged,
+    occurrences,
+    text_before,
+    words_of,
 )
+from dpjax.text.redaction.visible import Visible, visible
+
+_NO_NAMES = words.SMALL_WORDS | words.ROLES | words.GENERIC | words.PARTICLES
+_UNBLANKED = re.compile(rf"[^\W_](?:[^{BLANK}]*[^\W_])?")
+_HOUSE_BEFORE = re.compile(r"(?<![\w.,:/$£€-])(?:\d{1,6}[A-Za-z]?,? ){1,2}\Z")
+_HOUSE_AFTER = re.compile(r"(?: [a-zà-ž]{1,12}\.?){0,2}? \d{1,4}[A-Za-z]?\b(?![%/:-]|[.,]\d)")
+_NEXT_IN_ADDRESS = re.compile(r"\.?[\s,()]{1,4}([^\W_]+(?:-[^\W_]+)?)")
 
 
-def detect(texts: Sequence[str], model: str, progress: Callable[[int], None]) -> list[list[Span]]:
-    """What the tagger and the patterns find in each text on its own."""
-    named = find_names(texts, model, progress)
-    return [
-        list(_addresses(text, merged([*names, *find_patterns(text)])))
-        for text, names in zip(texts, named, strict=True)
-    ]
+def detect(
+    copies: Sequence[Visible],
+    kinds: Collection[str],
+    tagger: Headed | None,
+    progress: Callable[[int], None] = lambda _: None,
+) -> list[list[Span]]:
+    """Return the values of those kinds in each visible copy on its own."""
+    texts = [copy.text for copy in copies]
+    named = find_names(texts, tagger, progress) if tagger else [[] for _ in texts]
+    found = []
+    for copy, names in zip(copies, named, strict=True):
+        formed = [span for span in find_patterns(copy.text) if span.kind in kinds]
+        spans = _with_names(copy.text, formed, names)
+        if "address" in kinds:
+            spans = _with_whole_addresses(copy.text, spans, tagger)
+        spans = _across_lines(copy, [span for span in spans if span.kind in kinds])
+        found.append(spans)
+    return found
 
 
 def everywhere(
-    texts: Sequence[str], detected: Sequence[list[Span]], rules: Rules, model: str | None
+    copies: Sequence[Visible], detected: Sequence[list[Span]], rules: Rules, tagger: Headed | None
 ) -> list[list[Span]]:
-    """Those and the user's, and every other place in any of the texts that has such a value."""
-    found = [
-        [*rules.unless_kept(text, spans), *rules.found(text)]
-        for text, spans in zip(texts, detected, strict=True)
+    """Return the spans to replace in each original: a value that one text has is hidden in all."""
+    found = []
+    kinds: dict[Words, str] = {}
+    for rule in rules.hide:
+        if rule.is_term:
+            kinds |= _spellings(visible(rule.line).text, rule.kind, tagger)
+    for copy, spans in zip(copies, detected, strict=True):
+        own = [span for span in spans if not rules.keeps(copy.text[span.start : span.end])]
+        found.append([*rules.found(copy.text), *own])
+        for start, end, kind in found[-1]:
+            for spelling, its_kind in _spellings(copy.text[start:end], kind, tagger).items():
+                kinds.setdefault(spelling, its_kind)
+    replaced = []
+    for copy, spans in zip(copies, found, strict=True):
+        again = [
+            span
+            for span in _recurrences(copy.text, kinds, tagger)
+            if not rules.keeps(copy.text[span.start : span.end])
+        ]
+        # A user's pattern may speak of lines, which only the original has.
+        as_written = rules.found(copy.original)
+        replaced.append(merged([*as_written, *map(copy.in_original, [*spans, *again])]))
+    return replaced
+
+
+def suspicious_words(text: str, spans: Sequence[Span]) -> list[str]:
+    """Return the words outside the spans that look like names or codes, each once."""
+    left = visible(blanked(text, spans).replace(BLANK, "|")).text
+    found = []
+    for match in re.finditer(r"[^\W_]+(?:[-_./@&][^\W_]+)*", left):
+        word, parts = match[0], WORD.findall(match[0])
+        if re.search(r"\d", word):
+            is_number = re.fullmatch(r"[\d./-]+(?:[a-z]{1,2}|[a-z-]*-[a-z]+)?", word)
+            is_long = re.search(r"\d{4}", word) and not is_quantity(left, *match.span())
+            is_odd = bool(is_long) if is_number else len(word) > 3
+        else:
+            in_sentence = re.search(r"[\w,|] \Z", text_before(left, match.start()))
+            is_label = left.startswith(":", match.end())
+            is_capital = len(word) > 1 and word[0].isupper() and bool(in_sentence) and not is_label
+            is_unknown = any(len(part) > 2 and not words.in_dictionary(part) for part in parts)
+            is_contraction = left.startswith("'t", match.end())
+            is_odd = (is_capital or is_unknown) and not is_contraction
+        if is_odd and word.lower() not in _NO_NAMES and not words.is_medical(word):
+            found.append(word)
+    return list(dict.fromkeys(found))
+
+
+def _with_names(text: str, formed: list[Span], names: list[Span]) -> list[Span]:
+    """Return the patterns' spans, and the parts of the names that lie outside them."""
+    people = blanked(text, [span for span in names if span.kind == "person"])
+    formed = [  # April may be a person
+        span
+        for span in formed
+        if text[span.start : span.end] not in MONTHS or people[span.start] != BLANK
     ]
-    values: dict[tuple[str, ...], str] = {}
-    seen = ((text[a:b], kind) for text, own in zip(texts, found, strict=True) for a, b, kind in own)
-    for value, kind in itertools.chain(rules.terms.items(), seen):
-        words = words_of(value)
-        # A person comes back by one name, and a number without its spaces.
-        parts = [(w,) for w in words if w.isalpha() and (len(w) > 2 or w in (words[0], words[-1]))]
-        joined = [("".join(words),)] * (kind not in (*NAMES, "date"))
-        for each in (words, *parts * (kind == "person"), *joined):
-            if len("".join(each)) > 1:
-                values.setdefault(each, kind)
-
-    def again(text: str) -> Iterator[Span]:
-        for span in recurrences(text, values):
-            value = text[span.start : span.end]
-            is_word = model and span.kind in NAMES and WORD.fullmatch(value)
-            if not (is_word and is_common(value, str(model))):  # Will is a name, and will is not
-                yield span
-
-    return [
-        merged([*spans, *rules.unless_kept(text, again(text))])
-        for text, spans in zip(texts, found, strict=True)
-    ]
+    rest = blanked(text, formed)
+    parts = (
+        Span(*part.span(), name.kind)
+        for name in names
+        for part in _UNBLANKED.finditer(rest, name.start, name.end)
+        if part.span() == name[:2] or not _NO_NAMES.issuperset(words_of(part[0]))
+    )
+    return sorted([*formed, *parts])
 
 
-def _addresses(text: str, spans: list[Span]) -> Iterator[Span]:
-    """A place with a house number is an address, and takes in the town and code that follow."""
-    last: Span | None = None
+def _with_whole_addresses(text: str, spans: list[Span], tagger: Headed | None) -> list[Span]:
+    """Add the house numbers, towns and postcodes that stand beside a part of an address."""
+    starting = {span.start: span for span in spans}
+    rest, added, reached = blanked(text, spans), [], 0
     for span in spans:
-        if span.kind == "place" and (number := _NUMBER_AFTER.match(text, span.end)):
-            span = Span(span.start, number.end(), "address")
-        if span.kind == "address":
-            before = _NUMBER_BEFORE.search(text, max(span.start - 7, 0), span.start)
-            span = span._replace(start=before.start()) if before else span
-        is_open = last and last.kind == "address" and last.end - last.start < _LONGEST
-        another = (
-            span.kind == "address" and text[span.start].isdigit() and text[span.start - 1] == "\n"
-        )
-        follows = is_open and not another and span.kind in ("address", "place", "id", "year")
-        if (
-            last
-            and follows
-            and (span.start <= last.end or _BETWEEN.fullmatch(text, last.end, span.start))
-        ):
-            span = last._replace(end=max(span.end, last.end))
-        elif last:
-            yield last
-        last = span
-    yield from [last] if last else []
+        start, end, kind = span
+        if kind in NAMES:
+            # A name with a number is a street, if it is a place or more of an address follows.
+            house = _HOUSE_AFTER.match(rest, end)
+            if not house or is_quantity(text, end + 1, house.end()):
+                continue
+            following = _NEXT_IN_ADDRESS.match(text, house.end())
+            then = following and starting.get(following.start(1))
+            goes_on = then and then.kind in ("address", "postcode", "place")
+            between = house[0].split()[:-1]
+            if any(words.is_frequent(word.strip(".")) and len(word) > 1 for word in between):
+                continue
+            if kind != "place" and not goes_on and not _follows_number(text, start):
+                continue
+            end = house.end()
+        elif kind not in ("address", "postcode"):
+            continue
+        if kind != "postcode":
+            before = _HOUSE_BEFORE.search(text_before(rest, start))
+            added.append(Span(start - len(before[0] if before else ""), end, "address"))
+        if end > reached:
+            more = list(_rest_of_address(text, end, starting, tagger))
+            added += more
+            reached = more[-1].end if more else end
+    return merged([*spans, *added])
+
+
+def _follows_number(text: str, place: int) -> bool:
+    """Return whether a number of its own, or a word such as "at", stands before a place."""
+    return bool(re.search(r"(?:\b\d{2,6}|\b(?:at|address:?|address is)) \Z", text_before(text, place)))
+
+
+def _rest_of_address(
+    text: str, end: int, starting: dict[int, Span], tagger: Headed | None
+) -> Iterator[Span]:
+    """Yield the towns and codes that follow a street, up to the first ordinary word."""
+    for _ in range(8):
+        if not (following := _NEXT_IN_ADDRESS.match(text, end)):
+            return
+        word, span = following[1], starting.get(following.start(1))
+        if span:
+            if span.kind not in (*NAMES, "address", "postcode", "id", "year"):
+                return
+        elif re.fullmatch(r"\d{3,6}|\d{2,5}-\d{3,4}", word):
+            if is_quantity(text, *following.span(1)):
+                return
+            span = Span(*following.span(1), "postcode")
+        elif word[0].isupper() and len(word) > 1 and word.lower() not in _NO_NAMES:
+            is_label = text.startswith(":", following.end())
+            if is_label or following[0][0] == "." or (word.istitle() and is_ordinary(word, tagger)):
+                return
+            span = Span(*following.span(1), "place")
+        else:
+            return
+        yield span
+        end = span.end
+
+
+def _across_lines(copy: Visible, spans: list[Span]) -> list[Span]:
+    """Follow a key or an internet address over a line's end, and split a column of numbers."""
+    rest, result = blanked(copy.text, spans), []
+    for span in spans:
+        start, end, kind = span
+        if kind in ("email", "url", "secret"):
+            head = re.search(rf"[^\s{BLANK}:=\"'(<]+ \Z", text_before(rest, start, 200))
+            if head and copy.is_wrap(start - 1) and _is_fragment(head[0]):
+                start -= len(head[0])
+            while tail := re.compile(rf"[^\s{BLANK}]? [^\s{BLANK}]*[\w/=]").match(rest, end):
+                if not copy.is_wrap(end + tail[0].index(" ")) or not _is_fragment(tail[0], True):
+                    break
+                end = tail.end()
+        lines = [span._replace(start=start, end=end)]
+        if kind in ("id", "phone"):
+            lines = _column(copy, span) or lines
+        result += lines
+    return merged(result)
+
+
+def _is_fragment(piece: str, is_end: bool = False) -> bool:
+    """Return whether a piece beside a line's end is no word, number or label of its own."""
+    if is_end and re.fullmatch(r"\.? (?:com|org|net|edu|gov|example)", piece):
+        return True
+    piece = piece.strip(" .,;!?")
+    parts = re.split(r"['-]", piece)
+    is_own = re.fullmatch(r"[\d:.,\[\]()-]*|\w+[:=].*|[A-Z]{2,5}|\W+", piece)
+    return not is_own and not all(len(part) < 3 or words.in_dictionary(part) for part in parts)
+
+
+def _column(copy: Visible, span: Span) -> list[Span]:
+    """Return a span for each line of a column of numbers, and none for one wrapped number."""
+    wraps = [place for place in range(span.start, span.end) if copy.is_wrap(place)]
+    edges = itertools.pairwise([span.start - 1, *wraps, span.end])
+    lines = [Span(before + 1, after, span.kind) for before, after in edges]
+    return lines if len(lines) > 2 or all(end - start > 9 for start, end, _ in lines) else []
+
+
+def _spellings(value: str, kind: str, tagger: Headed | None) -> dict[Words, str]:
+    """Return the runs of words by which a value may come back, each with its kind."""
+    own = words_of(value)
+    if kind in ("date", "year", "weekday") or len("".join(own)) < 2:
+        return {}  # the patterns find each of these, and the same digits elsewhere are an amount
+    if kind not in NAMES:
+        return {own: kind, ("".join(own),): kind}
+    spellings = {own: kind}
+    for word in own:
+        is_telling = kind == "person" or (tagger and not is_ordinary(word, tagger))
+        if is_telling and len(word) > 1 and word.isalpha() and word not in _NO_NAMES:
+            spellings[(word,)] = kind
+    if kind == "person" and len(own) > 1:
+        first, last = own[0], own[-1]
+        for login in (first + last, first[0] + last, last + first[0]):
+            if len(login) > 4 and not words.in_dictionary(login):
+                spellings[(login,)] = "username"
+    return spellings
+
+
+def _recurrences(text: str, kinds: dict[Words, str], tagger: Headed | None) -> Iterator[Span]:
+    """Yield the places where a value comes back. Will is a name there, and will is not."""
+    for span in occurrences(text, kinds):
+        value = text[span.start : span.end]
+        if value.isdigit() and len(value) < 7 and is_quantity(text, span.start, span.end):
+            continue
+        is_word = span.kind in NAMES and value.islower() and value.isalpha()
+        if tagger and is_word and is_ordinary(value, tagger):
+            if span.kind != "person" or not is_often_a_name(value, tagger):
+                continue
+        yield span
+    for split in re.finditer(r"\b([^\W_]+)-([^\W_]+)", text):  # perhaps at a line's end
+        if kind := kinds.get(((split[1] + split[2]).casefold(),)):
+            yield Span(*split.span(), kind)

@@ -1,4 +1,4 @@
-"""Finding people, places and organisations with a tagger on our encoder."""
+"""Finding people, places and organisations: by a tagger, and by the words that introduce them."""
 
 import functools
 import itertools
@@ -9,25 +9,91 @@ import numpy as np
 import scipy.special
 
 from dpjax.errors import InputError
-from dpjax.lm.heads import Headed, Window, load_headed
-from dpjax.text.redaction.spans import Span
+from dpjax.lm.heads import Headed, Window
+from dpjax.text.redaction import words
+from dpjax.text.redaction.spans import WORD, Span, merged, text_before, words_of
 
 TAGGER = "dslim/bert-base-NER"
 _KINDS = {"PER": "person", "ORG": "organisation", "LOC": "place"}
-_WINDOW, _OVERLAP, _BATCH = 254, 24, 32  # tokens, tokens, and windows at a time
-_LEAST = 0.3  # chance of being a name. A miss costs more than a false alarm
-_JOINS = re.compile(r"[ \u00a0]?[-‐'’.&]?[ \u00a0]?")
+_WINDOW, _OVERLAP = 254, 24  # tokens
+_BATCH = 32  # windows
+# The least chance of being a name. A miss costs more than a false alarm.
+_LEAST, _LEAST_IF_UNKNOWN = 0.3, 0.03
+_JOINS = re.compile(r" ?[-'.&]? ?")
+
+_NAME_WORD = r"(?:[A-Z]\. ?){0,3}[^\W\d_]{2,}(?:['-][^\W\d_]{2,})?"
+_TITLE = r"\b(?i:mrs?|mx|dr|prof)\b\.?|\b(?:[Mm]s\.?|Miss|Sir|Dame|Nurse|Doctor|Professor|Judge)"
+_RELATIVE = (
+    "wife|husband|partner|son|daughter|mother|father|mum|mom|dad|brother|sister|friend|colleague"
+    "|neighbou?r|boss|aunt|uncle|cousin|nurse"
+)
+_PERSON_CUE = re.compile(
+    rf"(?:(?P<sure>{_TITLE}|(?i:\b(?:my|his|her|full|first|last) name(?: is|'s)|\bsurname(?: is)?))"
+    rf"|(?i:\b(?:dear|hi|hello|thanks|regards|sincerely|signed by|calls? me|{_RELATIVE}),?"
+    r"|\b(?:name|cardholder|patient|signed|attn|cc|witness|tenant|landlord|employee):))"
+    rf"\s(?=(?P<name>{_NAME_WORD}(?: {_NAME_WORD}){{0,2}}))"
+)
+_CAPITALISED = r"[^\W\d_a-z][\w&'-]{1,30}"
+_BY_FORM = {
+    "organisation": re.compile(
+        rf"\b(?:{_CAPITALISED} (?:& )?){{0,3}}{_CAPITALISED},? "
+        r"(?:Ltd|LTD|Limited|LIMITED|Inc|INC|LLC|LLP|PLC|plc|GmbH|Corp|CORP)\b"
+    ),
+    "place": re.compile(rf"\b(?:{_CAPITALISED} ){{1,2}}(?:Street|Road|Lane|Avenue|Cottage|Farm)\b"),
+    "name": re.compile(r"\b(?:Project|Operation) [A-Z][a-z]+\b"),
+}
+
+# What makes an unknown word a drug or a disease.
+_DRUG_BEFORE = re.compile(
+    r"(?i)\b(?:allerg(?:ic|y|ies)(?: to|:)|controlled (?:on|with)|doses? of|mg of|diagnosed with"
+    r"|treated with|medications?:|(?:was|been|is) prescribed) \Z"
+)
+_PERHAPS_DRUG_BEFORE = re.compile(r"(?i)\b(?:takes?|taking|started(?: on)?|stop(?:ped)?) \Z")
+_DOSE_AFTER = re.compile(r"(?i) \(?[\d./]+ ?(?:mg|mcg|[µμ]g|ml|iu)\b| (?:tablets?|inhaler|dose)\b")
+_CONDITION_AFTER = re.compile(
+    r"(?i) (?:disease|syndrome|palsy|lymphoma|sarcoma|thyroiditis|o?esophagus|virus|fever|score"
+    r"|(?:coma )?scale|catheter|criteria)\b"
+)
 
 
 def find_names(
-    texts: Sequence[str], model: str, progress: Callable[[int], None]
+    texts: Sequence[str], tagger: Headed, progress: Callable[[int], None]
 ) -> list[list[Span]]:
-    """`progress` hears of characters read. Only a batch of windows is held at a time."""
-    tagger, found = load_headed(model, "classifier"), [list[Span]() for _ in texts]
+    """Return the names in each visible text. `progress` is told of the characters read."""
+    found = []
+    for text, tagged in zip(texts, _tag(texts, tagger, progress), strict=True):
+        trimmed = (_trimmed(text, span) for span in merged([*_by_form(text), *tagged]))
+        names = [span for span in trimmed if span and _is_name(text, span, tagger)]
+        found.append(merged([*_introduced(text, tagger), *names]))
+    return found
+
+
+def is_ordinary(word: str, tagger: Headed | None) -> bool:
+    """Return whether English often has the word in lower case, as it has mark and not john."""
+    if tagger and _rank(word.lower(), tagger) < np.inf:
+        return len(word) > 3 or word.lower() in words.SMALL_WORDS or words.is_frequent(word)
+    return words.is_frequent(word) and not (tagger and _rank(word.title(), tagger) < np.inf)
+
+
+def is_often_a_name(word: str, tagger: Headed, margin: float = 1) -> bool:
+    """Return whether the word is more frequent with a capital than without, as Mark is."""
+    if word.lower() in words.SMALL_WORDS | words.ROLES | words.GENERIC:
+        return False
+    return _rank(word.title(), tagger) < margin * _rank(word.lower(), tagger)
+
+
+def _rank(word: str, tagger: Headed) -> float:
+    """Return a word's place in the tagger's public vocabulary, which lists frequent ones first."""
+    pieces = tagger.pieces(word)
+    return float(pieces[0]) if len(pieces) == 1 else np.inf
+
+
+def _tag(texts: Sequence[str], tagger: Headed, progress: Callable[[int], None]) -> list[list[Span]]:
+    """Return what the tagger takes for names. Only a batch of windows is held at a time."""
     labels = [tagger.config.get("id2label", {}).get(str(i), "") for i in range(tagger.outputs)]
     if "O" not in labels:
-        raise InputError(f"{model} is no tagger of names: its labels have no O")
-    outside, done = labels.index("O"), [0] * len(texts)
+        raise InputError(f"{tagger.name} is no tagger of names: its labels have no O")
+    found, done = [list[Span]() for _ in texts], [0] * len(texts)
     size = min(_WINDOW, tagger.encoder.shape.window - 2)
     windows = (
         (number, window)
@@ -40,56 +106,171 @@ def find_names(
         scores = tagger.scores([tagger.framed(window.tokens) for _, window in batch])
         for (number, window), logits in zip(batch, scores, strict=True):
             chances = scipy.special.softmax(logits[1:-1], axis=1)
-            found[number] += _spans(texts[number], window, chances, outside, labels)
+            tagged = _tagged_words(texts[number], window, chances, labels, tagger)
+            found[number] += _joined(texts[number], tagged)
             progress(window.places[-1][1] - done[number])
             done[number] = window.places[-1][1]
     progress(sum(map(len, texts)) - sum(done))
     return found
 
 
-def is_common(word: str, model: str) -> bool:
-    """Whether it is in lower case, and a whole word of the tagger's public vocabulary."""
-    return word.islower() and len(load_headed(model, "classifier").pieces(word)) == 1
-
-
 def _recased(tagger: Headed, text: str, start: int, end: int) -> str:
-    """The tagger learnt on news, and overlooks a name in lower case or in capitals."""
+    """Return a word as a newspaper would print it: the tagger overlooks names in another case."""
     word = text[start:end]
-    if len(word) < 3 or len(tagger.pieces(word)) == 1:
+    if len(word) < 2 or not word.isalpha() or words.is_medical(word):
         return word
+    before, after = text_before(text, start), text[end : end + 40]
     if word.isupper():
-        return word.title() if len(word) > 4 else word
-    known = len(tagger.pieces(word.title())) == 1
-    uncased = not re.search(r"(?<=[a-z,] )[A-Z][a-z]", text[max(start - 80, 0) : end + 80])
-    rare = len(tagger.pieces(word)) > 2
-    return word.title() if word.islower() and (known or (uncased and rare)) else word
+        in_run = re.search(r"\b[A-Z]{2,}[,:.]? \Z|\b[A-Z]\.? \Z", before) or re.match(
+            r",? [A-Z]{2,}\b", after
+        )
+        if in_run and word.lower() in words.SMALL_WORDS:
+            return word.lower()
+        is_word = len(word) > 4 or in_run or is_often_a_name(word, tagger)
+        return word.title() if is_word and (in_run or _rank(word, tagger) == np.inf) else word
+    if not word.islower() or len(word) < 3:
+        return word
+    if not is_ordinary(word, tagger):
+        is_rare_word = words.in_dictionary(word) and not is_often_a_name(word, tagger)
+        return word if is_rare_word and not _is_informal(text, start) else word.title()
+    if not is_often_a_name(word, tagger, margin=2) or not _is_informal(text, start):
+        return word
+    # In "the mark" and "mark the box" it is a noun or a verb.
+    articles = r"\b(?:the|a|an|my|your|his|her|our|their|this|that)\b"
+    if re.search(rf"{articles} \Z", before) or re.match(rf" {articles}", after):
+        return word
+    previous = re.search(r"(\w+) \Z", before)
+    follows_name = previous and (
+        is_often_a_name(previous[1], tagger) or not is_ordinary(previous[1], tagger)
+    )
+    return word.title() if follows_name or is_often_a_name(word, tagger) else word
 
 
-def _spans(
-    text: str, window: Window, chances: np.ndarray, outside: int, labels: list[str]
-) -> Iterator[Span]:
-    """A word counts whole if any of its pieces does. Words of one name are joined."""
-    last = None
+def _is_informal(text: str, place: int) -> bool:
+    """Return whether the sentence or the message at a place starts in lower case."""
+    openings = re.findall(r"(?:[.!?:\]>]\s|\n)\W?(\w)", text_before(text, place + 1, 300))
+    return (openings[-1] if openings else text[max(place - 300, 0)]).islower()
+
+
+def _tagged_words(
+    text: str, window: Window, chances: np.ndarray, labels: list[str], tagger: Headed
+) -> Iterator[tuple[Span, bool]]:
+    """Yield each word of a name, and whether it begins one. Any of its pieces may show that."""
+    outside = labels.index("O")
     for (start, end), rows in zip(window.places, np.split(chances, window.cuts[1:-1]), strict=True):
-        if 1 - rows[:, outside].min() < _LEAST or not text[start].isalnum():
+        word, chance = text[start:end], 1 - rows[:, outside].min()
+        if chance < _LEAST_IF_UNKNOWN or not word[0].isalnum() or words.is_medical(word):
+            continue
+        is_known = words.in_dictionary(word)
+        if chance < _LEAST and (is_known or not word[0].isupper() or len(word) < 4):
             continue
         votes = rows.sum(0) + rows[0]
         votes[outside] = 0
         mark, _, tag = labels[votes.argmax()].partition("-")
-        span, gap = (
-            Span(start, end, _KINDS.get(tag, "name")),
-            text[last.end : start] if last else "",
-        )
-        if last and _JOINS.fullmatch(gap) and _continues(text, last, span, gap, mark):
-            span = last._replace(end=end)
-        elif last:
-            yield last
-        last = span
-    yield from [last] if last else []
+        kind = _KINDS.get(tag, "name")
+        is_label = text.startswith(":", end) and is_ordinary(word, tagger)
+        if is_label and kind != "person" and not is_often_a_name(word, tagger):
+            continue
+        if kind == "name" and not word.isalpha():
+            continue  # such as B12. The patterns find codes
+        if word.islower() and kind != "person" and _recased(tagger, text, start, end) != word:
+            # Our own capital may be all that misled the tagger.
+            signs = [not is_known, kind != "name", _is_informal(text, start)]
+            signs += [word.endswith(("ian", "ese"))]  # of a people or a language
+            is_proper = is_often_a_name(word, tagger) and not is_ordinary(word, tagger)
+            if not is_proper and (sum(signs) < 2 or len(word) < 4 or is_ordinary(word, tagger)):
+                continue
+        yield Span(start, end, kind), mark == "B"
 
 
-def _continues(text: str, last: Span, span: Span, gap: str, mark: str) -> bool:
-    after_initial = not text[max(last.end - 3, 0) : last.end].isalpha() or last.end - last.start < 3
-    if "." in gap and " " in gap and not after_initial:  # a sentence has ended
+def _joined(text: str, tagged: Iterator[tuple[Span, bool]]) -> list[Span]:
+    """Return the names that the tagged words make up."""
+    names: list[Span] = []
+    for span, begins in tagged:
+        if names and _JOINS.fullmatch(gap := text[names[-1].end : span.start]):
+            last = names[-1]
+            is_short = re.search(r"\b\w\w?\Z", text[last.start : last.end])  # as in St. or J.
+            ends_sentence = ". " in gap and not is_short
+            if not ends_sentence and (not begins or span.kind == last.kind == "person"):
+                names[-1] = last._replace(end=span.end)
+                continue
+        names.append(span)
+    return names
+
+
+def _by_form(text: str) -> Iterator[Span]:
+    """Yield the names that one of their words gives away, such as Ltd."""
+    for kind, pattern in _BY_FORM.items():
+        yield from (Span(*found.span(), kind) for found in pattern.finditer(text))
+
+
+def _introduced(text: str, tagger: Headed) -> Iterator[Span]:
+    """Yield the people who follow a title, a greeting, a label or a word such as "wife"."""
+    for cue in _PERSON_CUE.finditer(text):
+        end = start = cue.start("name")
+        for word in re.compile(_NAME_WORD).finditer(text, start, cue.end("name")):
+            first = WORD.findall(word[0])[-1 if "." in word[0] else 0]
+            is_label = text[word.end() : word.end() + 1] == ":"
+            is_other = first.lower() in words.SMALL_WORDS | words.ROLES or words.is_medical(first)
+            is_name = is_often_a_name(first, tagger, margin=2) or not words.in_dictionary(first)
+            if end == start and first[0].isupper():
+                is_name = is_name or bool(cue["sure"]) or not text.startswith(" ", word.end())
+            elif first.islower() and is_ordinary(first, tagger):
+                is_name = is_name and bool(cue["sure"]) and cue["name"].islower()
+            if is_label or is_other or not is_name:
+                break
+            end = word.end()
+        if end > start:
+            yield Span(start, end, "person")
+
+
+def _trimmed(text: str, span: Span) -> Span | None:
+    """Return a name without the small words and titles before it, or None if nothing is left."""
+    leading = words.SMALL_WORDS | (words.ROLES if span.kind == "person" else words.TITLES)
+    found = list(WORD.finditer(text, span.start, span.end))
+    for word in found:
+        # An initial, and names such as US, An and So.
+        is_name = word[0].isupper() and (len(word[0]) == 1 or word[0] == "US")
+        is_name |= word[0] in ("An", "So", "Do", "He", "Can") and span.kind == "person"
+        if is_name or word[0].lower() not in leading:
+            return span._replace(start=word.start())
+    return None
+
+
+def _is_name(text: str, span: Span, tagger: Headed) -> bool:
+    """Return whether a span is a name, and no role, heading, drug or disease."""
+    value, before = text[span.start : span.end], text_before(text, span.start)
+    own = words_of(value)
+    if len(value) < 2 or value.isdigit() or _is_medical_here(text, span):
         return False
-    return mark != "B" or (span.kind == last.kind == "person")
+    others = [word for word in own if word not in words.ROLES | words.GENERIC | words.SMALL_WORDS]
+    if not others:
+        return span.kind == "person" and own[-1] not in words.ROLES | {"company"}
+    if span.kind == "person" or not all(is_ordinary(word, tagger) for word in others):
+        return True
+    is_term = len(own) == 1 and re.search(r'(?i)\b(?:the|this|each|any|such) "?\Z', before)
+    is_heading = value.isupper() and len(value) > 4 and not words.GENERIC.intersection(own)
+    is_plain = not any(is_often_a_name(word, tagger) for word in others)
+    return not (own[-1] in words.ROLES or (is_plain and (is_term or is_heading)))
+
+
+def _is_medical_here(text: str, span: Span) -> bool:
+    """Return whether the words around a name make it a drug, or the name of a disease."""
+    value, before = text[span.start : span.end], text_before(text, span.start)
+    possessive = re.compile(r"'s?").match(text, span.end)
+    first = words_of(value)[0]
+    if first in words.EPONYMS and re.fullmatch(r"\w+(?:'s)?(?: Disease| Syndrome)?", value):
+        after = possessive.end() if possessive else span.end
+        is_known_alone = first in ("alzheimer", "parkinson", "crohn", "asperger", "tourette")
+        if _CONDITION_AFTER.match(text, after) or (is_known_alone and (possessive or "'" in value)):
+            return True
+    if _DRUG_BEFORE.search(before) and not possessive:
+        return True
+    if re.search(r"(?i)\b(?:gave|given?|prescribed?|for|to) \Z", before) and span.kind == "person":
+        return False
+    if _DOSE_AFTER.match(text, span.end):
+        return " " not in value
+    if _CONDITION_AFTER.match(text, span.end):
+        return " " not in value or span.kind != "person"
+    is_doubtful = span.kind == "name" and not words.in_dictionary(value) and " " not in value
+    return is_doubtful and bool(_PERHAPS_DRUG_BEFORE.search(before))

@@ -1,115 +1,319 @@
-"""Values that their form gives away: addresses of all sorts, dates, and numbers that identify."""
+"""Values that their form or their label gives away: secrets, addresses, dates and numbers.
+
+The patterns read a text's visible copy. They are tried in order, and what one finds is blanked out
+for the next. No repeat can backtrack far, so the time is linear in the text.
+"""
 
 import ipaddress
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from dpjax.text.redaction.spans import Span
+from stdnum import iban, luhn
 
-# Every repeat has a bound, so that the time stays linear in the text.
-_MONTH = (
-    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?"
-    r"|Sep(?:t|tember)?|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?)\b\.?"
+from dpjax.text.redaction.spans import Span, blanked, text_before
+from dpjax.text.redaction.words import ROLES, SMALL_WORDS, in_dictionary, is_frequent
+
+# Quantities, which are left alone.
+_UNIT = (
+    r"(?:%|°|/[µμmd]?[lL]\b|(?:[µμnmck]?(?:g|l|L|m|mol|Eq)|(?i:mg|mcg|ml|iu|mmhg|bpm|kcal|kwh|rpm)"
+    r"|(?:milli|micro|kilo)?(?:gram|lit(?:er|re)|met(?:er|re))s|[kKMGT]i?B|EUR|USD|GBP|CHF|ms|ft"
+    r"|lbs?|units|calories|miles|feet|acres|tons|tonnes|seconds|minutes|hours|bytes|euros?|dollars"
+    r"|pounds|copies|cells|shares|steps|words|rows|per)\b|[€£](?! ?\d))"
 )
-_DAY, _YEAR = r"\d{1,2}(?:st|nd|rd|th)?\b", r"(?:1\d|20)\d\d\b"
-_TIME = r"(?:[ T]\d\d:\d\d(?::\d\d)?Z?)?"
-_NAME = r"[^\W\d_a-z][\w'’.-]{0,30}"  # a word that does not start in lower-case ASCII
+UNIT_AFTER = re.compile(rf" ?{_UNIT}")
+_MEASURE_BEFORE = re.compile(
+    r"(?:[$£€¥₹]|\b(?:EUR|USD|GBP|CHF)|(?i:\b(?:platelets?|count|load|level|dose|total|amount|sum"
+    r"|salary|rent|price|cost|fee|balance|population|weight|score)(?: (?:is|was|were|of))?:?)) ?\Z"
+)
+
+# Passwords, keys and codes.
+_PASSWORD = r"pass(?:word|wd|phrase|code)|\bpwd?"
+_KEY = r"(?:api|access|secret|private|licen[cs]e|auth|account|recovery|product)[ _-]?(?:key|token)"
+_USER = r"\buser[ _]?(?:name|id)|\blogin"
+_VALUE = (
+    r"""(?:"(?P<a>[^"\0]{1,200})"|'(?P<b>[^'\0]{1,200})'"""
+    r"""|(?P<c>[^\s\0]{0,500}[^\s\0.,;:"')])(?=[.,;"')]*(?:\s|\Z)))"""
+)
+_SET_TO = r"""["']?\s?(?:=>|[:=])\s?"""
+_SAID_TO_BE = (
+    r"(?: (?:for|to|of|on)(?: [^\s.,]{1,30}){1,4}?)?"
+    r"(?:'s| is| was| (?:has been )?(?:changed|reset|set) to| to| will be)(?: now| still)?:? "
+)
+_STATES = {"wrong", "incorrect", "correct", "invalid", "valid", "weak", "strong", "too", "reset"}
+_STATES |= {"set", "sent", "none", "null", "true", "false", "empty", "blank", "never", "unknown"}
+
+# Addresses on the internet.
+_HOST = r"(?:[^\W_][\w-]{0,62}\.){1,8}"
+_DOMAINS = (
+    "com|org|net|edu|gov|mil|int|info|biz|io|ai|app|dev|cloud|online|site|shop|xyz|tech|health|me"
+    "|tv|co|ly|eu|uk|us|ca|au|nz|ie|de|fr|es|it|nl|be|ch|at|se|no|dk|fi|pl|pt|cz|hu|ro|gr|ru|ua|tr"
+    "|in|cn|jp|kr|sg|hk|br|mx|ar|za|ng|ke|internal|local|corp|lan|intranet|example|test|invalid"
+)
+_PATH = r"""[/?#](?:[^\s<>"\0]{0,2000}[\w/=])?"""
+
+# Dates.
+MONTHS = (
+    *("January", "February", "March", "April", "May", "June"),
+    *("July", "August", "September", "October", "November", "December"),
+)
+_MONTH = rf"(?:{'|'.join(MONTHS)}|Sept|{'|'.join(month[:3] for month in MONTHS)})\b"
+_DAY, _YEAR = r"(?:[12]\d|3[01]|0?[1-9])(?:st|nd|rd|th)?", r"(?:1\d|20)\d\d"
+_ENDS = rf"\b(?![.,:/]\d| ?{_UNIT})"
+_DATES = (
+    rf"(?<![\d./])(?<!\d-)(?:{_YEAR}(?P<s>[-/.])\d\d?(?P=s)\d\d?"
+    rf"|\d\d?(?P<t>[-/.])\d\d?(?P=t)(?:{_YEAR}|\d\d))(?![-/.]?\d)",
+    rf"\b(?i:{_DAY}[ /-]?(?:(?:day )?of )?{_MONTH}\.?,?[ /-]{_YEAR}{_ENDS}"
+    rf"|{_DAY}[/-]{_MONTH}[/-]\d\d|{_MONTH}\.? (?:the )?{_DAY},? {_YEAR}{_ENDS})\b",
+    # In lower case, may and march are verbs.
+    rf"\b(?<![:.,]\d)(?<!\d[:.,]){_DAY} (?:(?:day )?of (?i:{_MONTH})|(?!ma[yr])(?i:{_MONTH}))",
+    rf"\b(?i:{_MONTH}\.?,? (?:of )?{_YEAR}){_ENDS}",
+    rf"\b(?!ma[yr])(?i:{_MONTH}\.? (?:the )?{_DAY}){_ENDS}",
+    rf"(?i)\b(?:on|since|until|dated) (?P<a>\d\d?/\d\d?){_ENDS}",
+    rf"(?<![\d/])(?:0[1-9]|1[0-2])/{_YEAR}{_ENDS}",
+    r"(?i)\b(?:exp|expiry|expires|valid thru)(?: date)?[.:]? (?P<a>\d\d/\d\d)\b",
+)
+
+# Postal addresses.
+_NAME = r"[^\W\d_a-z][\w'.-]{0,30}"  # a word that does not start in lower-case ASCII
 _ROAD = (
-    r"(?i:st|street|rd|road|ave|avenue|blvd|boulevard|ln|lane|dr|drive|way|ct|court|pl|place|sq"
-    r"|square|terrace|crescent|close|highway|hwy|parkway|pkwy|circle|row|trail|alley)\b"
+    r"(?:(?i:st|street|rd|road|ave|avenue|blvd|boulevard|ln|lane|drive|way|ct|court|pl|place|sq"
+    r"|square|terrace|crescent|close|highway|hwy|parkway|pkwy|circle|row|trail|alley|gardens|grove"
+    r"|mews|walk|quay|wharf|str|turnpike)\b|Dr\b(?!\.? [A-Z]))"
 )
 _ROAD_FIRST = r"(?i:rue|avenue|boulevard|calle|avenida|rua|via|viale|piazza|plaza|chemin|ul\.)"
 _ROAD_ENDING = (
-    r"(?:stra(?:ss|ß)e|str\.|weg|platz|gasse|allee|straat|laan|gade|vej|gatan?|vägen|veien|katu)"
-)
-_UNIT = r"(?i:apt|apartment|suite|unit|flat|(?:p\.? ?o\.? |post)?box|psc)\.? ?#?\d{1,6}\w?"
-_DATES = (
-    rf"\b(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d{{4}}|\d\d)){_TIME}(?![-/.]?\d)",
-    rf"\b(?i:{_DAY}[ -](?:of )?{_MONTH},?[ -]{_YEAR}|{_MONTH} {_DAY},? {_YEAR})",
-    rf"\b(?:{_DAY} (?:of )?{_MONTH}(?<!\.)|{_MONTH},? (?:{_YEAR}|{_DAY}))",
+    r"(?:stra(?:ss|ß)e|str\.|weg|platz|gasse|allee|straat|laan|gade|vej|gatan?|vägen|veien"
+    r"|katu)"
 )
 _ADDRESSES = (
     rf"\b\d{{1,6}}\w?,? (?:(?:{_NAME}|\d{{1,3}}(?:st|nd|rd|th)) ){{1,4}}{_ROAD}",
-    r"\b\d{1,6} (?:[a-z]{2,20} ){1,2}(?:st|street|rd|road|ave|avenue|boulevard|lane)\b",
+    r"\b\d{1,6}[a-z]? (?:(?!the |on |of |in |to )[a-z']{2,20} ){1,2}"
+    r"(?:st|street|rd|road|ave|avenue|boulevard|lane|crescent|terrace)\b",
     rf"\b(?:\d{{1,5}},? )?{_ROAD_FIRST} (?:[a-z']{{1,5}} ){{0,2}}(?:{_NAME},? ){{1,4}}\d{{1,5}}\b",
-    rf"\b\d{{1,5}},? {_ROAD_FIRST} (?:[a-z']{{1,5}} ){{0,2}}{_NAME}(?: {_NAME}){{0,3}}",
-    rf"\b\w{{2,30}}{_ROAD_ENDING} \d{{1,5}}\w?\b|\b{_UNIT}\b",
-    r"\b[A-Z]{1,2}\d[A-Z\d]? \d[A-Z]{2}\b|\b[A-Z]\d[A-Z] \d[A-Z]\d\b",  # British, Canadian
-    r"\b[A-Z]{2},? \d{5}(?:-\d{4})?\b",
+    rf"\b\d{{1,5}},? {_ROAD_FIRST} (?:[a-z']{{1,5}} ){{0,2}}{_NAME}(?: {_NAME}){{0,3}}(?<!\.)",
+    r"\b(?:\d{1,5},? )?(?:rue|calle|avenida|rua)(?: [^\W\d]{1,20}){1,4} \d{1,5}\b",
+    rf"\b\w{{3,30}}{_ROAD_ENDING} \d{{1,5}}\w?\b",
+    r"\b(?i:apt|apartment|suite|unit|flat|(?:p\.? ?o\.? |post)?box|psc)\.? ?#?\d{1,6}\w?\b",
 )
-_FORMS = {
-    "email": r"[\w.+%'-]{0,63}[\w+-]@[\w-]{1,63}(?:\.[\w-]{1,63}){0,8}",
-    "url": r"\b(?i:https?://|ftp://|www\.)[^\s<>\"]{0,2000}[\w/]",
-    "name": r"(?<![\w.])@\w{3,30}",
-    "date": "|".join(_DATES),
-    "weekday": r"\b(?i:(?:mon|tues|wednes|thurs|fri|satur|sun)day)\b",
-    "year": rf"(?<![\w$£€.,]){_YEAR}(?![.,]\d|%)",
-    "address": "|".join(_ADDRESSES),
-}
-_COMPILED = {kind: re.compile(form) for kind, form in _FORMS.items()}
-_DIGITS = re.compile(
-    r"(?<![\d$£€])(?<!\d\.)[+(]{0,2}\d(?:(?:\.|[ \u00a0/()‐-―-]{0,3})\d){4,40}"
-    r"(?: ?(?:x|ext\.? ?)\d{1,6})?"
+_POSTCODES = (
+    r"\b[A-Z]{1,2}\d[A-Z\d]? ?\d[ABD-HJLNP-UW-Z]{2}\b|\b[A-Z]\d[A-Z] \d[A-Z]\d\b",  # UK, Canada
+    r"\b[a-z]{1,2}\d[a-z\d]? \d(?!st|nd|rd|th|hr)[abd-hjlnp-uw-z]{2}\b",
+    r"\b(?:[ADF]PO )?(?!ID|NO)[A-Z]{2},? \d{5}(?:-\d{4})?\b(?![ -]?\d{3})",
+    r"(?i)\b(?:zip|post(?:al)?)(?: ?code)?(?: is|:)? (?P<a>\d{3,6}(?:-\d{3,4})?)\b",
 )
-_LONG = re.compile(r"(?<![\d$£€])\d{7,}")  # wherever it stands
-_NAMED = re.compile(
-    r"(?i)\b(?:pin|cv[vc]|mrn|ssn|id|acct|account|ref|tel|phone|zip|passport|policy|no|number)\b"
-    r"[ .:#=]{1,4}(?:is )?(\d[\d.-]{1,30}\d)"
+
+# Numbers.
+_DIGITS = r"(?:\((?=\+?\d{1,5}\)))?\+?\d(?:(?:\.|[ /()-]{0,3})\d)"  # a repeat follows it
+_EXTENSION = r"(?: ?(?:x|ext\.? ?)\d{1,6})?"
+_LABEL = (
+    r"(?i:\b(?:mrn|ssn|id|acct|account|ref|reference|passport|policy|licen[cs]e|serial|invoice"
+    r"|badge|vat|reg|registration|plate|ext|extension|no(?=[.:])|number|ending(?: in| with)?)\b"
+    r"(?: is| was)?[\s.:#=]{1,4}(?:is )?)"
 )
-_CODE = re.compile(r"\b[A-Za-z0-9](?:[-_/]?[A-Za-z0-9]){5,80}")
-_IBAN = re.compile(r"(?i)\b[a-z]{2}\d\d(?:[\s-]{0,2}[a-z0-9]){11,30}")
-_IP = re.compile(
-    r"(?i)(?<![\w.:])(?:\d{1,3}(?:\.\d{1,3}){3}|(?:[\da-f]{0,4}:){2,7}[\da-f]{1,4})(?![\w:])"
-)
-_QUANTITY = re.compile(r"\d{1,4}\.\d+|\d{1,5}\.\d\d?|\d+00|(?:1\d|20)\d\d ?\W ?(?:1\d|20)?\d\d")
+_PHONE_BEFORE = re.compile(r"(?i)\b(?:tel|(?:tele)?phone|mobile|cell|fax|call|ring)\b[^\d\0]*\Z")
+_STANDARD = re.compile(r"(?i)(?:sha|aes|rsa|iso|rfc|utf|http|icd|cve|ieee)[-\d]+")
+
+Judge = Callable[[re.Match[str], str], str | None]  # a match and its value to a kind, or to None
 
 
-def find_patterns(text: str) -> Iterator[Span]:
-    for kind, pattern in _COMPILED.items():
-        yield from (Span(*found.span(), kind) for found in pattern.finditer(text))
-    for found in _DIGITS.finditer(text):
-        if not _QUANTITY.fullmatch(found[0]):
-            yield Span(*found.span(), _kind_of_number(found[0]))
-    yield from (Span(*found.span(), _kind_of_number(found[0])) for found in _LONG.finditer(text))
-    yield from (Span(*found.span(1), "id") for found in _NAMED.finditer(text))
-    for found in _CODE.finditer(text):  # such as AB-123456, and not 19th-century
-        if sum(map(str.isdigit, found[0])) >= 4 and re.search(r"[A-Z]|[a-z]\d", found[0]):
-            yield Span(*found.span(), "id")
-    for found in _IP.finditer(text):
-        try:
-            ipaddress.ip_address(found[0])
-        except ValueError:
-            continue
-        yield Span(*found.span(), "ip")
-    yield from _ibans(text)
+def find_patterns(text: str) -> list[Span]:
+    """Return the spans that the patterns find in a visible text, in order. None overlap."""
+    found = list(_ibans(text))
+    text = blanked(text, found)
+    for pattern, judge in _PATTERNS:
+        spans = list(_matches(text, pattern, judge))
+        found += spans
+        text = blanked(text, spans)
+    return sorted(found)
 
 
-def _kind_of_number(number: str) -> str:
-    """A number that fails its checksum is hidden all the same, as an id."""
-    import phonenumbers  # slow to import
-    from stdnum import luhn
-    from stdnum.us import ssn
+def is_quantity(text: str, start: int, end: int) -> bool:
+    """Return whether a number has a unit after it, or a currency or a measure before it."""
+    return bool(UNIT_AFTER.match(text, end) or _MEASURE_BEFORE.search(text_before(text, start)))
 
-    digits = re.sub(r"\D", "", number)
-    if 12 <= len(digits) <= 19 and re.fullmatch(r"[\d -]+", number) and luhn.is_valid(digits):
-        return "card"
-    if number.isdigit() or (ssn.is_valid(number) and "-" in number):
-        return "id"
-    possible = (phonenumbers.is_possible_number_string(number, at) for at in ("US", "GB", "FR"))
-    return "phone" if any(possible) else "id"
+
+def _matches(text: str, pattern: re.Pattern[str], judge: Judge | str) -> Iterator[Span]:
+    """Yield the values that a pattern finds. A group named a, b or c holds one, or else all."""
+    for found in pattern.finditer(text):
+        groups = found.groupdict()
+        group = next((name for name in "abc" if groups.get(name)), 0)
+        if kind := judge if isinstance(judge, str) else judge(found, found[group]):
+            yield Span(*found.span(group), kind)
 
 
 def _ibans(text: str) -> Iterator[Span]:
-    """The match may run on into the next words, so its checksum says where it ends."""
-    from stdnum import iban
-
-    at = 0
-    while found := _IBAN.search(text, at):
+    """Yield the IBANs. A match may run on into the next words, so its checksum says where it ends."""
+    pattern, place = re.compile(r"(?i)\b[a-z]{2}\d\d(?:[\s-]?[a-z0-9]){11,30}"), 0
+    while found := pattern.search(text, place):
         ends = (word.end() for word in re.finditer(r"\w+", found[0]))
-        size = max(
-            (end for end in ends if iban.is_valid("".join(found[0][:end].split()), False)),
-            default=0,
-        )
-        if size:
+        valid = (end for end in ends if iban.is_valid("".join(found[0][:end].split()), False))
+        if size := max(valid, default=0):
             yield Span(found.start(), found.start() + size, "iban")
-        at = found.start() + (size or 4)
+        place = found.start() + (size or 4)
+
+
+def _unless_prose(kind: str) -> Judge:
+    """Return a judge that takes any value but the words of "the password is too short"."""
+
+    def judge(_: re.Match[str], value: str) -> str | None:
+        is_verb = value.endswith(("ed", "ing", "ly")) and value.islower() and in_dictionary(value)
+        return None if is_verb or value.lower() in SMALL_WORDS | _STATES else kind
+
+    return judge
+
+
+def _unless_word(kind: str) -> Judge:
+    """Return a judge that takes a value if it is no frequent word or short number."""
+
+    def judge(_: re.Match[str], value: str) -> str | None:
+        is_plain = re.fullmatch(r"[A-Za-z]?[a-z]+(?:['-][a-z]+)*[?!]?", value)
+        is_word = is_plain and all(map(is_frequent, re.findall(r"[A-Za-z]{2,}", value)))
+        is_term = value.lower() in ROLES or (value.endswith("tion") and in_dictionary(value))
+        return None if is_word or is_term or len(value) < 4 else kind
+
+    return judge
+
+
+def _random_key(_: re.Match[str], value: str) -> str | None:
+    """Return "secret" for a long run of letters and digits that no person would write."""
+    for run in re.findall(r"[A-Za-z0-9]{12,}", value):
+        changes = len(re.findall(r"[a-z](?=[A-Z\d])|\d(?=[A-Za-z])|[A-Z](?=\d)", run))
+        if changes >= (4 if re.search(r"\d", run) else len(run) / 4 + 1):
+            return "secret"
+    return None
+
+
+def _ip_address(_: re.Match[str], value: str) -> str | None:
+    """Return "ip" for a valid address."""
+    try:
+        ipaddress.ip_address(value)
+    except ValueError:
+        return None
+    return "ip"
+
+
+def _access_code(found: re.Match[str], value: str) -> str | None:
+    """Return "secret" for the code of a door or a card, and nothing for that of an error."""
+    label = text_before(found.string, found.start())
+    if re.search(r"(?i)(?:error|exit|exited with|status|return|response|http|icd\S*)[ _]\Z", label):
+        return None
+    return "secret" if len(value) > 2 and not UNIT_AFTER.match(found.string, found.end()) else None
+
+
+def _code(_: re.Match[str], value: str) -> str | None:
+    """Return "id" for a code such as AB-123456, and nothing for 19th-century or 500mg/5mL."""
+    if _STANDARD.fullmatch(value) or re.fullmatch(rf"(?:[\d-]*{_UNIT}[/-]?)+\w*", value):
+        return None
+    digits, capitals = sum(map(str.isdigit, value)), sum(map(str.isupper, value))
+    if digits >= 4 and (capitals or re.search(r"[a-z][_-]?\d", value)):
+        return None if re.fullmatch(rf"[A-Za-z][a-z]+-{_YEAR}s?", value) else "id"
+    return "id" if digits >= 3 and capitals >= 2 else None
+
+
+def _labelled_number(found: re.Match[str], value: str) -> str | None:
+    """Return the kind of what follows a label such as "account"."""
+    if sum(map(str.isdigit, value)) < 3 or re.fullmatch(r"\d+\.\d\d", value):
+        return None
+    if len(value) < 7 and re.match(rf",\d{{3}}\b| ?{_UNIT}", found.string[found.end() :][:20]):
+        return None
+    kind = _kind_of_number(found, value)
+    is_phone = _PHONE_BEFORE.search(text_before(found.string, found.start("a")))
+    return "id" if kind == "phone" and not is_phone and value[0] not in "+0(" else kind
+
+
+def _bare_number(found: re.Match[str], value: str) -> str | None:
+    """Return the kind of a run of digits, and nothing if it reads as amounts or measurements."""
+    groups = re.findall(r"[\d.]+", value)
+    is_short = len(groups) > 1 and len("".join(groups)) < 7 and value[0] not in "0+"
+    are_decimals = "." in value and all(
+        re.fullmatch(r"\d{1,4}|\d{1,7}\.\d\d?|\d{1,3}\.\d{3}|\d\d?\.\d+", each) for each in groups
+    )
+    is_round = re.fullmatch(r"[1-9]\d{2,3}00|[1-9]\d{0,2}(?: \d{3})? 000", value)
+    are_ratios = re.fullmatch(r"(?:\(?\d{2,3}/\d{2,3} ?)+(?:\(?\d{1,3})?", value)
+    are_years = re.fullmatch(rf"\(?(?:{_YEAR}[ /()-]{{1,3}})+(?:{_YEAR}|\d\d)", value)
+    is_plain = re.fullmatch(r"\(?[1-9](?:\d{0,7}|\d{0,2}(?: \d{3}){1,2}|\d{0,4} ?- ?\d{1,5})", value)
+    if is_short or are_decimals or is_round or are_ratios or are_years:
+        return None
+    if is_plain and is_quantity(found.string, *found.span()):
+        return None
+    return _kind_of_number(found, value)
+
+
+def _kind_of_number(found: re.Match[str], value: str) -> str:
+    """Return "card", "phone" or "id". A number that fails its checksum is hidden all the same."""
+    digits = re.sub(r"\D", "", re.sub(r"(?:x|ext).*", "", value))
+    if re.match(r"[A-Za-z]|\d{3}-\d\d-\d{4}\Z", value):
+        return "id"
+    if 12 <= len(digits) <= 19 and re.fullmatch(r"[\d -]+", value) and luhn.is_valid(digits):
+        return "card"
+    is_called = _PHONE_BEFORE.search(text_before(found.string, found.start()))
+    return "phone" if 7 <= len(digits) <= 15 and (is_called or not value.isdigit()) else "id"
+
+
+def _card(_: re.Match[str], value: str) -> str | None:
+    """Return "card" for four groups of digits that pass the checksum."""
+    return "card" if luhn.is_valid("".join(value.split())) else None
+
+
+def _year(found: re.Match[str], _: str) -> str | None:
+    """Return "year" for four digits that are no quantity."""
+    return None if is_quantity(found.string, *found.span()) else "year"
+
+
+_FORMS: list[tuple[str, Judge | str]] = [
+    (r"-----BEGIN [A-Z ]{3,40}-----\s?(?P<a>[\w+/=:,\s\\-]{16,9999}?)\s?(?:-----END|\Z)", "secret"),
+    (r"""\b[A-Za-z][A-Za-z\d+]{1,20}://[^\s<>"\0]{0,2000}[\w/=]""", "url"),
+    (
+        rf"(?i)(?:{_PASSWORD}|{_KEY}|(?<![a-z])pass|secret|token|_key){_SET_TO}{_VALUE}",
+        _unless_prose("secret"),
+    ),
+    (rf"(?i)(?:{_PASSWORD}|{_KEY}){_SAID_TO_BE}{_VALUE}", _unless_prose("secret")),
+    (r"\b\w[\w.+%&'-]{0,63}@[\w-]{1,63}(?:\.[\w-]{1,63}){0,8}", "email"),
+    (r"(?i)\b[\w.]{1,40} ?[\[(]at[\])] ?[\w-]{1,40}(?:(?:\.| ?[\[(]dot[\])] ?)\w+){1,4}", "email"),
+    (rf"(?i)(?:{_PASSWORD}|{_KEY}|\bbearer) {_VALUE}", _unless_word("secret")),
+    (r"\bBasic (?P<a>[A-Za-z]\w*[A-Z\d][\w+/]{6,}=*)", "secret"),
+    (r"\b(?:eyJ[\w-]{8,}\.[\w.-]+\w|(?:[spr]k|gh[pousr]|xox\w|glpat|hf)[_-][\w-]{12,})", "secret"),
+    (r"\b(?:AKIA|ASIA)[A-Z\d]{12,}", "secret"),
+    (rf"\b(?i:www)\.{_HOST}\w{{2,20}}(?:{_PATH})?", "url"),
+    (rf"\b{_HOST}(?:{_DOMAINS}|{_DOMAINS.upper()})\b(?![(.]\w)(?::\d+)?(?:(?=/){_PATH})?", "url"),
+    (rf"\b(?=[A-Za-z]){_HOST}[a-z]{{2,12}}(?=/\w){_PATH}", "url"),
+    (r"(?i)\b(?:[\da-f]{2}[:-]){5}[\da-f]{2}\b|\b[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}\b", "id"),
+    (r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)", _ip_address),
+    (r"(?i)(?<![\w.:])(?:[\da-f]{0,4}:){2,7}[\da-f]{1,4}(?![\w:])", _ip_address),
+    (r"(?<![\w+/-])[\w+/-]{12,}={0,2}", _random_key),
+    (r"(?<!\S)(?=\S{0,40}\d)(?=\S{0,40}[A-Z])[A-Za-z\d]{3,40}[!#$&*]\w{0,40}(?<!\d\*)", "secret"),
+    (rf"(?i)(?:{_USER}|\buser){_SET_TO}{_VALUE}", _unless_word("username")),
+    (rf"(?i)(?:{_USER}){_SAID_TO_BE}{_VALUE}", _unless_prose("username")),
+    (
+        rf"(?:(?i:{_USER}|\buser)|(?:password|publickey) for|logged in as|\s-u) (?!\d+\b)"
+        r"(?P<a>[a-z][\w.-]{1,40}\w)",
+        _unless_word("username"),
+    ),
+    (r"(?<![\w.])@\w[\w.]{1,30}\w|[/\\](?:home|Users)[/\\](?P<a>[\w.-]{1,40}\w)", "username"),
+    (r"(?i)\bsort code(?: is|:)? (?P<a>\d\d[ -]?\d\d[ -]?\d\d)\b", "id"),
+    (r"-?\b\d\d?\.\d{4,}°?(?: ?[NS])?, ?-?\d{1,3}\.\d{4,}", "id"),  # a point on the map
+    *((form, "date") for form in _DATES),
+    (r"(?<!\d)(?<!\d )\d{4}(?:\s\d{4}){3}(?! ?\d{3})", _card),
+    *((form, "postcode") for form in _POSTCODES),
+    (
+        r"(?i:\b(?:code|pin|otp|cv[vc]|combination)\b)(?:(?i:" + _SAID_TO_BE + r")|[\s:=#]{1,3})"
+        r"(?P<a>[A-Z#*-]{0,8}\d(?:[\w#*-]|(?<=\d) (?=\d{3}))*)",
+        _access_code,
+    ),
+    (r"\b[A-Z]{2}(?: ?\d\d){3} ?[A-D]\b|\b[A-Z]{2}\d\d ?[A-Z]{3}\b", "id"),  # UK: insurance, cars
+    (
+        rf"{_LABEL}(?P<a>(?:[A-Z]{{1,4}}[ -]?)?{_DIGITS}*{_EXTENSION}(?:[/-]?\w){{0,40}})",
+        _labelled_number,
+    ),
+    (r"\b(?<!\d[.-])(?![\d-]+x\d)[A-Za-z\d](?:[_/-]?[A-Za-z\d]){5,80}", _code),
+    (r"\b(?!covid|float)[a-z][a-z._]{3,30}[a-z]\d\d+\b", "username"),
+    # Long numbers come before addresses, so that their last digits do not pass for a house's.
+    (rf"(?<![\d$£€¥₹])(?<!\d[.:]){_DIGITS}{{8,}}{_EXTENSION}", _bare_number),
+    *((form, "address") for form in _ADDRESSES),
+    (rf"(?<![\d$£€¥₹])(?<!\d[.:]){_DIGITS}{{4,}}{_EXTENSION}", _bare_number),
+    (r"(?<![\d$£€¥₹])(?<!\b\d\.)\d{9,}", _kind_of_number),
+    (rf"(?<![\w.,]){_YEAR}(?![\d%]|[.,]\d|(?!s\b)[^\W\d])", _year),
+    (r"\b(?i:(?:mon|tues|wednes|thurs|fri|satur|sun)day)\b", "weekday"),
+    (rf"\b(?:{'|'.join(MONTHS)})\b(?<!May(?= (?:I|we|you|he|she|they|it|be|the|not)\b))", "date"),
+]
+_PATTERNS = [(re.compile(form), judge) for form, judge in _FORMS]

@@ -1,8 +1,10 @@
 """A document and its question with stand-ins, and noise over the rest."""
 
+import bisect
 import dataclasses
 import functools
 import hashlib
+import itertools
 import logging
 import os
 import random
@@ -13,11 +15,13 @@ import jax
 import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.text.redaction.finding import detect, everywhere
+from dpjax.lm.heads import Headed, load_headed
+from dpjax.text.redaction.finding import detect, everywhere, suspicious_words
 from dpjax.text.redaction.names import TAGGER
-from dpjax.text.redaction.rules import Rules, read_rules
-from dpjax.text.redaction.spans import Span
-from dpjax.text.redaction.stand_ins import draw_stand_ins, spliced, turned_back
+from dpjax.text.redaction.rules import Rules, read_kinds, read_rules
+from dpjax.text.redaction.spans import KINDS, NAMES, Span, blanked, spliced
+from dpjax.text.redaction.stand_ins import StandIns
+from dpjax.text.redaction.visible import Visible, visible
 from dpjax.text.release import Release
 from dpjax.text.restoration import restore
 from dpjax.text.vocabulary import Vocabulary, printable, spell
@@ -36,7 +40,9 @@ class Protected:
         spans: The places in it that are replaced, in order.
         stand_ins: One for each span.
         question: The question with the same stand-ins.
-        table: From each stand-in to its value. It is as private as the document.
+        table: From each stand-in to its value as it is first written. It is as private as the
+            document.
+        suspicious: The words that are not replaced and yet look like names or codes.
     """
 
     document: str
@@ -44,8 +50,10 @@ class Protected:
     stand_ins: list[str]
     question: str
     table: dict[str, str]
+    suspicious: list[str]
+    _drawn: StandIns
 
-    @property
+    @functools.cached_property
     def text(self) -> str:
         """The document with its stand-ins, and no noise."""
         return spliced(self.document, self.spans, self.stand_ins)
@@ -71,6 +79,8 @@ class Protected:
     def restore(self, answer: str, covered: Release | None = None) -> str:
         """Turn an answer's stand-ins back into their values. The result is not private.
 
+        A quotation from `text` gives that part of the document, exactly as it is written.
+
         Args:
             answer: A reader's.
             covered: What `cover` gave, if that was read. Its noise is then undone first.
@@ -78,18 +88,54 @@ class Protected:
         Returns:
             The answer with the real values.
         """
+        if not isinstance(answer, str):
+            raise InputError(f"the answer must be text, got {type(answer).__name__}")
         if covered is not None:
             clean, places = self._encoded(covered.vocabulary)
+            if answer == covered.text:  # all of it, whose outer spaces `restore` would strip
+                return self.document
             answer = restore(answer, covered, _placed(places, clean))
-        made_up = {word for made in self.table for word in re.findall(r"\d{3,}", made)}
-        real = set(re.findall(r"\d{3,}", self.document))
-        answer = turned_back(answer, self.table)
+        if (quotation := self._quotation(answer)) is not None:
+            return quotation
+        answer = self._drawn.turned_back(answer, blanked(self.document, self.spans))
+        made_up = set(re.findall(r"\d{3,}", " ".join(self.table)))
+        real = set(re.findall(r"\d{3,}", " ".join([self.document, *self.table.values()])))
         if (made_up - real).intersection(re.findall(r"\d{3,}", answer)):
             log.warning("the answer has a part of a stand-in, which is made up and no real value")
         return answer
 
+    def _quotation(self, answer: str) -> str | None:
+        """Return the part of the document that an answer quotes, if it clearly quotes one."""
+        meanings = []
+        start = self.text.find(answer) if answer else -1
+        while start >= 0:
+            edges = start, start + len(answer)
+            if not any(re.fullmatch(r"\w\w", self.text[edge - 1 : edge + 1]) for edge in edges if edge):
+                first, stop = map(self._in_document, edges)
+                if first is None or stop is None:  # here it has only a part of a stand-in
+                    return None
+                meanings.append(self.document[first:stop])
+            start = self.text.find(answer, start + 1)
+        is_in_doubt = answer in meanings and len(set(meanings)) > 1
+        return meanings[0] if meanings and not is_in_doubt else None
+
+    def _in_document(self, place: int) -> int | None:
+        """Return the document's place for one in `text`, or None inside a stand-in."""
+        before = bisect.bisect_left(self._starts, place) - 1
+        if before < 0:
+            return place
+        past = place - self._starts[before] - len(self.stand_ins[before])
+        return self.spans[before].end + past if past >= 0 else None
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        """Where each stand-in starts in `text`."""
+        pairs = zip(self.spans, self.stand_ins, strict=True)
+        shifts = itertools.accumulate((len(made) - (s.end - s.start) for s, made in pairs), initial=0)
+        return [span.start + shift for span, shift in zip(self.spans, shifts, strict=False)]
+
     def _encoded(self, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
-        """The clean tokens and their `origins`, which `cover` and every `restore` share."""
+        """Return the clean tokens and their `origins`, which are worked out once."""
         if vocabulary not in self._encodings:
             clean = vocabulary.encode(self.document)
             self._encodings[vocabulary] = clean, origins(self, vocabulary, clean)
@@ -101,7 +147,7 @@ class Protected:
 
 
 def origins(hidden: Protected, vocabulary: Vocabulary, clean: np.ndarray) -> np.ndarray:
-    """For each token that is sent: its place in the clean text, or ~token for a stand-in's."""
+    """Return each sent token's place in the clean text, or ~token for a stand-in's."""
     ranges, pieces, done = token_ranges(vocabulary, clean, hidden.document, hidden.spans), [], 0
     for (first, stop, space), made in zip(ranges, hidden.stand_ins, strict=True):
         pieces += [np.arange(done, first), ~vocabulary.encode(" " * space + made)]
@@ -110,6 +156,7 @@ def origins(hidden: Protected, vocabulary: Vocabulary, clean: np.ndarray) -> np.
 
 
 def _placed(places: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """Return the tokens that `origins` describes, with `tokens` outside the stand-ins."""
     return np.where(places < 0, ~places, tokens[np.maximum(places, 0)]).astype(np.int32)
 
 
@@ -119,21 +166,24 @@ def protect(
     question: str = "",
     *,
     terms: Iterable[str | os.PathLike[str]] = (),
+    kinds: str | Iterable[str] | None = None,
     tagger: str | None = TAGGER,
     progress: Callable[[int], None] = lambda _: None,
 ) -> Protected:
-    """Replace names, places, dates, addresses and numbers by made-up ones of the same kind.
+    """Replace names, dates, addresses, numbers and secrets by made-up ones of the same kind.
 
-    A replaced value is hidden, but for its kind and where it recurs. What is not found is sent as
-    it is, so look at `spans` first.
+    A replaced value is hidden, but for its kind, its parts, and where they recur. What is not
+    found is sent as it is, so look at `spans` and `suspicious` first.
 
     Args:
-        key: For the stand-ins, which depend on no value.
+        key: What the stand-ins are drawn from.
         document: The clean text.
         question: One about it. A value in either is replaced in both.
         terms: Your own rules: "Falcon", "person: Ann Lee", "/regex/", or "!Paris" to leave that
             alone. A `Path` is a file of them.
-        tagger: The model that finds names. With None, only `terms` are replaced.
+        kinds: Those to look for, such as "person,email", or "no-date" for all others. By default,
+            all of them. `terms` are replaced whatever their kind.
+        tagger: The model that finds names. With None and no `kinds`, only `terms` are replaced.
         progress: Called with the characters read since its last call.
 
     Returns:
@@ -151,33 +201,55 @@ def protect(
     if isinstance(terms, (str, os.PathLike)):
         terms = [terms]
     rules = read_rules(terms)
-    if tagger is None and not rules.hide:
-        raise InputError("nothing would be replaced; give terms to hide, or a tagger")
-    texts = [document, question]
-    for line in rules.unused(texts):
-        log.warning("the rule %r matches nothing here as it is written", line)
-    detected = detect(texts, tagger, progress) if tagger else [[], []]
-    return protect_found(key, texts, detected, rules, tagger)
+    if kinds is None:
+        kinds = KINDS if tagger else ()
+    chosen = read_kinds(kinds)
+    finds_names = not chosen.isdisjoint(NAMES)
+    if not chosen and not rules.hide:
+        raise InputError("nothing would be replaced; give terms to hide, or kinds to look for")
+    if finds_names and not tagger:
+        raise InputError(f"only a tagger finds these kinds: {', '.join(NAMES)}")
+    copies = [visible(document), visible(question)]
+    texts = [document, question, *(copy.text for copy in copies)]
+    for rule in rules.hide:
+        if not any(map(rule.pattern.search, texts)):
+            log.warning("the rule %r matches nothing here as it is written", rule.line)
+    model = load_headed(str(tagger), "classifier") if finds_names else None
+    return protect_found(key, copies, detect(copies, chosen, model, progress), rules, model)
 
 
 def protect_found(
     key: jax.Array,
-    texts: Sequence[str],
+    copies: Sequence[Visible],
     detected: Sequence[list[Span]],
     rules: Rules,
-    tagger: str | None,
+    tagger: Headed | None,
 ) -> Protected:
-    spans = everywhere(texts, detected, rules, tagger)
+    """Return a document and its question with stand-ins, given what `detect` found in them."""
+    texts, spans = [copy.original for copy in copies], everywhere(copies, detected, rules, tagger)
+    written = [
+        (text[start:end], kind)
+        for text, own in zip(texts, spans, strict=True)
+        for start, end, kind in own
+    ]
+    values = [(visible(value).text, kind) for value, kind in written]
     # Hashed, so that the stand-ins say nothing of a key that also made noise.
     seed = hashlib.sha256(b"stand-ins" + np.asarray(jax.random.key_data(key)).tobytes()).digest()
-    chosen, table = draw_stand_ins(random.Random(seed), texts, spans)
-    return Protected(texts[0], spans[0], chosen[0], spliced(texts[1], spans[1], chosen[1]), table)
+    drawn = StandIns(random.Random(seed), values)
+    made = [drawn.of(value, kind) for value, kind in values]
+    table: dict[str, str] = {}
+    for stand_in, (value, _) in zip(made, written, strict=True):
+        table.setdefault(stand_in, value)
+    left = dict.fromkeys(itertools.chain(*map(suspicious_words, texts, spans)))
+    size = len(spans[0])
+    question = spliced(texts[1], spans[1], made[size:])
+    return Protected(texts[0], spans[0], made[:size], question, table, list(left), drawn)
 
 
 def token_ranges(
     vocabulary: Vocabulary, tokens: np.ndarray, document: str, spans: Sequence[Span]
 ) -> list[tuple[int, int, bool]]:
-    """For each span: every token that touches it, and whether a space comes before it."""
+    """Return the range of tokens that touch each span, and whether a space comes before it."""
     text, starts = spell(vocabulary, tokens)
     if len(text) - len(document) not in (0, 1) or not text.endswith(printable(document)):
         raise InputError(

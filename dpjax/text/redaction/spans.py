@@ -1,18 +1,20 @@
 """Places in a text that hold a value to hide, and finding a value again."""
 
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-# Where two spans overlap, the kind that comes first here names their union.
+NAMES = ("person", "organisation", "place", "name")  # the kinds that the tagger finds
 KINDS = (
-    *("email", "url", "iban", "card", "ip", "date", "address", "phone", "id", "year", "weekday"),
-    *("person", "organisation", "place", "name"),
+    *NAMES,
+    *("address", "postcode", "email", "url", "ip", "username", "phone"),
+    *("card", "iban", "id", "secret", "date", "year", "weekday"),
 )
-NAMES = KINDS[-4:]
-WORD = re.compile(r"(?:[^\W_]|[\u0300-\u036f])+")
-_GAP, _MOST_WORDS = 6, 24  # characters between the words of one value, and its words
+WORD = re.compile(r"[^\W_]+")
+BLANK = "\0"  # stands where a value has been found already
+_LONGEST_GAP = 6  # characters between the words of one value
+
+Words = tuple[str, ...]
 
 
 class Span(NamedTuple):
@@ -30,40 +32,55 @@ class Span(NamedTuple):
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
-    """In order, with those that overlap made one. The longer one's kind wins."""
+    """Sort the spans and join those that overlap. The longest names the kind, or else the first."""
     kept: list[Span] = []
-    for span in sorted(spans):
+    for span in sorted(spans, key=lambda span: span.start):
         if kept and span.start < kept[-1].end:
             last = kept.pop()
-            kind = max(last, span, key=lambda s: (s.end - s.start, -KINDS.index(s.kind))).kind
-            span = Span(last.start, max(last.end, span.end), kind)
+            longer = max(last, span, key=lambda span: span.end - span.start)
+            span = Span(last.start, max(last.end, span.end), longer.kind)
         kept.append(span)
     return kept
 
 
-def words_of(value: str) -> tuple[str, ...]:
-    """What two spellings of one value have in common."""
-    return tuple(map(_folded, WORD.findall(value)))
+def spliced(text: str, spans: Sequence[Span], replacements: Sequence[str]) -> str:
+    """Return the text with a replacement in each span. The spans are in order, and apart."""
+    pieces, done = [], 0
+    for span, replacement in zip(spans, replacements, strict=True):
+        pieces += [text[done : span.start], replacement]
+        done = span.end
+    return "".join(pieces) + text[done:]
 
 
-def _folded(word: str) -> str:
-    return unicodedata.normalize("NFC", word).casefold()
+def blanked(text: str, spans: Sequence[Span]) -> str:
+    """Return the text with its spans blanked out, and all else in its place."""
+    return spliced(text, spans, [BLANK * (span.end - span.start) for span in spans])
 
 
-def recurrences(text: str, values: dict[tuple[str, ...], str]) -> Iterator[Span]:
-    """Each place that has a value's words, in any case. `values` gives their kinds."""
-    trie: Any = {}
-    for words, kind in values.items():
+def text_before(text: str, place: int, size: int = 40) -> str:
+    """Return the few words that end at a place, in which a cue is looked for."""
+    return text[max(place - size, 0) : place]
+
+
+def words_of(value: str) -> Words:
+    """Return a value's words in lower case, which its spellings have in common."""
+    return tuple(word.casefold() for word in WORD.findall(value))
+
+
+def occurrences(text: str, kinds: Mapping[Words, str]) -> Iterator[Span]:
+    """Yield each place that has the words of a value in `kinds`, in any case."""
+    trie: dict[str | None, Any] = {}
+    for words, kind in kinds.items():
         node = trie
-        for word in words[:_MOST_WORDS]:
+        for word in words:
             node = node.setdefault(word, {})
         node[None] = kind
     for first in WORD.finditer(text):
-        node, end = trie.get(_folded(first[0])), first.end()
-        while node:
-            if None in node:
-                yield Span(first.start(), end, node[None])
+        branch, end = trie.get(first[0].casefold()), first.end()
+        while branch:
+            if None in branch:
+                yield Span(first.start(), end, branch[None])
             following = WORD.search(text, end, end + 256)
-            if not following or following.start() > end + _GAP:
+            if not following or following.start() > end + _LONGEST_GAP:
                 break
-            node, end = node.get(_folded(following[0])), following.end()
+            branch, end = branch.get(following[0].casefold()), following.end()
