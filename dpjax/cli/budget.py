@@ -27,6 +27,8 @@ def summary(ledger: Ledger, name: str) -> str:
     if not charges:
         return f"{opening}, and has spent nothing."
     spent = [str(total) for total in totals(charges)]
+    if any(charge.family == "text" and charge.guarantee for charge in charges):
+        spent[-1] += " (a text's guarantee covers only what lies outside any stand-ins)"
     if any(charge.guarantee is None for charge in charges):
         spent.insert(0, "text without noise, which no guarantee covers")
     releases = "1 release" if len(charges) == 1 else f"{len(charges)} releases"

@@ -60,20 +60,25 @@ hydra/launcher and the claims' own keys. A refuted claim is a result, so the exi
 
 _SANITIZE_HELP = """\
 examples:
+  dpjax sanitize report.txt > safe.txt
+  dpjax sanitize report.txt --protect terms.txt --kinds no-date --dry-run
   dpjax sanitize report.txt --epsilon 7 > noisy.txt
-  dpjax sanitize report.txt --protect auto --protect terms.txt --epsilon inf --dry-run
-  dpjax sanitize report.txt --keep 0.8 --release report.safetensors
+  dpjax sanitize report.txt --protect none --keep 0.8 --release report.safetensors
 
-Each run draws new noise and spends epsilon again, unless --release names a saved one."""
+Names, numbers and secrets get stand-ins, unless you give --protect none. --epsilon adds noise to
+the rest. Each run draws new noise and spends epsilon again, unless --release names a saved one.
+The kinds are person, organisation, place, name, address, postcode, email, url, ip, username, phone,
+card, iban, id, secret, date, year and weekday."""
 
 _ASK_HELP = """\
 examples:
+  dpjax ask report.txt "Who signed it?" --reader span
+  dpjax ask report.txt "Who signed it?" --server http://localhost:8080/v1 --model NAME --dry-run
   dpjax ask report.txt "Who signed it?" --epsilon 7
-  dpjax ask report.txt "Who signed it?" --protect auto --epsilon inf --reader span
-  dpjax ask report.txt "Who signed it?" --epsilon 7 --server http://localhost:8080/v1 --model NAME
 
-The noisy text is saved and used again for the same file and settings, so more questions cost no
-more privacy, and an interrupted reading resumes. The question gets stand-ins, and no noise.
+Names, numbers and secrets get stand-ins, in the question too, unless you give --protect none.
+--epsilon adds noise to the rest of the text, and none to the question. That draw is used again for
+the same file and settings, so more questions cost no more epsilon. An interrupted reading resumes.
 A server's API key is read from OPENAI_API_KEY."""
 
 
@@ -126,8 +131,10 @@ def make_parser() -> argparse.ArgumentParser:
     falsify.add_argument("settings", nargs="*", metavar="CLAIM | FAMILY | KEY=VALUE")
     falsify.add_argument("--list", action="store_true", help="print the claims and their keys")
     _audit_flags(command("audit", "find a lower bound on a mechanism's epsilon", _AUDIT_HELP))
-    _sanitize_flags(command("sanitize", "print a text with noise or stand-ins", _SANITIZE_HELP))
-    _ask_flags(command("ask", "ask about a text, showing the reader only a noisy copy", _ASK_HELP))
+    _sanitize_flags(
+        command("sanitize", "print a text with stand-ins, and any noise", _SANITIZE_HELP)
+    )
+    _ask_flags(command("ask", "ask about a text, hiding its names and numbers", _ASK_HELP))
     release = command("release", "make one private release from your data", _RELEASE_HELP)
     release.add_argument("family", metavar="FAMILY", help="noisyhead, attention or memory")
     release.add_argument("settings", nargs="*", metavar="KEY=VALUE")
@@ -188,7 +195,7 @@ def _predict_flags(predict: argparse.ArgumentParser) -> None:
 def _noise_flags(command: argparse.ArgumentParser) -> None:
     add, budget = command.add_argument, command.add_mutually_exclusive_group()
     add("file", type=Path, metavar="FILE", help="plain text, PDF, docx, HTML or eml")
-    budget.add_argument("--epsilon", type=float, metavar="E", help="per unit of embedding distance")
+    budget.add_argument("--epsilon", type=float, metavar="E", help="add noise (none by default)")
     budget.add_argument("--keep", type=float, metavar="SHARE", help="of the tokens, to set epsilon")
     add(
         "--mechanism",
@@ -200,15 +207,18 @@ def _noise_flags(command: argparse.ArgumentParser) -> None:
     add("--release", type=Path, metavar="PATH", help="save the noisy text here, or use it again")
     add("--dataset", metavar="NAME", help="what a new draw is charged to (the file's path)")
     add("--budget", type=float, metavar="E", help="refuse draws that take it past this epsilon")
-    about = "replace names and numbers by stand-ins: auto, or a file of your terms; or give both"
-    add("--protect", action="append", default=[], metavar="auto|FILE", help=about)
+    about = "a file of your own terms to hide as well; or none, for no stand-ins (auto)"
+    add("--protect", action="append", default=[], metavar="FILE|none", help=about)
+    add(
+        "--kinds", metavar="LIST", help="to look for, such as person,email or no-date or none (all)"
+    )
     add("--tagger", metavar="NAME", help="the model that finds names (dslim/bert-base-NER)")
 
 
 def _sanitize_flags(sanitize: argparse.ArgumentParser) -> None:
     _noise_flags(sanitize)
     add = sanitize.add_argument
-    add("--dry-run", action="store_true", help="list what --protect finds, and draw no noise")
+    add("--dry-run", action="store_true", help="list what is replaced, and what may be missed")
     add("--attack", action="store_true", help="also say what a language model recovers of it")
 
 

@@ -11,9 +11,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from dpjax import lm, text
-from dpjax.cli.text_noise import charge_plain_text, check_noise, noisy_text
+from dpjax.cli.text_noise import (
+    adds_noise,
+    charge_plain_text,
+    check_noise,
+    explain_noise,
+    noisy_text,
+)
 from dpjax.errors import InputError, count
 from dpjax.io.documents import read_text
 from dpjax.io.progress import progress_bar
@@ -21,7 +28,9 @@ from dpjax.lm.client import escape_special_tokens
 from dpjax.privacy.ledger import private_words, state_folder
 from dpjax.text.reading import chunk_of
 from dpjax.text.redaction.names import TAGGER
-from dpjax.text.redaction.rules import read_rules
+from dpjax.text.redaction.protected import origins
+from dpjax.text.redaction.rules import read_kinds, read_rules
+from dpjax.text.redaction.spans import KINDS, NAMES
 from dpjax.text.vocabulary import printable
 
 log = logging.getLogger("dpjax")
@@ -43,44 +52,49 @@ class _Preview:
 
 
 def sanitize(args: argparse.Namespace) -> None:
+    """Print a file's text as it may be sent, or with --dry-run list what is found in it."""
     check_noise(args)
-    check_protection(args)
-    if args.dry_run and not args.protect:
-        raise InputError("--dry-run lists what --protect finds; give that too")
-    if args.attack and (args.dry_run or args.epsilon == math.inf or args.mechanism == "laplace"):
-        raise InputError("--attack needs a draw by exponential or truncated")
+    _check_stand_ins(args)
+    if args.dry_run and not _uses_stand_ins(args):
+        raise InputError("--dry-run lists the stand-ins, and --protect none makes none")
+    if args.attack and (args.dry_run or not adds_noise(args) or args.mechanism == "laplace"):
+        raise InputError("--attack needs --epsilon, and a draw by exponential or truncated")
     document = read_text(args.file)
-    hidden = protected(args, document)
+    hidden = _with_stand_ins(args, document)
     if hidden and args.dry_run:
-        return _print(found_table(hidden))
-    if hidden and args.epsilon == math.inf:
-        charge_plain_text(args, document)
-        return _print(printable(hidden.text), end="")
-    _, release = noisy_text(args, document, remember=False)
+        _print(_found_table(hidden))
+        return
+    if not adds_noise(args):
+        charge_plain_text(args, document, bool(hidden))
+        _print(printable(hidden.text if hidden else document), end="")
+        return
+    tokens, release = noisy_text(args, document, remember=False)
+    sent = _covered(release, tokens, hidden)
     if args.release is None:
         saving = "" if hidden else " Save one with --release PATH."
         log.info("Each run draws new noise, and spends epsilon again.%s", saving)
     if args.attack:
         _report(text.leaks(release, document, hidden.spans if hidden else None), bool(hidden))
-    _print((hidden.cover(release) if hidden else release).text, end="")
+    _print(sent.text, end="")
 
 
 def ask(args: argparse.Namespace) -> None:
+    """Have a reader answer from the text as it may be sent, and print the restored answer."""
     check_noise(args)
-    check_protection(args)
+    _check_stand_ins(args)
     question = args.question.strip()
     if not question:
         raise InputError("the question is empty")
     top = None if args.top is None else count("top", args.top)
     document, reader = read_text(args.file), _reader(args)
     chunk = chunk_of(reader) if args.chunk is None else count("chunk", args.chunk)
-    hidden = protected(args, document, question)
+    hidden = _with_stand_ins(args, document, question)
     release, restore = _to_send(args, document, hidden)
     question = hidden.question if hidden else question
     if args.dry_run:
         _use_utf8()
         if hidden:
-            print(found_table(hidden))
+            print(_found_table(hidden))
         if isinstance(reader, text.ModelReader):
             reader.chat = _Preview(args.server is not None)
             text.read(release, question, reader, chunk=chunk, top=top)
@@ -104,26 +118,38 @@ def ask(args: argparse.Namespace) -> None:
 def _to_send(
     args: argparse.Namespace, document: str, hidden: text.Protected | None
 ) -> tuple[text.Release, Callable[[str], str]]:
-    """What the reader gets, and the way back from its answer."""
-    if hidden and args.epsilon == math.inf:
-        vocabulary = charge_plain_text(args, document)
-        return text.Release(
-            vocabulary.encode(hidden.text), vocabulary, "none", None
-        ), hidden.restore
+    """Return what the reader gets, and the way back from its answer."""
+    if not adds_noise(args):
+        vocabulary = charge_plain_text(args, document, bool(hidden))
+        tokens = vocabulary.encode(hidden.text if hidden else document)
+        return text.Release(tokens, vocabulary, "none", None), hidden.restore if hidden else str
     tokens, release = noisy_text(args, document, remember=True)
+    sent = _covered(release, tokens, hidden)
     if hidden:
-        covered = hidden.cover(release)
-        return covered, lambda answer: hidden.restore(answer, covered)
-    return release, lambda answer: text.restore(answer, release, tokens)
+        return sent, lambda answer: hidden.restore(answer, sent)
+    return sent, lambda answer: text.restore(answer, sent, tokens)
+
+
+def _covered(
+    release: text.Release, clean: np.ndarray, hidden: text.Protected | None
+) -> text.Release:
+    """Return a draw with any stand-ins put in, and print the guarantee that it then has."""
+    unchanged = release.tokens == clean
+    if hidden:
+        places = origins(hidden, release.vocabulary, clean)
+        release, unchanged = hidden.cover(release), unchanged[places[places >= 0]]
+    explain_noise(release, unchanged, bool(hidden))
+    return release
 
 
 def _reader(args: argparse.Namespace) -> text.Reader:
+    """Return the reader that the flags ask for."""
     for flag in args.for_server if args.server is None else ():
         log.warning("%s has no effect without --server", flag)
     if args.reader != "model":
         if (
             args.server
-            or (args.dry_run and not args.protect)
+            or (args.dry_run and not _uses_stand_ins(args))
             or (args.model and args.reader != "span")
         ):
             which = "with no model" if args.reader == "extractive" else "with its own model"
@@ -155,6 +181,7 @@ def _reader(args: argparse.Namespace) -> text.Reader:
 
 
 def _report(found: text.Leaks, replaced: bool) -> None:
+    """Say what the attack recovered."""
     alone, context, spans, once, repeated = ("none" if math.isnan(x) else f"{x:.0%}" for x in found)
     log.info(
         "%s attacker recovers %s of the tokens one by one, and %s with a language model. Of the "
@@ -166,63 +193,91 @@ def _report(found: text.Leaks, replaced: bool) -> None:
 
 
 def _use_utf8() -> None:
+    """Write UTF-8 to a file or a pipe, whatever the locale."""
     if hasattr(sys.stdout, "reconfigure") and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
 
 
 def _print(content: str, end: str = "\n") -> None:
+    """Print a result. On a terminal it always ends its line."""
     _use_utf8()
     print(content, end="\n" if sys.stdout.isatty() else end)
 
 
-def check_protection(args: argparse.Namespace) -> None:
-    files = _files(args)
-    if files and not read_rules(files).hide and "auto" not in args.protect:
-        raise InputError(f"{files[0]} only names what to keep; add --protect auto")
-    if args.tagger and "auto" not in args.protect:
-        raise InputError("--tagger is the model of --protect auto")
-    if args.protect and args.release and not args.release.exists():
+def _uses_stand_ins(args: argparse.Namespace) -> bool:
+    """Return whether values are replaced, as they are unless the user says otherwise."""
+    return "none" not in args.protect
+
+
+def _rule_files(args: argparse.Namespace) -> list[Path]:
+    """Return the files that --protect names."""
+    return [Path(each).expanduser() for each in args.protect if each not in ("auto", "none")]
+
+
+def _check_stand_ins(args: argparse.Namespace) -> None:
+    """Refuse the flags for stand-ins that do not fit, before any model is loaded."""
+    if not _uses_stand_ins(args):
+        if set(args.protect) != {"none"} or args.kinds is not None or args.tagger:
+            raise InputError(
+                "--protect none replaces nothing, so it takes no other --protect, --kinds or "
+                "--tagger; to replace only your own terms, give --protect FILE --kinds none"
+            )
+        return
+    kinds = read_kinds(KINDS if args.kinds is None else args.kinds)
+    if not read_rules(_rule_files(args)).hide and not kinds:
+        raise InputError("--kinds leaves nothing to look for; give terms with --protect FILE")
+    if args.tagger and kinds.isdisjoint(NAMES):
+        raise InputError("--tagger finds names, and --kinds asks for none")
+    if args.release and not args.release.exists():
         raise InputError(
-            "a saved release has no stand-ins, so it would show the values; leave out --release"
+            "a saved release has no stand-ins, so it would show the values; leave out --release, "
+            "or give --protect none for noise alone"
         )
 
 
-def protected(args: argparse.Namespace, document: str, question: str = "") -> text.Protected | None:
-    """The same text gets the same stand-ins each time, and their table is never stored."""
-    if not args.protect:
+def _with_stand_ins(
+    args: argparse.Namespace, document: str, question: str = ""
+) -> text.Protected | None:
+    """Return the texts with stand-ins. A document always gets the same, so none are stored."""
+    if not _uses_stand_ins(args):
         return None
     key = jax.random.wrap_key_data(jax.numpy.asarray(private_words(document)), impl="threefry2x32")
-    tagger = (args.tagger or TAGGER) if "auto" in args.protect else None
-    with progress_bar(
-        "finding names", len(document + question), "characters", lazy=True
-    ) as advance:
+    size = len(document + question)
+    with progress_bar("finding names", size, "characters", lazy=True) as advance:
         hidden = text.protect(
-            key, document, question, terms=_files(args), tagger=tagger, progress=advance
+            key,
+            document,
+            question,
+            terms=_rule_files(args),
+            kinds=args.kinds,
+            tagger=args.tagger or TAGGER,
+            progress=advance,
         )
     kinds = collections.Counter(span.kind for span in hidden.spans).most_common()
+    counts = ", ".join(f"{number} {kind}" for kind, number in kinds)
     log.info(
-        "Stand-ins replace %d spans%s. Each value is hidden, but for its kind and where it recurs. "
-        "What was not found is not replaced%s.",
+        "Stand-ins replace %d spans%s. What was not found is not replaced, and %d suspicious "
+        "words are left%s.",
         len(hidden.spans),
-        f" ({', '.join(f'{number} {kind}' for kind, number in kinds)})" * bool(kinds),
-        "" if args.dry_run else "; --dry-run lists what was",
+        f" ({counts})" if counts else "",
+        len(hidden.suspicious),
+        "" if args.dry_run else "; --dry-run lists both",
     )
     return hidden
 
 
-def found_table(hidden: text.Protected) -> str:
-    """It is as private as the text."""
+def _found_table(hidden: text.Protected) -> str:
+    """Return the list of values and of suspicious words, which is as private as the text."""
     kinds = dict(zip(hidden.stand_ins, (span.kind for span in hidden.spans), strict=True))
     times = collections.Counter(hidden.stand_ins)
     rows = [("kind", "times", "stand-in", "value")]
     for made, value in hidden.table.items():
-        shown = printable(" ".join(value.split()))
+        shown = " ".join(value.split())
         rows.append((kinds.get(made, "in the question"), str(times[made] or 1), made, shown))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = ["===== found, and replaced ====="]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if hidden.suspicious:
+        lines += ["===== suspicious, and not replaced =====", ", ".join(hidden.suspicious)]
     hint = "To add a value, put it on a line of a file for --protect. To keep one, put ! before it."
-    return "\n".join(["===== found, and never sent =====", *lines, hint])
-
-
-def _files(args: argparse.Namespace) -> list[Path]:
-    return [Path(each).expanduser() for each in args.protect if each != "auto"]
+    return printable("\n".join([*lines, hint]))

@@ -47,6 +47,13 @@ log = logging.getLogger("dpjax")
 _OLD_DRAWS = "[0-9a-f]" * 16 + ".safetensors"  # as dpjax 0.1.0 left them, unsealed
 
 
+def adds_noise(args: argparse.Namespace) -> bool:
+    """Return whether the flags ask for noise: a new draw, or a saved one."""
+    if args.epsilon is not None:
+        return bool(args.epsilon != math.inf)
+    return args.keep is not None or bool(args.release and args.release.exists())
+
+
 def check_noise(args: argparse.Namespace) -> None:
     """Record the budget, which holds whatever follows, and then refuse flags that do not fit."""
     set_budget(origin_of(args.file, args.dataset), args.budget)
@@ -56,34 +63,31 @@ def check_noise(args: argparse.Namespace) -> None:
         and args.mechanism not in text.FAMILY.methods
     ):
         raise unknown("mechanism", args.mechanism, text.FAMILY.methods)
-    if args.epsilon == math.inf:
-        if not args.protect:
-            raise InputError("--epsilon inf adds no noise, so it needs --protect")
+    if not adds_noise(args):
         for flag in ("mechanism", "cap", "release"):
             if getattr(args, flag) is not None:
-                raise InputError(f"--epsilon inf adds no noise, so it takes no --{flag}")
+                raise InputError(f"--{flag} is for noise; give a finite --epsilon, or --keep")
     elif args.epsilon is not None:
         positive("epsilon", args.epsilon)
-    elif args.command == "sanitize" and args.dry_run:
-        pass
-    elif args.keep is None and not (args.release and args.release.exists()):
-        raise InputError("give --epsilon E, or --keep SHARE to have it worked out")
     if args.release and not args.release.exists():
         check_writable(args.release)
     devices.configure(cpu_devices=1)
 
 
-def charge_plain_text(args: argparse.Namespace, document: str) -> text.Vocabulary:
+def charge_plain_text(args: argparse.Namespace, document: str, replaced: bool) -> text.Vocabulary:
     """Record that a text goes out without noise. A data set with a budget refuses that."""
     vocabulary = text.load_vocabulary(*filter(None, [args.embeddings]))
     tokens = vocabulary.encode(document)
-    origin, cost = _origin(args, tokens), Cost("text", "stand-ins", None)
+    origin, cost = _origin(args, tokens), Cost("text", "stand-ins" if replaced else "none", None)
     with open_ledger() as ledger:
         KeptDraws(ledger, tokens, vocabulary).seal_old()
         check_room(ledger, origin, cost)
     if not args.dry_run:
         record(origin, cost)
-    log.info("There is no noise: all but the replaced spans is sent as it is.")
+    if replaced:
+        log.info("There is no noise, and no guarantee: all but those spans is sent as it is.")
+    else:
+        log.warning("There are no stand-ins and no noise: the whole text is sent as it is.")
     return vocabulary
 
 
@@ -99,7 +103,7 @@ def _origin(args: argparse.Namespace, tokens: np.ndarray) -> Origin:
 def noisy_text(
     args: argparse.Namespace, document: str, remember: bool
 ) -> tuple[np.ndarray, text.Release]:
-    """The clean tokens, and the release: a saved one if there is one, or else a new one."""
+    """Return the clean tokens and their release: a saved one if there is one, or a new one."""
     path = args.release
     vocabulary = text.load_vocabulary(args.embeddings) if args.embeddings else None
     saved = text.load(path, vocabulary) if path and path.exists() else None
@@ -135,7 +139,7 @@ def noisy_text(
         if saved:
             _check_saved(path, saved, tokens, noise, ledger)
             log.info("Using the noisy text saved in %s, which costs no more privacy.", path)
-            return tokens, _explained(saved, tokens, args)
+            return tokens, saved
         assert built.guarantee is not None
         cost = Cost("text", method, built.guarantee)
         check_room(ledger, origin, cost)
@@ -152,13 +156,13 @@ def noisy_text(
         log.warning(
             "This is draw %d of this text. If all are sent, epsilon is %g.", len(earlier) + 1, total
         )
-    return tokens, _explained(release, tokens, args)
+    return tokens, release
 
 
 def _check_saved(
     path: Path, saved: text.Release, tokens: np.ndarray, noise: dict[str, Any], ledger: Ledger
 ) -> None:
-    """A release holds nothing of the clean text, so only the ledger knows what it was made from."""
+    """Refuse a saved release of another text, which only the ledger can tell, or other noise."""
     if saved.guarantee is None:
         raise InputError(f"{path} was made with a seeded key; choose another --release")
     digest = ledger.digest(saved.tokens)
@@ -175,9 +179,10 @@ def _check_saved(
         log.warning("There is no record here that %s was made from this very text.", path)
 
 
-def _explained(release: text.Release, tokens: np.ndarray, args: argparse.Namespace) -> text.Release:
+def explain_noise(release: text.Release, unchanged: np.ndarray, replaced: bool) -> None:
+    """Print the guarantee of what is sent. `unchanged` has a flag for each token that got noise."""
     assert release.guarantee is not None
-    epsilon, kept = release.guarantee.epsilon, np.mean(release.tokens == tokens)
+    epsilon, kept = release.guarantee.epsilon, unchanged.sum() / max(len(unchanged), 1)
     usual = min(typical_distance(release.vocabulary.table), release.cap or math.inf)
     log.info(
         "Guarantee: %s (%s, %s). Changing a token to one at distance d changes the chance of any "
@@ -189,15 +194,18 @@ def _explained(release: text.Release, tokens: np.ndarray, args: argparse.Namespa
         log.info(
             "This older draw has a delta, which can make that bound empty; a new one has none."
         )
-    if args.protect:
+    if replaced:
         log.info(
-            "That is for the text outside the spans, given the spans: finding them read the text."
+            "It covers only the text outside the stand-ins. Where they stand, and their kinds, "
+            "come from the clean text and get no noise."
         )
-    warning = " A reader can still make out most of the text." if kept > 0.5 else ""
     log.info(
-        "%.1f%% of the %s tokens are sent unchanged.%s", 100 * kept, f"{len(tokens):,}", warning
+        "%.1f%% of the %s tokens%s are sent unchanged.%s",
+        100 * kept,
+        f"{len(unchanged):,}",
+        " outside them" if replaced else "",
+        " A reader can still make out most of the text." if kept > 0.5 else "",
     )
-    return release
 
 
 class KeptDraws:
@@ -263,4 +271,5 @@ def locate(recorded: str) -> Path:
 
 
 def _is_sealed(path: Path) -> bool:
+    """Return whether a path is that of a draw that `ask` keeps."""
     return path.suffix == SUFFIX and path.parent == state_folder()

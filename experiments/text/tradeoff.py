@@ -13,7 +13,7 @@ from dpjax.errors import InputError, count, unknown
 from dpjax.experiments.text import common
 from dpjax.experiments.text.privacy import law_of
 from dpjax.experiments.text.questions import read_questions
-from dpjax.lm.heads import DEFAULT_MASKED
+from dpjax.lm.heads import DEFAULT_MASKED, load_headed
 from dpjax.privacy.secure_keys import numpy_generator
 from dpjax.text import attack
 from dpjax.text.attack import marked, scored
@@ -23,6 +23,8 @@ from dpjax.text.redaction.finding import detect
 from dpjax.text.redaction.names import TAGGER
 from dpjax.text.redaction.protected import origins, protect_found, token_ranges
 from dpjax.text.redaction.rules import Rules
+from dpjax.text.redaction.spans import KINDS
+from dpjax.text.redaction.visible import visible
 from dpjax.text.scores import score_all
 
 _WAYS = ("none", "auto")
@@ -61,22 +63,14 @@ def data(key: jax.Array, config: Any) -> list[Case]:
         questions[i] for i in numpy_generator(key).permutation(len(questions))[: config.examples]
     ]
     pairs = [["".join(each.gold) or each.context or "", each.text] for each in drawn]
-    found = detect([part for pair in pairs for part in pair], config.tagger, lambda _: None)
-    return [
-        Case(
-            pair[0],
-            each.answers,
-            each.text,
-            protect_found(
-                jax.random.fold_in(key, i),
-                pair,
-                found[2 * i : 2 * i + 2],
-                Rules([], []),
-                config.tagger,
-            ),
-        )
-        for i, (each, pair) in enumerate(zip(drawn, pairs, strict=True))
-    ]
+    copies = [visible(part) for pair in pairs for part in pair]
+    tagger = load_headed(config.tagger, "classifier")
+    found, cases = detect(copies, KINDS, tagger), []
+    for i, (each, (passage, _)) in enumerate(zip(drawn, pairs, strict=True)):
+        own, own_key = slice(2 * i, 2 * i + 2), jax.random.fold_in(key, i)
+        hidden = protect_found(own_key, copies[own], found[own], Rules(), tagger)
+        cases.append(Case(passage, each.answers, each.text, hidden))
+    return cases
 
 
 def trial(key: jax.Array, cases: list[Case], config: Config) -> dict[str, float]:
@@ -102,7 +96,7 @@ def trial(key: jax.Array, cases: list[Case], config: Config) -> dict[str, float]
 
 
 def _attacked(key: jax.Array, config: Config, cases: list[Case], sent: list[text.Release]) -> Any:
-    """A replaced token counts as not recovered: the attacker does not try to name it."""
+    """Return what an attacker recovers. It does not try to name a replaced token."""
     vocabulary, noisy = config.vocabulary(), np.concatenate([each.tokens for each in sent])
     guesses = noisy
     if config.epsilon < math.inf:

@@ -78,7 +78,16 @@ def test_less_than_was_asked_is_not_released(mine, words, cause):
 
 def test_sanitize(mine, tiny):
     Path("note.txt").write_text("The lamp is lit.")
-    words = ("note.txt", "--embeddings", tiny, "--epsilon", "1e6", "--mechanism")
+    words = (
+        "note.txt",
+        "--protect",
+        "none",
+        "--embeddings",
+        tiny,
+        "--epsilon",
+        "1e6",
+        "--mechanism",
+    )
     assert (
         mine("sanitize", *words, "noise:common_only", "--release", "noisy").out
         == "The lamp is lit."

@@ -181,7 +181,7 @@ def test_adjacencies_are_kept_apart():
 def test_no_release_without_its_charge(dpjax, monkeypatch, tiny):
     Path("a.txt").write_text("Ann met Ben")
     monkeypatch.setattr(ledger, "write_atomic", full_disk)
-    sanitize = ["sanitize", "a.txt", "--epsilon", 3, "--embeddings", tiny]
+    sanitize = ["sanitize", "a.txt", "--protect", "none", "--epsilon", 3, "--embeddings", tiny]
     for words in ([*MEMORY, "epsilon=1", "out=a"], sanitize, [*sanitize, "--release", "a"]):
         outcome = dpjax(*words)
         assert (outcome.status, outcome.out) == (1, "")
@@ -196,7 +196,18 @@ def test_a_release_that_cannot_be_written_costs_nothing(dpjax, monkeypatch):
 
 def test_text_has_a_budget_too(dpjax, tiny):
     Path("a.txt").write_text("Ann met Ben")
-    sanitize = ["sanitize", "a.txt", "--epsilon", 3, "--embeddings", tiny, "--budget", 7]
+    sanitize = [
+        "sanitize",
+        "a.txt",
+        "--protect",
+        "none",
+        "--epsilon",
+        3,
+        "--embeddings",
+        tiny,
+        "--budget",
+        7,
+    ]
     saved = [*sanitize, "--release", "a"]
     assert [dpjax(*words).status for words in (saved, sanitize, sanitize, saved)] == [0, 0, 2, 0]
     shutil.copy("a.txt", "copy.txt")
@@ -206,7 +217,7 @@ def test_text_has_a_budget_too(dpjax, tiny):
 
 def test_a_budget_given_with_a_reused_draw_holds(dpjax, tiny):
     Path("a.txt").write_text("Ann met Ben")
-    sanitize = ["sanitize", "a.txt", "--epsilon", 3, "--embeddings", tiny]
+    sanitize = ["sanitize", "a.txt", "--protect", "none", "--epsilon", 3, "--embeddings", tiny]
     assert dpjax(*sanitize, "--release", "a").status == 0
     assert dpjax(*sanitize, "--release", "a", "--budget", 4).status == 0
     assert "past its budget" in dpjax(*sanitize).err
@@ -215,7 +226,8 @@ def test_a_budget_given_with_a_reused_draw_holds(dpjax, tiny):
 def test_text_without_noise_is_recorded(dpjax, tiny):
     Path("a.txt").write_text("Ann met Ben")
     Path("terms.txt").write_text("Ann")
-    sanitize = ["sanitize", "a.txt", "--embeddings", tiny, "--protect", "terms.txt", "--epsilon"]
+    sanitize = ["sanitize", "a.txt", "--embeddings", tiny, "--protect", "terms.txt"]
+    sanitize += ["--kinds", "none", "--epsilon"]
     assert dpjax(*sanitize, "inf", "--dry-run").status == 0
     assert not charges()
     assert dpjax(*sanitize, "inf").status == 0

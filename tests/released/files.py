@@ -26,7 +26,7 @@ SWEEPS = {
     "private_mean": "--config-dir mine",
 }
 ASK = ["ask", "note.txt", "What is the code for the gate?", "--reader", "extractive"]
-NOISE = ["--epsilon", "12", "--embeddings", "tiny"]
+NOISE = ["--protect", "none", "--epsilon", "12", "--embeddings", "tiny"]
 
 
 def set_up(tiny):

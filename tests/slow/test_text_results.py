@@ -25,6 +25,7 @@ def test_a_real_server(dpjax):
         with pytest.raises(lm.ModelError, match="use a smaller chunk"):
             server.reply("word " * 900, 16)
         words = ["--epsilon", 1000, "--server", url, "--model", "smol"]  # so that no draw differs
+        words += ["--protect", "none"]
         outcome = dpjax("ask", "doc.txt", "What is the password?", *words)
     assert outcome.status == 0
     assert "marmalade" in outcome.out

@@ -28,6 +28,7 @@ def shows(words):
 def ask(dpjax, tiny, server):
     Path("doc.txt").write_text(DOCUMENT)
     words = ["--embeddings", tiny, "--server", server.url, "--model", "m", "--chunk", 120]
+    words += ["--protect", "none"]
     return lambda file="doc.txt": dpjax("ask", file, "What is it?", "--epsilon", 1e6, *words)
 
 

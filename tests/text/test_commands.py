@@ -19,7 +19,7 @@ QUESTION = "What is the code for the vault?"
 @pytest.fixture
 def run(dpjax, tiny):
     Path("doc.txt").write_text(DOCUMENT)
-    return lambda command, *words: dpjax(command, *words, "--embeddings", tiny)
+    return lambda command, *words: dpjax(command, *words, "--protect", "none", "--embeddings", tiny)
 
 
 @pytest.fixture
@@ -196,8 +196,8 @@ def test_any_encoding_and_line_end(tmp_path, encoding, sample, end):
         (np.random.default_rng(0).bytes(999), ["--epsilon", 1], "binary"),
         (np.arange(99, dtype="<i2").tobytes(), ["--epsilon", 1], "binary"),
         ("Привет, мир".encode("cp1251"), ["--epsilon", 1], "save it as UTF-8"),
-        (b"text", [], "give --epsilon"),
-        (b"text", ["--epsilon", "inf"], "needs --protect"),
+        (b"text", ["--release", "new"], "give a finite --epsilon"),
+        (b"text", ["--kinds", "person"], "replaces nothing"),
         (b"text", ["--keep", 85], "share to keep"),
         (b"text", ["--epsilon", 1, "--mechanism", "laplase"], "did you mean 'laplace'"),
     ],
@@ -216,11 +216,3 @@ def test_experiments_ask_concurrently_and_count_failures(dpjax, tiny, server):
     assert dpjax("run", "experiment=text_niah", *words, "out=out").status == 0
 
     assert rows_of("out")[["failed", "sub_em"]].values.tolist() == [[0.25, 0.75]]
-
-
-def test_a_dry_run_shows_the_text_that_a_local_reader_would_get(run):
-    Path("terms.txt").write_text("vault\n")
-    words = ("--epsilon", "inf", "--protect", "terms.txt", "--reader", "extractive", "--dry-run")
-    shown = run("ask", "doc.txt", QUESTION, *words).out.splitlines()[-1]
-    assert "is 471100. Rain falls." in shown
-    assert "vault" not in shown

@@ -168,7 +168,10 @@ def test_it_learns_and_the_policy_answers_in_ask(dpjax):
         tokens, question, answers, _ = text_pairs.example(rng, 24)
         Path("list.txt").write_text(" ".join(text_pairs.WORDS[token] for token in tokens))
         right += (
-            dpjax("ask", "list.txt", question, *command, "--epsilon", 50).out.split() == answers[0]
+            dpjax(
+                "ask", "list.txt", question, *command, "--protect", "none", "--epsilon", 50
+            ).out.split()
+            == answers[0]
         )
     assert right >= 6
 

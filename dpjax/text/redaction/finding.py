@@ -115,7 +115,15 @@ def _with_names(text: str, formed: list[Span], names: list[Span]) -> list[Span]:
         for part in _UNBLANKED.finditer(rest, name.start, name.end)
         if part.span() == name[:2] or not _NO_NAMES.issuperset(words_of(part[0]))
     )
-    return sorted([*formed, *parts])
+    return merged([*formed, *(_whole_handle(rest, part) for part in parts)])
+
+
+def _whole_handle(text: str, span: Span) -> Span:
+    """Return a person's span, or the whole of a handle such as ann_l that it begins."""
+    more = re.compile(r"(?:[._][a-z\d]+)+").match(text, span.end)
+    if more and span.kind == "person" and re.fullmatch(r"[a-z]+", text[span.start : span.end]):
+        return Span(span.start, more.end(), "username")
+    return span
 
 
 def _with_whole_addresses(text: str, spans: list[Span], tagger: Headed | None) -> list[Span]:
@@ -127,7 +135,7 @@ def _with_whole_addresses(text: str, spans: list[Span], tagger: Headed | None) -
         if kind in NAMES:
             # A name with a number is a street, if it is a place or more of an address follows.
             house = _HOUSE_AFTER.match(rest, end)
-            if not house or is_quantity(text, end + 1, house.end()):
+            if not house or kind == "name" or is_quantity(text, end + 1, house.end()):
                 continue
             following = _NEXT_IN_ADDRESS.match(text, house.end())
             then = following and starting.get(following.start(1))
@@ -152,7 +160,9 @@ def _with_whole_addresses(text: str, spans: list[Span], tagger: Headed | None) -
 
 def _follows_number(text: str, place: int) -> bool:
     """Return whether a number of its own, or a word such as "at", stands before a place."""
-    return bool(re.search(r"(?:\b\d{2,6}|\b(?:at|address:?|address is)) \Z", text_before(text, place)))
+    return bool(
+        re.search(r"(?:\b\d{2,6}|\b(?:at|address:?|address is)) \Z", text_before(text, place))
+    )
 
 
 def _rest_of_address(
@@ -246,10 +256,9 @@ def _recurrences(text: str, kinds: dict[Words, str], tagger: Headed | None) -> I
         if value.isdigit() and len(value) < 7 and is_quantity(text, span.start, span.end):
             continue
         is_word = span.kind in NAMES and value.islower() and value.isalpha()
-        if tagger and is_word and is_ordinary(value, tagger):
-            if span.kind != "person" or not is_often_a_name(value, tagger):
-                continue
-        yield span
+        is_common = tagger and is_word and is_ordinary(value, tagger)
+        if not is_common or (tagger and span.kind == "person" and is_often_a_name(value, tagger)):
+            yield span
     for split in re.finditer(r"\b([^\W_]+)-([^\W_]+)", text):  # perhaps at a line's end
         if kind := kinds.get(((split[1] + split[2]).casefold(),)):
             yield Span(*split.span(), kind)

@@ -46,9 +46,12 @@ _BY_FORM = {
 # What makes an unknown word a drug or a disease.
 _DRUG_BEFORE = re.compile(
     r"(?i)\b(?:allerg(?:ic|y|ies)(?: to|:)|controlled (?:on|with)|doses? of|mg of|diagnosed with"
-    r"|treated with|medications?:|(?:was|been|is) prescribed) \Z"
+    r"|treated with|(?:medications?|meds):|(?:was|been|is) prescribed) \Z"
 )
-_PERHAPS_DRUG_BEFORE = re.compile(r"(?i)\b(?:takes?|taking|started(?: on)?|stop(?:ped)?) \Z")
+_PERHAPS_DRUG_BEFORE = re.compile(
+    r"(?i)(?:\b(?:takes?|taking|(?:started|commenced|is|remains) on|continue|(?:dis)?continued)"
+    r"|(?:\b(?:medications?|meds):|\d ?mg\b)(?:[^.:;]|\.\d){0,120}(?:,| and)) \Z"
+)
 _DOSE_AFTER = re.compile(r"(?i) \(?[\d./]+ ?(?:mg|mcg|[µμ]g|ml|iu)\b| (?:tablets?|inhaler|dose)\b")
 _CONDITION_AFTER = re.compile(
     r"(?i) (?:disease|syndrome|palsy|lymphoma|sarcoma|thyroiditis|o?esophagus|virus|fever|score"
@@ -159,7 +162,9 @@ def _tagged_words(
     outside = labels.index("O")
     for (start, end), rows in zip(window.places, np.split(chances, window.cuts[1:-1]), strict=True):
         word, chance = text[start:end], 1 - rows[:, outside].min()
-        if chance < _LEAST_IF_UNKNOWN or not word[0].isalnum() or words.is_medical(word):
+        if chance < _LEAST_IF_UNKNOWN or not word[0].isalnum():
+            continue
+        if words.is_medical(word) or word.lower() in words.LABELS:
             continue
         is_known = words.in_dictionary(word)
         if chance < _LEAST and (is_known or not word[0].isupper() or len(word) < 4):
@@ -210,9 +215,12 @@ def _introduced(text: str, tagger: Headed) -> Iterator[Span]:
         end = start = cue.start("name")
         for word in re.compile(_NAME_WORD).finditer(text, start, cue.end("name")):
             first = WORD.findall(word[0])[-1 if "." in word[0] else 0]
-            is_label = text[word.end() : word.end() + 1] == ":"
+            is_label = text.startswith(":", word.end()) and words.is_frequent(first)
             is_other = first.lower() in words.SMALL_WORDS | words.ROLES or words.is_medical(first)
             is_name = is_often_a_name(first, tagger, margin=2) or not words.in_dictionary(first)
+            is_other |= first.lower() in words.LABELS
+            if end == start and first.istitle() and cue[0].strip(". ") in ("Mr", "Mrs", "Ms"):
+                is_other = is_label = False  # Mr He, Mrs Judge
             if end == start and first[0].isupper():
                 is_name = is_name or bool(cue["sure"]) or not text.startswith(" ", word.end())
             elif first.islower() and is_ordinary(first, tagger):
@@ -246,8 +254,12 @@ def _is_name(text: str, span: Span, tagger: Headed) -> bool:
     others = [word for word in own if word not in words.ROLES | words.GENERIC | words.SMALL_WORDS]
     if not others:
         return span.kind == "person" and own[-1] not in words.ROLES | {"company"}
+    if span.kind == "name" and len(value) == 2:
+        return False  # such as TV
     if span.kind == "person" or not all(is_ordinary(word, tagger) for word in others):
         return True
+    if value.islower() and not _is_informal(text, span.start):
+        return False
     is_term = len(own) == 1 and re.search(r'(?i)\b(?:the|this|each|any|such) "?\Z', before)
     is_heading = value.isupper() and len(value) > 4 and not words.GENERIC.intersection(own)
     is_plain = not any(is_often_a_name(word, tagger) for word in others)
@@ -272,5 +284,11 @@ def _is_medical_here(text: str, span: Span) -> bool:
         return " " not in value
     if _CONDITION_AFTER.match(text, span.end):
         return " " not in value or span.kind != "person"
-    is_doubtful = span.kind == "name" and not words.in_dictionary(value) and " " not in value
-    return is_doubtful and bool(_PERHAPS_DRUG_BEFORE.search(before))
+    if span.kind == "person":
+        return False
+    if _CONDITION_AFTER.fullmatch(" " + value.rpartition(" ")[2]) and "'" not in value:
+        return True
+    if " " in value or words.in_dictionary(value):
+        return False
+    is_changed = span.kind == "name" and re.search(r"(?i)\b(?:start|stopp?)(?:ed)? \Z", before)
+    return bool(is_changed or _PERHAPS_DRUG_BEFORE.search(text_before(text, span.start, 150)))

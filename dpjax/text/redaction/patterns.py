@@ -91,6 +91,7 @@ _ADDRESSES = (
     r"(?:st|street|rd|road|ave|avenue|boulevard|lane|crescent|terrace)\b",
     rf"\b(?:\d{{1,5}},? )?{_ROAD_FIRST} (?:[a-z']{{1,5}} ){{0,2}}(?:{_NAME},? ){{1,4}}\d{{1,5}}\b",
     rf"\b\d{{1,5}},? {_ROAD_FIRST} (?:[a-z']{{1,5}} ){{0,2}}{_NAME}(?: {_NAME}){{0,3}}(?<!\.)",
+    rf"\bat (?P<a>\d{{1,4}}[a-z]? (?:[a-z']{{3,20}} ){{1,2}}{_ROAD})",
     r"\b(?:\d{1,5},? )?(?:rue|calle|avenida|rua)(?: [^\W\d]{1,20}){1,4} \d{1,5}\b",
     rf"\b\w{{3,30}}{_ROAD_ENDING} \d{{1,5}}\w?\b",
     r"\b(?i:apt|apartment|suite|unit|flat|(?:p\.? ?o\.? |post)?box|psc)\.? ?#?\d{1,6}\w?\b",
@@ -142,7 +143,7 @@ def _matches(text: str, pattern: re.Pattern[str], judge: Judge | str) -> Iterato
 
 
 def _ibans(text: str) -> Iterator[Span]:
-    """Yield the IBANs. A match may run on into the next words, so its checksum says where it ends."""
+    """Yield the IBANs. A match may run on into the next words, so the checksum marks its end."""
     pattern, place = re.compile(r"(?i)\b[a-z]{2}\d\d(?:[\s-]?[a-z0-9]){11,30}"), 0
     while found := pattern.search(text, place):
         ends = (word.end() for word in re.finditer(r"\w+", found[0]))
@@ -231,7 +232,9 @@ def _bare_number(found: re.Match[str], value: str) -> str | None:
     is_round = re.fullmatch(r"[1-9]\d{2,3}00|[1-9]\d{0,2}(?: \d{3})? 000", value)
     are_ratios = re.fullmatch(r"(?:\(?\d{2,3}/\d{2,3} ?)+(?:\(?\d{1,3})?", value)
     are_years = re.fullmatch(rf"\(?(?:{_YEAR}[ /()-]{{1,3}})+(?:{_YEAR}|\d\d)", value)
-    is_plain = re.fullmatch(r"\(?[1-9](?:\d{0,7}|\d{0,2}(?: \d{3}){1,2}|\d{0,4} ?- ?\d{1,5})", value)
+    is_plain = re.fullmatch(
+        r"\(?[1-9](?:\d{0,7}|\d{0,2}(?: \d{3}){1,2}|\d{0,4} ?- ?\d{1,5})", value
+    )
     if is_short or are_decimals or is_round or are_ratios or are_years:
         return None
     if is_plain and is_quantity(found.string, *found.span()):

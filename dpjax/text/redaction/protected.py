@@ -110,7 +110,9 @@ class Protected:
         start = self.text.find(answer) if answer else -1
         while start >= 0:
             edges = start, start + len(answer)
-            if not any(re.fullmatch(r"\w\w", self.text[edge - 1 : edge + 1]) for edge in edges if edge):
+            if not any(
+                re.fullmatch(r"\w\w", self.text[edge - 1 : edge + 1]) for edge in edges if edge
+            ):
                 first, stop = map(self._in_document, edges)
                 if first is None or stop is None:  # here it has only a part of a stand-in
                     return None
@@ -131,7 +133,9 @@ class Protected:
     def _starts(self) -> list[int]:
         """Where each stand-in starts in `text`."""
         pairs = zip(self.spans, self.stand_ins, strict=True)
-        shifts = itertools.accumulate((len(made) - (s.end - s.start) for s, made in pairs), initial=0)
+        shifts = itertools.accumulate(
+            (len(made) - (s.end - s.start) for s, made in pairs), initial=0
+        )
         return [span.start + shift for span, shift in zip(self.spans, shifts, strict=False)]
 
     def _encoded(self, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:

@@ -93,7 +93,9 @@ def _rule(line: str) -> Rule:
             raise unknown("kind", label, KINDS)
     if form := re.fullmatch(r"/(.+)/(i?)", line):
         return Rule(line, re.compile(form[1], re.IGNORECASE if form[2] else 0), kind or "id", False)
-    return Rule(line, _term_pattern(line), kind or ("id" if re.search(r"\d", line) else "name"), True)
+    return Rule(
+        line, _term_pattern(line), kind or ("id" if re.search(r"\d", line) else "name"), True
+    )
 
 
 def _term_pattern(term: str) -> re.Pattern[str]:

@@ -27,7 +27,7 @@ _ENDS = {
     "person": "by ford ley low man mont rick sen son ton wick well",
     "place": "borough bury dale field gate ham haven land mouth port stead ville",
     "organisation": "co corp ex ix tech tron",
-    "name": "an ese ian ic ish ism",
+    "name": "an ex ia ion is or um",
 }
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 _NAME_PART = re.compile(r"[^\W_]+(?:'(?![sS]\b)[^\W_]+|(?<=[^\W\d_])-[a-z]+\b)*")
@@ -199,7 +199,9 @@ class StandIns:
     def _one_of(self, sort: str, real: str, choices: Sequence[str], usual: int = 12) -> str:
         """Return a stand-in from a short list: another than the real one, while one is free."""
         others = [choice for choice in choices[:usual] if choice != real]
-        return self._draw(sort, real, lambda tries: self._rng.choice(others if tries < 200 else choices))
+        return self._draw(
+            sort, real, lambda tries: self._rng.choice(others if tries < 200 else choices)
+        )
 
     def _new_year(self, tries: int) -> str:
         """Draw a year that is not round, as amounts often are, and that no hidden value has."""
@@ -214,9 +216,8 @@ class StandIns:
         for tries in itertools.count():
             syllables = [_STARTS, *[_MIDDLES] * (1 + tries // 8), _ENDS[ending]]
             word = "".join(self._rng.choice(each.split()) for each in syllables).lower()
-            if ("word", word) not in self._taken and word not in self._real:
-                if not in_dictionary(word):
-                    break
+            if not (("word", word) in self._taken or word in self._real or in_dictionary(word)):
+                break
         self._taken.add(("word", word))
         return word.title()
 
@@ -241,7 +242,9 @@ class StandIns:
             "card": lambda: f"9{digits(3)} {digits(4)} {digits(4)} {digits(4)}",
             "iban": lambda: f"XA{digits(20)}",
             "secret": lambda: f"{letters(2)}{digits(3)}{letters(2).lower()}{digits(2)}",
-            "date": lambda: f"{rng.randint(1, 12)}/{rng.randint(1, 12)}/{rng.randrange(1500, 2900)}",
+            "date": lambda: (
+                f"{rng.randint(1, 12)}/{rng.randint(1, 12)}/{rng.randrange(1500, 2900)}"
+            ),
         }
         return forms.get(kind, lambda: digits(9))()
 

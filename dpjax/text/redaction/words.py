@@ -13,7 +13,8 @@ SMALL_WORDS = _listed("""a about after all also an and any are as at be because 
 but by can could did do does each for from had has have he her here him his how i if in into is it
 its just me must my no nor not now of on only or our out please shall she should so still such than
 that the their them then there these they this those to under until up upon us was we were what
-when where which who whom why with without would yes you your""")
+when where which who whom why with without would yes you your
+although despite hello hey hi however meanwhile ok okay thanks yeah""")
 
 TITLES = _listed("""capt col dame dr fr hon lady lord madam miss mr mrs ms mx prof professor rev
 sgt sir""")
@@ -42,6 +43,9 @@ library limited llc llp ltd ministry mount mountains museum north northern ocean
 park partners plc project province republic river road school sea society south southern station
 street surgery the treaty trust unit university valley war ward west western""")
 
+# Labels and currencies, which the tagger takes for bodies or joins to the name before them.
+LABELS = _listed("chf dob eur fax gbp iban majeure mrn ssn tel usd vat")
+
 PARTICLES = _listed("al bin da de del della den der di dos du el la le van von")
 
 _MEDICAL = _listed("""abilify adderall adrenaline advair advil aleve allopurinol ambien amiodarone
@@ -61,6 +65,7 @@ zantac zithromax zocor zofran zoloft zolpidem zopiclone zyprexa zyrtec
 angina asthma cancer carcinoma chlamydia cholera covid dementia dengue diabetes ebola eczema
 epilepsy glaucoma gout herpes hypertension influenza lupus lymphoma malaria measles melanoma
 migraine myeloma pneumonia psoriasis sarcoma schizophrenia sepsis syphilis
+aureus coli difficile pylori staphylococcus streptococcus
 creatinine ferritin haemoglobin hemoglobin potassium sodium troponin egfr hb hba1c spo2 vasc""")
 _MEDICAL_CAPITALS = _listed("""ACE ADHD AF AIDS AKI ALS ALT AST BID BMI BNP BP CABG CAD CBC CHF CKD
 COPD CPAP CPR CRP CT CVA CXR DKA DM DNA DNR DVT ECG ED EEG EKG ENT ER ESR FBC GCS GERD GI HDL HIV
