@@ -131,7 +131,9 @@ def _audit_trial(key: jax.Array, _: None, args: tuple[AuditConfig, dict]) -> dic
     options = {name: getattr(config, name) for name in ("epsilon", "delta", "runs")}
     seed = int(jax.random.key_data(key)[0])
     # A paper's claim is about real numbers, so leaks through rounding do not count.
-    audited = audit_pairs(pairs, as_asked=True, seed=seed, last_bits=False, **options)
+    audited = audit_pairs(
+        pairs, as_asked=True, seed=seed, last_bits=False, from_inside=False, **options
+    )
     worst = next(iter(audited.values()))
     kept = np.linspace(0, len(worst.misses) - 1, _CURVE).round().astype(int)
     return {name: getattr(worst, name) for name in _NUMBERS} | {

@@ -1,8 +1,9 @@
-"""Audit every method at ε=1 and δ=1e-5: on its hardest neighbours, and by a search from those.
+"""Audit every method at ε=1 and δ=1e-5: from inside, on its hardest neighbours, and by a search.
 
     python scripts/audit_all.py [RUNS [SECONDS [NAME ...]]]
 
-SECONDS is each search's; 0 is none. The exit status is 1 if a method breaks its guarantee.
+RUNS=0 audits only from inside, and SECONDS=0 makes no search.
+The exit status is 1 if a method breaks its guarantee.
 """
 
 import sys
@@ -13,6 +14,7 @@ from dpjax.sweep import devices
 
 
 def main(runs: str = "1e6", seconds: str = "60", *names: str) -> int:
+    """Print a line for each method, and return the exit status."""
     devices.configure(cpu_devices=1)
     broken = False
     for name in map(audits.full_name, names or audits.NAMES):
@@ -20,13 +22,15 @@ def main(runs: str = "1e6", seconds: str = "60", *names: str) -> int:
         pairs = hardest(audits.FAMILIES[family], method, 1, 1e-5)
         is_metric = any(pair.distance for pair in pairs.values())
         limit = None if is_metric else float(seconds) or None
-        found = audit_pairs(pairs, epsilon=1, delta=1e-5, runs=float(runs), seconds=limit)
+        found = audit_pairs(pairs, epsilon=1, delta=1e-5, runs=int(float(runs)), seconds=limit)
         pair, worst = next(iter(found.items()))
         is_private = any(each.mechanism.guarantee for each in pairs.values())
         promised = f"{worst.epsilon:.3g}" if is_private else "none"
         search = found.get(SEARCHED)
+        spent = max(each.inside.share for each in found.values() if each.inside)
         print(
             f"{name:24} {worst.lower_bound:6.3g}  guarantee {promised:6} {worst.verdict} ({pair})"
+            + (f"; from inside it spends {spent:.2%}" if spent else "")
             + (f"; the search: {search.lower_bound:.3g}, {search.verdict}" if search else ""),
             flush=True,
         )

@@ -9,7 +9,7 @@ import pytest
 
 from dpjax import attention, memory, noisyhead, privacy, text
 from dpjax.audit import check_method
-from dpjax.audit.methods import hardest
+from dpjax.audit.methods import audit_pairs, bad_records, hardest
 from dpjax.experiments import audits
 
 NOISELESS = {f"noisyhead.{name}" for name in ("ridge", "least_squares", "zero")}
@@ -24,14 +24,40 @@ def test_every_method_is_listed():
         )
 
 
+# Their noise is scaled by a smooth sensitivity, or is a choice of token.
+NOT_FROM_INSIDE = {
+    "memory.brace",
+    "memory.published",
+    "text.exponential",
+    "text.laplace",
+    "text.truncated",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.guards
+@pytest.mark.parametrize("name", sorted(set(audits.NAMES) - NOT_PRIVATE - NOT_FROM_INSIDE))
+def test_the_noise_covers_the_guarantee(name):
+    """The pairs that share the first one's compiled code, and records that are NaN or huge."""
+    family, _, method = name.partition(".")
+    cases = hardest(audits.FAMILIES[family], method, 1, 1e-5)
+    first = next(iter(cases.values()))
+    alike = {name: case for name, case in cases.items() if case.setting == first.setting}
+    found = audit_pairs(alike | dict(bad_records(first)), epsilon=1, delta=1e-5, runs=0)
+    worst = next(iter(found.values())).inside
+    assert worst.verdict == "covered", worst
+    assert worst.share > 0.1, "the neighbours are too easy to test the noise"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", audits.NAMES)
 def test_conformance(name):
     family, method = audits.FAMILIES[name.partition(".")[0]], name.partition(".")[2]
-    runs = 2**17 if name == "memory.published" else 2**14  # it promises only ε=7
+    runs = 2**14 if name in NOT_FROM_INSIDE else 2**12  # the rest have a sharper test above
+    runs = 2**17 if name == "memory.published" else runs  # it promises only ε=7
     assert bool(check_method(method, family, runs=runs)) == (name not in NOT_PRIVATE)
 
-    mechanism, a, _, _ = next(iter(hardest(family, method, 1, 1e-5).values()))
+    mechanism, a, *_ = next(iter(hardest(family, method, 1, 1e-5).values()))
     batch = jax.vmap(mechanism, (0, None))(jax.random.split(privacy.seeded_key(0), 8), a)
     assert all((leaf == leaf[0]).all() for leaf in jax.tree.leaves(batch)) == (name in NOISELESS)
     assert getattr(batch, "guarantee", mechanism.guarantee) == mechanism.guarantee
@@ -39,15 +65,15 @@ def test_conformance(name):
 
 @pytest.mark.slow
 @pytest.mark.guards
-def test_it_catches_ratio_with_half_its_noise():
-    def halved(problem):
+def test_it_catches_ratio_with_a_little_less_noise():
+    def lessened(problem):
         built = memory.FAMILY.methods["ratio"](problem)
         (plan,) = built.kernel.args
-        plan = dataclasses.replace(plan, noise=plan.noise / 2)
+        plan = dataclasses.replace(plan, noise=plan.noise / 1.002)
         return dataclasses.replace(built, kernel=jax.tree_util.Partial(built.kernel.func, plan))
 
     with pytest.raises(AssertionError, match="across a full gate', violated"):
-        check_method(halved, memory.FAMILY, runs=2**15)
+        check_method(lessened, memory.FAMILY, runs=0)
 
 
 def summing(clip=privacy.clip_value, noise=privacy.add_gaussian_noise):

@@ -10,27 +10,33 @@ from dpjax.privacy import Neighbours
 _SMALLEST = {"cells": 2, "degree": 1}
 
 
-def labelled(epsilon: float, delta: float) -> dict[str, Neighbours]:
-    """For `slots` and `centroids`. The other keys are zero, so they add nothing but a count."""
+def labelled(
+    epsilon: float, delta: float, N: int = 4, D: int = 2, Dv: int = 2
+) -> dict[str, Neighbours]:
+    """Return pairs for `slots` and `centroids`. The other keys are zero, and add only a count."""
     facts: dict[str, Any] = {"epsilon": epsilon, "delta": delta, "keys": 1.0, "values": 1.0}
-    problem = Problem(N=4, M=1, D=2, Dv=2, labels=True, **facts)
-    K, V, Q = 1e3 * np.eye(4, 1) * [1, 0], np.eye(2)[[0, 1, 0, 1]], np.eye(1, 2)
+    problem = Problem(N=N, M=1, D=D, Dv=Dv, labels=True, **facts)
+    K, labels, Q = 1e3 * np.eye(N, 1) * np.eye(1, D), np.arange(N) % Dv, np.eye(1, D)
+    V, relabelled = np.eye(Dv)[labels], np.eye(Dv)[np.r_[Dv - 1, labels[1:]]]
     pair = Neighbours(problem, Context.of(K, V, Q), Context.of(-K, V, Q), options={"steps": 2})
-    relabelled = Context.of(K, np.eye(2)[[1, 1, 0, 1]], Q)
-    return {"opposite keys": pair, "another label": pair._replace(b=relabelled)}
+    return {"opposite keys": pair, "another label": pair._replace(b=Context.of(K, relabelled, Q))}
 
 
-def neighbours(epsilon: float, delta: float) -> dict[str, Neighbours]:
-    def pair(K: np.ndarray, V: np.ndarray, *other: np.ndarray) -> Neighbours:
-        problem = Problem(N=len(K), M=1, D=1, Dv=1, epsilon=epsilon, delta=delta)
-        Q = np.ones((1, 1))
-        a, b = Context.of(K, V, Q), Context.of(other[0], other[1], Q)
+def neighbours(
+    epsilon: float, delta: float, N: int | None = None, M: int = 1, D: int = 1, Dv: int = 1
+) -> dict[str, Neighbours]:
+    """Return pairs in which the first row's value or key flips. The other values are zero."""
+
+    def pair(K: np.ndarray, key_sign: int, value_sign: int) -> Neighbours:
+        problem = Problem(N=len(K), M=M, D=D, Dv=Dv, epsilon=epsilon, delta=delta)
+        V, Q = 1e3 * np.eye(len(K), 1) * np.ones(Dv), np.ones((M, D))
+        a, b = Context.of(K, V, Q), Context.of(key_sign * K, value_sign * V, Q)
         return Neighbours(problem, a, b, options=_SMALLEST)
 
-    few, many = 1e3 * np.eye(4, 1), 1e3 * np.eye(64, 1)  # the other rows are zero
-    full = np.ones_like(many)  # so much weight that noise does not take an answer to its clip
+    lone = 1e3 * np.eye(N or 4, 1) * np.ones(D)
+    full = np.ones((N or 64, D))  # so much weight that noise does not take an answer to its clip
     return {
-        "opposite values": pair(few, few, few, -few),
-        "opposite values among many": pair(full, many, full, -many),
-        "opposite keys": pair(few, few, -few, few),
+        "opposite values": pair(lone, 1, -1),
+        "opposite values among many": pair(full, 1, -1),
+        "opposite keys": pair(lone, -1, 1),
     }

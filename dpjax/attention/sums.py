@@ -80,8 +80,11 @@ def _in_cells(kernel: Any, cells: Static, key: jax.Array, data: Any) -> Any:
     return kernel(key, (cell_of(data[0], cells.value), data[1]))
 
 
-def _neighbours(epsilon: float, delta: float) -> dict[str, Neighbours]:
-    x, problem = 1e3 * np.eye(4, 1), Problem(N=4, D=1, cells=4, epsilon=epsilon, delta=delta)
+def _neighbours(
+    epsilon: float, delta: float, N: int = 4, D: int = 1, cells: int = 4
+) -> dict[str, Neighbours]:
+    x = 1e3 * np.eye(N, 1) * np.ones(D)
+    problem = Problem(N=N, D=D, cells=cells, epsilon=epsilon, delta=delta)
     return {"opposite values": Neighbours(problem, (x, x[:, 0]), (x, -x[:, 0]))}
 
 

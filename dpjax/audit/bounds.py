@@ -182,22 +182,29 @@ def _attack_on_score(
     thresholds = _thresholds(np.stack([x[np.r_[ranks, runs - 1 - ranks]] for x in ordered]))
     below = np.stack([np.searchsorted(side, thresholds, "right") for side in ordered])
     hits = np.stack([below, runs - below])  # (above?, neighbour, threshold)
-    # The best of many noisy estimates is partly luck, so each must survive some doubt.
-    often, seldom = _wilson_bound(hits, runs, -2.5), _wilson_bound(hits[:, ::-1], runs, 2.5)
-    often, seldom = (
-        _wilson_bound(x * test_runs, test_runs, z) for x, z in ((often, -2), (seldom, 2))
-    )
-    merits = rule.merit(often, seldom)
-    if paired:  # only the runs on which the sides disagree add to the error
+
+    def promised(doubt: float) -> np.ndarray:
+        """Return each event's likely bound, if its counts are `doubt` standard errors too good."""
+        often, seldom = _wilson_bound(hits, runs, -doubt), _wilson_bound(hits[:, ::-1], runs, doubt)
+        often = _wilson_bound(often * test_runs, test_runs, -2)
+        seldom = _wilson_bound(seldom * test_runs, test_runs, 2)
+        if not paired:
+            return rule.merit(often, seldom)
+        # Only the runs on which the sides disagree add to the error.
         split = 2 * count_above(np.maximum(*pair), thresholds) - hits[1].sum(0)
         error = np.sqrt((split + 4) / ((hits + 1.0) * (hits[:, ::-1] + 1)))
-        doubt = error * (2.5 + 3 * np.sqrt(runs / test_runs))
-        merits = np.maximum(merits, rule.merit(hits / runs, (hits[:, ::-1] + 1) / runs) - doubt)
-    above, side, chosen = map(int, np.unravel_index(np.argmax(merits), merits.shape))
-    # That doubt favours common events, so rarer ones along the same tail are counted too.
-    sizes = hits[above, side]
-    rarer = [np.abs(sizes - sizes[chosen] / 3**i).argmin() for i in range(1, EVENTS)]
-    return Attack(name, thresholds, np.array([chosen, *rarer]), bool(above), side, merits.max())
+        margin = error * (doubt + 3 * np.sqrt(runs / test_runs))
+        estimate = rule.merit(hits / runs, (hits[:, ::-1] + 1) / runs)
+        return np.maximum(rule.merit(often, seldom), estimate - margin)
+
+    merits = promised(2.5)
+    above, side, best = map(int, np.unravel_index(np.argmax(merits), merits.shape))
+    # The best of many estimates may be a rare event that was lucky, or a common one that the doubt
+    # favoured. So a surer event on the same tail is counted too, and so are rarer ones.
+    surest, sizes = promised(10)[above, side].argmax(), hits[above, side]
+    rarer = [np.abs(sizes - sizes[best] / 4**i).argmin() for i in range(1, EVENTS - 1)]
+    chosen = np.array([best, surest, *rarer])
+    return Attack(name, thresholds, chosen, bool(above), side, merits.max())
 
 
 def _thresholds(values: np.ndarray) -> np.ndarray:

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import scipy.special
 
-from dpjax.audit.adjacency import ADD_REMOVE, REPLACE, stated_by
 from dpjax.audit.bounds import rate_interval
+from dpjax.audit.pairs import ADD_REMOVE, REPLACE, stated_by
 from dpjax.audit.result import (
     INCONCLUSIVE,
     SURVIVED,
@@ -63,11 +63,10 @@ def audit_canaries(
     Examples:
         Each row adds to its own coordinate, with far too little noise.
 
-        >>> import jax
         >>> import numpy as np
-        >>> from dpjax import audit
+        >>> from dpjax import audit, privacy
         >>> def train(key, rows):
-        ...     return rows.sum(0) + 0.2 * jax.random.normal(key, (200,))
+        ...     return privacy.noisy_sum(key, rows, bound=1.0, std=0.2)
         >>> audit.audit_canaries(train, np.eye(200), lambda sums: sums, epsilon=1).verdict
         'violated'
     """
@@ -118,7 +117,6 @@ def audit_canaries(
         epsilon=epsilon,
         delta=rule.delta,
         confidence=rule.confidence,
-        gaussian=False,
         runs=1,
         counted=number,
         score="your score",

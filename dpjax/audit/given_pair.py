@@ -1,31 +1,34 @@
-"""The audit: learn scores on some runs, choose events on others, and count those on the rest."""
+"""The audit of a given pair: from inside, and then by counting events in many runs."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dpjax.audit.adjacency import check_pair, check_stated
-from dpjax.audit.bounds import Rule, choose_attack, count_above
-from dpjax.audit.outputs import PREFIX, pad_to_widest
+from dpjax.audit.bounds import choose_attack, count_above
+from dpjax.audit.inside import audit_inside
+from dpjax.audit.pairs import check_pair, check_stated
 from dpjax.audit.result import (
+    NOT_COVERED,
     VIOLATED,
     Audit,
     check_functions,
     checked_promise,
+    checked_runs,
     checked_seed,
     decide_verdict,
     describe_nans,
     detection_limits,
+    from_inside_alone,
     host_notes,
 )
-from dpjax.audit.runner import Runner, Stream, make_runner
+from dpjax.audit.runner import PREFIX, Runner, Stream, make_runner, pad_to_widest
 from dpjax.audit.scores import MOST_HELD, USER_SCORE, learn_scores, score_all
-from dpjax.audit.searching.pool import Plan
-from dpjax.audit.searching.sequential import audit_in_time
-from dpjax.errors import InputError, count, positive
+from dpjax.audit.sequential import Plan, audit_in_time
+from dpjax.errors import InputError, positive
 
 _MOST_SET_ASIDE = 2**18  # runs, to learn from or to choose by
 
@@ -48,12 +51,16 @@ def audit(
     adjacency: str | None = None,
     seconds: float | None = None,
     last_bits: bool = True,
+    from_inside: bool = True,
 ) -> Audit:
-    """Test a privacy promise by running a mechanism many times on two neighbouring inputs.
+    """Test a privacy promise on two neighbouring inputs.
 
-    (ε, δ)-privacy requires P(M(a) ∈ S) ≤ e^ε·P(M(b) ∈ S) + δ for every event S. The audit chooses
-    events on some runs and counts them on the others, which gives a lower bound on ε. It can show
-    that a promise is false, and never that it is true.
+    If the noise comes from `dpjax.privacy`, a few runs first measure from inside what the pair
+    spends at each noise call. An excess of 0.2% then shows, and the call is named.
+
+    Unless that finds a violation, a statistical audit follows. (ε, δ)-privacy requires
+    P(M(a) ∈ S) ≤ e^ε·P(M(b) ∈ S) + δ for every event S. It chooses events on some runs and counts
+    them on the others, which gives a lower bound on ε. Neither can show that a promise is true.
 
     Args:
         mechanism: `(key, data) -> output`, where the output holds numbers or text.
@@ -62,7 +69,7 @@ def audit(
         epsilon: The promise; by default that of the mechanism's `guarantee`.
         delta: By default the guarantee's, or else 0.
         distance: For a metric guarantee, d(a, b). The promise is then ε·d.
-        runs: How often to run it on each neighbour.
+        runs: How often to run it on each neighbour. With 0 it audits only from inside.
         seed: Of the runs' keys.
         confidence: A true promise is called violated with probability 1 − confidence at most.
         score: From one output to one number, in place of the learnt scores.
@@ -75,6 +82,7 @@ def audit(
         seconds: Stop as soon as a violation is proved, or after this long, or after `runs`. The
             runs are then spread over all cores, as in `search`.
         last_bits: Look for a leak in the last bits of floats, which textbook noise has.
+        from_inside: Audit from inside first.
 
     Returns:
         The verdict and the lower bound on ε. Print it for a summary.
@@ -93,57 +101,50 @@ def audit(
     check_functions(mechanism, score)
     check_stated(mechanism, adjacency if epsilon is None else None)
     epsilon, rule = checked_promise(mechanism, epsilon, delta, distance, confidence, gaussian)
-    if not (runs := count("runs", runs)) < 2**31:
+    if not (runs := checked_runs(runs, from_inside)) < 2**31:
         raise InputError(f"runs must be below 2^31, got {runs}")
-    runs, seed = max(runs, 3), checked_seed(seed)  # one run for each part
+    runs, seed = runs and max(runs, 3), checked_seed(seed)  # one run for each part
     if distance is not None and adjacency is not None:
         raise InputError("give the distance for a metric guarantee, or an adjacency, and not both")
     if seconds is not None and gaussian:
         raise InputError("the Gaussian bound is for a fixed number of runs; leave out seconds")
-    runner = None if seconds is not None else make_runner(mechanism, score, (a, b), runs, host)
-    try:
-        doubts = [] if distance is not None else check_pair(mechanism, a, b, adjacency, epsilon)
-    except InputError:
-        if runner and runner.on_host:  # the mechanism's own complaint about an input says more
-            next(runner.outputs((a, b), seed, (0, 1), range(1)))
-        raise
-    if runner is None:
-        limit = positive("seconds", seconds)
-        plan = Plan(mechanism, score, epsilon, rule, limit, runs, seed, host, last_bits)
-        found = audit_in_time(dataclasses.replace(plan, progress=progress), a, b)
-    else:
-        bits = last_bits and not gaussian
-        work = functools.partial(_audit, (a, b), epsilon, rule, runs, seed, score, bits, progress)
-        found = work(runner)
-        if found.violated and host is None and not runner.is_faithful((a, b), 4):
-            found = work(make_runner(mechanism, score, (a, b), runs, True))
+    doubts = [] if distance is not None else check_pair(mechanism, a, b, adjacency, epsilon)
+    limit = math.inf if seconds is None else positive("seconds", seconds)
+    plan = Plan(mechanism, score, epsilon, rule, limit, runs, seed, host, bool(last_bits))
+    plan = dataclasses.replace(plan, from_inside=bool(from_inside), progress=progress)
+    found = _audit_in_runs(plan, a, b) if seconds is None else audit_in_time(plan, a, b)
     if found.violated:
         return dataclasses.replace(found, notes=(*found.notes, *doubts))
     return found
 
 
-def _audit(
-    pair: tuple[Any, Any],
-    epsilon: float,
-    rule: Rule,
-    runs: int,
-    seed: int,
-    score: Callable[[Any], Any] | None,
-    last_bits: bool,
-    progress: Callable[[int], None] | None,
-    runner: Runner,
-) -> Audit:
-    """Audit a pair with a fixed number of runs."""
-    stream = Stream(runner.outputs(pair, seed, (0, 1), range(runs)), progress)
+def _audit_in_runs(plan: Plan, a: Any, b: Any) -> Audit:
+    """Audit a pair in this process: from inside, and with a fixed number of runs."""
+    inside = (
+        audit_inside(plan.mechanism, a, b, plan.promise, plan.seed) if plan.from_inside else None
+    )
+    if inside and (inside.verdict == NOT_COVERED or not plan.runs):
+        return from_inside_alone(inside, plan.epsilon, plan.rule)
+    runner_on = functools.partial(make_runner, plan.mechanism, plan.score, (a, b), int(plan.runs))
+    found = _count_runs(plan, (a, b), runner := runner_on(plan.host))
+    if found.violated and plan.host is None and not runner.is_faithful((a, b), 4):
+        found = _count_runs(plan, (a, b), runner_on(True))
+    return dataclasses.replace(found, inside=inside)
+
+
+def _count_runs(plan: Plan, pair: tuple[Any, Any], runner: Runner) -> Audit:
+    """Learn scores on some runs, choose events on others, and count those on the rest."""
+    epsilon, rule, runs = plan.epsilon, plan.rule, int(plan.runs)
+    stream = Stream(runner.outputs(pair, plan.seed, (0, 1), range(runs)), plan.progress)
     scores, choosing = USER_SCORE, min(max(runs // 6, 1), _MOST_SET_ASIDE)
-    if score is None:
+    if plan.score is None:
         numbers = stream.width - (PREFIX if runner.on_host else 0)
         if not (numbers or stream.rest.any()):
             raise InputError("the mechanism returned no numbers")
         learning = min(runs // (20 if numbers == 1 else 5), MOST_HELD // stream.width)
         sample = pad_to_widest(list(stream.take(min(max(learning, 1), _MOST_SET_ASIDE))))
         a, b = np.concatenate(sample, axis=1)
-        scores = learn_scores(a, b, last_bits)
+        scores = learn_scores(a, b, plan.last_bits and not rule.gaussian)
     learnt = min(stream.used or choosing, choosing)
     # The runs' order does not matter, and a histogram reads sorted numbers far faster.
     batches = (np.sort(x, 1) if x.shape[2] == 1 else x for x in stream.take(choosing))

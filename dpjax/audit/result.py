@@ -4,13 +4,14 @@ import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import scipy.special
 
 from dpjax.audit.bounds import Rule
 from dpjax.audit.scores import LAST_BITS
-from dpjax.errors import InputError, positive, real
+from dpjax.errors import InputError, count, positive, real
 from dpjax.privacy.guarantee import METRIC
 from dpjax.privacy.secure_keys import seed_words
 
@@ -18,9 +19,49 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 VIOLATED, SURVIVED, INCONCLUSIVE = "violated", "no violation found", "inconclusive"
+COVERED, NOT_COVERED, LEFT = "covered", "not covered", "left to the statistical audit"
+NOISE_CALLS = "its noise calls"  # the score of a verdict that comes from inside
 
 _ENOUGH = 1000  # fewer runs would miss even half the noise
 _SIGHTINGS = 10  # times e^ε, for a score to learn an output and for it to be chosen
+
+
+class Promise(NamedTuple):
+    """What an audit from inside holds a mechanism to."""
+
+    epsilon: float
+    delta: float
+    last_bits: bool  # whether a leak through the last bits of floats counts
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inside:
+    """What a pair of neighbours spends at a mechanism's noise calls.
+
+    Attributes:
+        verdict: "covered", "not covered" or "left to the statistical audit".
+        finding: What was measured or is wrong, or why nothing could be decided.
+        calls: How many arrays got noise in one run. It is 0 if the mechanism failed.
+        share: What was spent, over what is allowed: of ε, or with sampling of a step's sensitivity.
+        epsilon: What the pair spends. With sampling it is worked out only for an excess.
+        mu: The same as μ-GDP, if all the noise is Gaussian and nothing is sampled.
+        site: The line of the call that spends most, or that is wrong.
+    """
+
+    verdict: str
+    finding: str
+    calls: int
+    share: float = 0.0
+    epsilon: float | None = None
+    mu: float | None = None
+    site: str = ""
+
+    def __str__(self) -> str:
+        if self.verdict == LEFT:
+            return f"It was not audited from inside, as {self.finding}."
+        covers = "covers" if self.verdict == COVERED else "does not cover"
+        calls = "its noise call" if self.calls == 1 else f"its {self.calls:,} noise calls"
+        return f"From inside, the noise {covers} the promise. In {calls}, {self.finding}."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,7 +70,8 @@ class Audit:
 
     Attributes:
         verdict: "violated", "no violation found" or "inconclusive".
-        lower_bound: On the mechanism's true ε at `delta`, with probability `confidence`.
+        lower_bound: On the mechanism's true ε at `delta`, with probability `confidence`. For
+            a violation that was found from inside, it is the ε that the noise covers.
         estimate: The ε of the best test that was counted.
         upper_bound: On that test's ε, and not on the mechanism's. Both are capped at `detectable`.
         detectable: The bound of a test that never errs. No result of these runs can pass it, and
@@ -50,21 +92,22 @@ class Audit:
         neighbours: The pair that a search found, in the form of its example.
         script: The file that reproduces a search's violation, if one was written.
         canaries: How many were planted, in an audit of one training run.
+        inside: What the audit from inside found, if there was one.
     """
 
     verdict: str
-    lower_bound: float
-    estimate: float
-    upper_bound: float
-    detectable: float
+    lower_bound: float = 0.0
+    estimate: float = 0.0
+    upper_bound: float = 0.0
+    detectable: float = 0.0
     epsilon: float
     delta: float
     confidence: float
-    gaussian: bool
-    runs: int
-    score: str
-    false_alarms: np.ndarray = dataclasses.field(repr=False)
-    misses: np.ndarray = dataclasses.field(repr=False)
+    gaussian: bool = False
+    runs: int = 0
+    score: str = ""
+    false_alarms: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0), repr=False)
+    misses: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0), repr=False)
     notes: tuple[str, ...] = ()
     counted: int = 0
     rarest: float = math.inf
@@ -72,29 +115,37 @@ class Audit:
     neighbours: tuple[Any, Any] | None = dataclasses.field(default=None, repr=False)
     script: Path | None = None
     canaries: int = 0
+    inside: Inside | None = None
 
     @property
     def violated(self) -> bool:
-        """Whether the lower bound is above the promise."""
+        """Whether the promise was shown to be false."""
         return self.verdict == VIOLATED
 
     def __str__(self) -> str:
-        assumed = ", if its noise is Gaussian" if self.gaussian else ""
-        bound = (
-            f"{self.verdict}: epsilon is at least {self.lower_bound:.4g} at delta={self.delta:g} "
-            f"({100 * self.confidence:.4g}% confidence{assumed}); {self.epsilon:.4g} was promised."
-        )
-        lines = [bound, *self.notes]
-        if not self.canaries:
-            looked = f" The best test looked at {self.score}." if self.score else ""
-            lines.insert(1, f"It ran {self.runs:,} times on each side.{looked}")
+        promise = f"{self.epsilon:.4g} was promised"
+        if self.score == NOISE_CALLS:
+            lines = [f"{self.verdict}: epsilon={promise}, at delta={self.delta:g}."]
+        else:
+            assumed = ", if its noise is Gaussian" if self.gaussian else ""
+            lines = [
+                f"{self.verdict}: epsilon is at least {self.lower_bound:.4g} at delta="
+                f"{self.delta:g} ({100 * self.confidence:.4g}% confidence{assumed}); {promise}."
+            ]
+            if not self.canaries:
+                looked = f" The best test looked at {self.score}." if self.score else ""
+                lines.append(f"It ran {self.runs:,} times on each side.{looked}")
+        lines += self.notes
         if self.verdict == SURVIVED and self.rarest < 1:
-            common = f"a common event whose epsilon is above {self.faintest:.3g}, or "
+            common = f"an epsilon above {self.faintest:.3g} in an event of half the runs, or "
             lines.append(
-                f"On this pair the runs could catch {common if self.faintest < math.inf else ''}"
-                f"an output that only one side gives, if its chance is above {self.rarest:.1g}. A "
-                "rarer leak, or one that no score looks for, is missed however large its epsilon."
+                "These runs rule out no excess. On this pair they would probably have shown "
+                f"{common if self.faintest < math.inf else ''}an output that only one side gives, "
+                f"if its chance is above {self.rarest:.1g}. Too little Gaussian noise shows only "
+                "in rare events, and a leak that no score looks for is missed however large."
             )
+        if self.inside:
+            lines.append(str(self.inside))
         if self.script:
             lines.append(f"To reproduce it: {self.script}")
         return "\n".join(lines)
@@ -107,7 +158,7 @@ class Audit:
             log: Show how often each test's event happens, on logarithmic axes, where small rates
                 can be seen.
         """
-        least = 0.5 / max(self.counted or self.runs, 1)
+        least = 0.5 / (self.counted or self.runs or 10**6)
         gain, left = math.exp(min(self.epsilon, 700)), 1 - self.delta
         rates = np.union1d(np.geomspace(least, 1, 200), np.linspace(0, 1, 200)[0 if log else 1 :])
         limit = np.maximum(np.maximum(left - gain * rates, (left - rates) / gain), 0)
@@ -134,7 +185,37 @@ class Audit:
         axes.legend(fontsize=8, loc="lower right" if log else "upper right")
 
 
+def from_inside_alone(inside: Inside, epsilon: float, rule: Rule) -> Audit:
+    """Return the audit that rests on the noise calls alone. Gaussian ones have an exact curve."""
+    verdict = {COVERED: SURVIVED, NOT_COVERED: VIOLATED, LEFT: INCONCLUSIVE}[inside.verdict]
+    spent = inside.epsilon or 0.0
+    thresholds = np.linspace(-5, 5, 201) if inside.mu else np.zeros(0)
+    return Audit(
+        verdict=verdict,
+        lower_bound=spent if verdict == VIOLATED else 0.0,
+        estimate=spent,
+        upper_bound=spent,
+        detectable=math.inf,
+        epsilon=epsilon,
+        delta=rule.delta,
+        confidence=rule.confidence,
+        score=NOISE_CALLS,
+        false_alarms=scipy.special.ndtr(-thresholds),
+        misses=scipy.special.ndtr(thresholds - (inside.mu or 0)),
+        inside=inside,
+    )
+
+
+def checked_runs(runs: float, from_inside: bool) -> int:
+    """Return the number of runs, which may be 0 only if there is an audit from inside."""
+    runs = count("runs", runs, least=0)
+    if not (runs or from_inside):
+        raise InputError("with 0 runs and no audit from inside, nothing would be tested")
+    return runs
+
+
 def check_functions(mechanism: object, score: object) -> None:
+    """Refuse a mechanism or a score that cannot be called."""
     if not callable(mechanism):
         raise InputError(f"the mechanism must be a function, got {type(mechanism).__name__}")
     if score is not None and not callable(score):
@@ -142,11 +223,13 @@ def check_functions(mechanism: object, score: object) -> None:
 
 
 def checked_seed(seed: int) -> int:
+    """Return the seed, if it is one that `seeded_key` takes."""
     seed_words(seed)
     return int(seed)
 
 
 def checked_confidence(confidence: float) -> float:
+    """Return the confidence, if it is at least 0.5 and below 1."""
     if not 0.5 <= real("confidence", confidence) < 1:
         raise InputError(f"confidence must be at least 0.5 and below 1, got {confidence}")
     return float(confidence)
@@ -185,8 +268,10 @@ def decide_verdict(
     notes = [f"The mechanism returned {describe_nans(nan_counts)}."] if nan_counts.any() else []
     if low > epsilon:
         bits = (
-            "Noise that is drawn in floats leaks through their rounding; dpjax.privacy's does not. "
-            "To test the rest of the mechanism, set last_bits=False (--no-last-bits)."
+            "A result's last bits show the value under its noise if that noise is drawn in floats, "
+            "or is drawn by dpjax.privacy on a constant and added or rescaled afterwards, which "
+            "shifts its grid. Give the private value itself to privacy.add_gaussian_noise or "
+            "add_laplace_noise. To test the rest, set last_bits=False (--no-last-bits)."
         )
         return VIOLATED, [*notes, bits] if score == LAST_BITS else notes
     if np.count_nonzero(nan_counts) == 1:
@@ -198,10 +283,12 @@ def decide_verdict(
 
 
 def describe_nans(counts: np.ndarray) -> str:
+    """Say how many runs on each side gave NaN."""
     return f"NaN in {counts[0]:,} of the runs on A and {counts[1]:,} on B"
 
 
 def host_notes(why: str) -> list[str]:
+    """Return the note that says why JAX did not run the mechanism, if there is a reason."""
     return [f"It ran as plain Python, one call at a time, as it {why}."] if why else []
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpjax.audit.outputs import fit_width
+from dpjax.audit.runner import fit_width
 from dpjax.errors import InputError
 
 ArrayFunction = Callable[[np.ndarray], np.ndarray]

@@ -40,12 +40,14 @@ _AUDIT_HELP = """\
 examples:
   dpjax audit mine:release --epsilon 1 --like data.npy --adjacency replace --bounds 0 100
   dpjax audit memory.ratio --seconds 30
+  dpjax audit noisyhead.dpsgd N=1000 L=10 D=5 --runs 0
   dpjax audit noisyhead method=mine:fit options.clip=2 --config-dir .
   dpjax audit mine:release --epsilon 1 --delta 1e-5 --neighbours A.npy B.npy
 
 Without a name it lists our mechanisms. A method is audited on its family's hardest neighbours.
 Any other function(key, data), named as module:function or FILE.py:function, needs two of yours,
 or one ordinary input for --like to search from. --seconds adds a search to a method's audit.
+Noise from dpjax.privacy is first audited from inside, which finds an excess of 0.2 percent.
 The exit status is 1 if the promise is violated."""
 
 _FALSIFY_HELP = """\
@@ -151,7 +153,7 @@ def make_parser() -> argparse.ArgumentParser:
 def _audit_flags(audit: argparse.ArgumentParser) -> None:
     add = audit.add_argument
     add("name", nargs="?", metavar="NAME | FAMILY | module:function")
-    add("settings", nargs="*", metavar="method=NAME | options.NAME=VALUE")
+    add("settings", nargs="*", metavar="method=NAME | options.NAME=VALUE | N=SIZE")
     add("--epsilon", type=float, metavar="E", help="the promise; for ours, 1 by default")
     add("--delta", type=float, metavar="D", help="by default 0 for yours, and 1e-5 for ours")
     add("--neighbours", "--neighbors", nargs=2, type=Path, metavar=("A", "B"), help="npy or npz")
@@ -165,7 +167,8 @@ def _audit_flags(audit: argparse.ArgumentParser) -> None:
     add("--workers", type=int, metavar="N", help="a search's processes (one for each core)")
     add("--no-last-bits", action="store_true", help="overlook a leak through floats' rounding")
     add("--distance", type=float, metavar="d", help="between them, if the promise is epsilon*d")
-    add("--runs", type=float, default=10**6, metavar="N", help="on each side (1e6, or by time)")
+    add("--runs", type=float, metavar="N", help="on each side (1e6); 0 audits only from inside")
+    add("--black-box", action="store_true", help="skip the audit from inside")
     add("--seed", type=int, default=0, metavar="S")
     add("--confidence", type=float, default=0.95, metavar="C", help="of the bound (0.95)")
     add("--score", metavar="module:function", help="from one output to one number")

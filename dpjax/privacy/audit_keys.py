@@ -7,6 +7,7 @@ its noise is never seen or changed. A marked key is refused once its audit has e
 
 import contextlib
 import hashlib
+import inspect
 import itertools
 import traceback
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ import numpy as np
 
 from dpjax.errors import InputError
 
-# A key's 32 bytes are its name, its variant, its listener's number, and the mark.
+# A key's 32 bytes are its variant, its name, its listener's number, and the mark.
 NAME_BYTES = 12
 _MARK = b"dpjax audit key."
 _DERIVES_KEYS = ("split", "fold", "leaf")
@@ -51,7 +52,7 @@ def listening(listener: Listener, name: bytes, variant: int) -> Iterator[np.ndar
     numbers = (n.to_bytes(3) for n in itertools.count())
     number = next(n for n in numbers if _listeners.setdefault(n, listener) is listener)
     try:
-        yield np.frombuffer(name + bytes([variant]) + number + _MARK, "<u4")
+        yield np.frombuffer(bytes([variant]) + name + number + _MARK, "<u4")
     finally:
         del _listeners[number]
 
@@ -72,17 +73,33 @@ def stream(listener: Listener, seed: bytes, purpose: object, size: int) -> bytes
     if not (isinstance(purpose, tuple) and purpose[0] in _DERIVES_KEYS):
         listener.other_draw(size)
         return hashlib.shake_256(seed + label).digest(size)
-    names = hashlib.shake_256(seed[:NAME_BYTES] + label).digest(size)
-    return b"".join(
-        names[i : i + NAME_BYTES] + seed[NAME_BYTES:] for i in range(0, size, len(seed))
-    )
+    names, head, tail = hashlib.shake_256(name_of(seed) + label), seed[:1], seed[1 + NAME_BYTES :]
+    rows = np.frombuffer(names.digest(size // len(seed) * NAME_BYTES), f"V{NAME_BYTES}")
+    return b"".join(head + row.tobytes() + tail for row in rows)
+
+
+def name_of(seed: bytes) -> bytes:
+    """Return the part of an audit's key that tells it from the others."""
+    return seed[1 : 1 + NAME_BYTES]
+
+
+def watched_samples(words: np.ndarray, rates: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Return the masks of Poisson samples as they are, or for an audit's keys as it chooses."""
+    masks = chosen.copy()
+    for place in np.ndindex(words.shape[:-1]):
+        seed = words[place].astype("<u4").tobytes()
+        if listener := listener_of(seed):
+            masks[place] = listener.sample(name_of(seed), float(rates[place]), chosen[place])
+    return masks
 
 
 def call_site() -> str:
     """Return the line that asks for noise, as in "total (mine.py, line 7)"."""
-    for frame, line in traceback.walk_stack(None):
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
         module = frame.f_globals.get("__name__", "")
         is_plumbing = module in _NOISE_MODULES or module.partition(".")[0] in ("jax", "contextlib")
         if not is_plumbing and frame.f_code.co_name != "settled":
-            return f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {line})"
+            # Code that was copied to a worker has lost its file's name, and its module has not.
+            file = Path(frame.f_globals.get("__file__") or frame.f_code.co_filename)
+            return f"{frame.f_code.co_name} ({file.name}, line {line})"
     return ""

@@ -55,7 +55,7 @@ def add(
     """
     if seeds and (listener := audit_keys.listener_of(seeds[0])):
         smooth = grids is not None and not np.array_equal(grids, scales, equal_nan=True)
-        names = (seed[: audit_keys.NAME_BYTES] for seed in seeds)
+        names = map(audit_keys.name_of, seeds)
         rows = zip(names, values, scales, strict=True)
         return np.array([listener.noise(n, law.name, v, s, site, smooth) for n, v, s in rows])
     usable = np.isfinite(scales) & (scales != 0)

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, count, positive
-from dpjax.privacy import exact_sum, secure_keys
+from dpjax.privacy import audit_keys, exact_sum, secure_keys
 from dpjax.privacy.arrays import as_array, check_key
 from dpjax.privacy.gradient_clipping import ORDER_WORDS, clipped_sum, plan_blocks
 from dpjax.privacy.gradient_factors import Factors, factor_gradient
@@ -144,7 +144,13 @@ def dpsgd(
 @functools.partial(jax.jit, static_argnums=1)
 def poisson_sample(key: jax.Array, N: int, threshold: ArrayLike) -> jax.Array:
     """Return whether each of N records is taken: independently, with chance (threshold + 1)/2³²."""
-    return jax.random.bits(key, (N,), jnp.uint32) <= threshold
+    sampled = jax.random.bits(key, (N,), jnp.uint32) <= threshold
+    if not secure_keys.is_strong(key):
+        return sampled
+    like, rate = jax.ShapeDtypeStruct((N,), bool), (jnp.float32(threshold) + 1) / 2.0**32
+    return secure_keys.on_host(
+        audit_keys.watched_samples, like, jax.random.key_data(key), rate, sampled
+    )
 
 
 def split_model(params: Any, wrt: Any = None) -> Model:

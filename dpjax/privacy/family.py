@@ -46,7 +46,7 @@ class Neighbours(NamedTuple):
     options: Mapping[str, Any] = types.MappingProxyType({})
 
 
-HardestNeighbours = Callable[[float, float], Mapping[str, Neighbours]]
+HardestNeighbours = Callable[..., Mapping[str, Neighbours]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,8 +57,8 @@ class Family:
         name: As in `dpjax audit NAME`.
         problem: A frozen dataclass of public facts, with `epsilon` and `delta`.
         methods: By name. The first is the default.
-        neighbours: `(epsilon, delta) -> {name: Neighbours}`, for audits. A method may bring its
-            own, as its attribute `neighbours`.
+        neighbours: `(epsilon, delta) -> {name: Neighbours}`, for audits. Any further arguments are
+            sizes, which a user may set. A method may bring its own, as its attribute `neighbours`.
     """
 
     name: str
@@ -186,8 +186,9 @@ def options_for(method: Method, shared: Mapping[str, Any]) -> dict[str, Any]:
 def with_neighbours(neighbours: HardestNeighbours, *names: str) -> Callable[[M], M]:
     """Return a decorator that gives a method its own hardest neighbours: all, or those named."""
 
-    def chosen(epsilon: float, delta: float) -> Mapping[str, Neighbours]:
-        pairs = neighbours(epsilon, delta)
+    @functools.wraps(neighbours)
+    def chosen(epsilon: float, delta: float, **sizes: int) -> Mapping[str, Neighbours]:
+        pairs = neighbours(epsilon, delta, **sizes)
         return {name: pairs[name] for name in names or pairs}
 
     def decorate(method: M) -> M:

@@ -57,6 +57,7 @@ def trial(key: jax.Array, _: None, config: Config) -> dict[str, float]:
         stop_early=config.stop_early,
         workers=config.workers,
         seed=int(jax.random.key_data(key)[0]),
+        from_inside=False,
         out=None,
     )
     return {

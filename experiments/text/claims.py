@@ -60,7 +60,7 @@ def metric_trial(key: jax.Array, _: None, config: MetricConfig) -> dict[str, flo
         pairs = hardest(text.FAMILY, config.mechanism, spent, 0, **own_options(config))
         built, a, b, distance = next(iter(pairs.values()))
         options: Any = {"runs": config.runs, "seed": seed, "last_bits": False}  # as on real numbers
-        found = audit(built, a, b, epsilon=spent, distance=distance, **options)
+        found = audit(built, a, b, epsilon=spent, distance=distance, from_inside=False, **options)
         loss = found.lower_bound / (config.epsilon * (distance or 1))
         return {"loss": loss, "decided": found.verdict != "inconclusive", "exact": False}
     weights = np.asarray(law(np.arange(_TOKENS)), float)

@@ -7,7 +7,7 @@ import pytest
 
 from dpjax import InputError, privacy
 from dpjax.audit import audit
-from dpjax.audit.adjacency import why_not_adjacent
+from dpjax.audit.pairs import why_not_adjacent
 
 ROWS = np.arange(12.0).reshape(6, 2)
 CHANGED = np.where(ROWS < 2, np.nan, ROWS)

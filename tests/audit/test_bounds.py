@@ -1,15 +1,19 @@
 """Tightness and false alarms, on mechanisms whose true ε is known."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 import scipy.stats
 from jax.tree_util import Partial
 
+from dpjax import audit as audits
 from dpjax import privacy
-from dpjax.audit import audit
 from dpjax.audit.bounds import Rule, choose_attack, count_above, rate_interval
 from dpjax.audit.runner import SPLITMIX, host_keys
+
+audit = functools.partial(audits.audit, from_inside=False)
 
 DELTA = 1e-5
 STD = privacy.gaussian_multiplier(1, DELTA)
@@ -96,7 +100,7 @@ def now_and_then(chance, key, x):
 def test_what_the_runs_could_catch_is_caught(runs):
     clean = audit(Partial(now_and_then, 0.0), 0.0, 1.0, epsilon=1, runs=runs)
     assert f"if its chance is above {clean.rarest:.1g}" in str(clean)
-    assert "could have shown" not in str(clean)
+    assert "rule out no excess" in str(clean)
     for seed in range(5):
         options = {"epsilon": 1, "runs": runs, "seed": seed}
         assert audit(Partial(now_and_then, clean.rarest), 0.0, 1.0, **options).violated

@@ -71,7 +71,14 @@ def composition_forgotten(key, rows, fault):
     ],
 )
 def test_planted_fault(mechanism, fault):
-    found = audit(lambda key, rows: mechanism(key, rows, fault), A, B, runs=200_000, **BUDGET)
+    found = audit(
+        lambda key, rows: mechanism(key, rows, fault),
+        A,
+        B,
+        runs=200_000,
+        from_inside=False,
+        **BUDGET,
+    )
     assert found.verdict == ("violated" if fault else "no violation found")
     assert not found.notes
 

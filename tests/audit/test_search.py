@@ -6,12 +6,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from support import assert_refused
 
 from dpjax import InputError, privacy
 from dpjax.audit import assert_no_violation, audit, search
-from dpjax.audit.adjacency import why_not_adjacent
+from dpjax.audit.pairs import why_not_adjacent
 
 HERE = {"epsilon": 1, "workers": 0, "out": None, "seconds": 600, "runs": 10**5}
 ROWS = np.random.default_rng(0).uniform(0.3, 0.7, 9)
@@ -30,7 +31,14 @@ def median(key, rows):
     return noisy(key, sorted(rows.clip(0, 1))[len(rows) // 2], 0.05)
 
 
+def mean_of_answers(key, rows):
+    """Its noise suits all the rows, and not the few that may be left."""
+    kept = rows[~np.isnan(rows)].clip(0, 1)
+    return noisy(key, len(rows) * (kept.mean() if len(kept) else 0.5))
+
+
 FAULTS = {
+    "gaps": (mean_of_answers, {}, "rows with gaps"),
     "median": (median, {"outside": False}, "rows at two corners"),
     "clipped above only": (lambda key, x: total(key, x) + min(x.min(), 0), {}, "outside=False"),
     "NaN gets through": (lambda key, x: noisy(key, x.clip(0, 1).sum()), {}, "holds NaN"),
@@ -40,7 +48,10 @@ FAULTS = {
 
 @pytest.mark.parametrize(
     "name",
-    [name if name == "median" else pytest.param(name, marks=pytest.mark.slow) for name in FAULTS],
+    [
+        name if name in ("median", "gaps") else pytest.param(name, marks=pytest.mark.slow)
+        for name in FAULTS
+    ],
 )
 def test_patterns_find_the_fault(name):
     mechanism, options, words = FAULTS[name]
@@ -51,14 +62,39 @@ def test_patterns_find_the_fault(name):
     assert audit(mechanism, *found.neighbours, adjacency=adjacency, epsilon=1, runs=1000).violated
 
 
+def test_an_example_may_be_a_dataframe_with_gaps():
+    """Gaps are then ordinary, and so are tried within the bounds."""
+    example = pd.DataFrame({"score": [0.2, np.nan, 0.9, 0.4], "visits": [1, 2, 3, 4]})
+    example["age"] = pd.array([30, None, 50, 60], "Int64")
+    example["town"], example["paid"] = ["Ayr", "Ely", None, "Ayr"], [True, False, True, True]
+    example["plan"] = pd.Categorical(["a", "b", "a", "b"], ["b", "a"])
+    seen = []
+
+    def mechanism(key, frame):
+        seen.append(frame)
+        scores = frame.score.dropna().clip(0, 1)
+        return privacy.add_laplace_noise(key, scores.mean() if len(scores) else 0.5, 0.5)
+
+    options = HERE | {"bounds": {"score": (0, 1), "age": (18, 99)}, "outside": False, "runs": 0}
+    found = search(mechanism, example, **options)
+    assert found.violated
+    assert "This pair" not in str(found)
+    assert not why_not_adjacent(*found.neighbours, "replace")
+    pd.testing.assert_frame_equal(seen[0][:-1], example[:-1])
+    for frame in seen:
+        assert frame.dtypes.equals(example.dtypes)
+        assert frame.age.dropna().between(18, 99).all()
+        assert set(frame.town.dropna()) <= {"Ayr", "Ely"}
+
+
 @pytest.mark.slow
 @pytest.mark.guards
 @pytest.mark.parametrize("adjacency", ["replace", "add_remove", "l1", "linf"])
 def test_every_pair_is_adjacent_and_of_the_examples_form(adjacency, monkeypatch):
-    from dpjax.audit.searching.space import Space
+    from dpjax.audit.space import Space
 
-    def inputs(self, pair, xp=np):
-        seen.append(real(self, pair, xp))
+    def inputs(self, pair):
+        seen.append(real(self, pair))
         return seen[-1]
 
     seen, real = [], Space.inputs
@@ -79,17 +115,14 @@ def test_every_pair_is_adjacent_and_of_the_examples_form(adjacency, monkeypatch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["gradient", "columns"])
-def test_it_climbs_to_a_corner_that_no_pattern_has(how):
-    """Of 2²⁰⁰ or 2²⁴ corners, the worst gives ε=1.25. Our noise is rounded, and has no slope."""
+@pytest.mark.parametrize("width", [24, 200])
+def test_it_climbs_to_a_corner_that_no_pattern_has(width):
+    """Of 2²⁴ or 2²⁰⁰ corners, the worst gives ε=1.25."""
     rng = np.random.default_rng(0)
-    weights = rng.choice([-1, 1], 200 if how == "gradient" else 24)
+    weights = rng.choice([-1, 1], width)
 
     def mechanism(key, rows):
-        value = (rows.clip(-1, 1) @ weights).sum() / len(weights)
-        if how == "gradient":
-            return value + 1.6 * jax.random.laplace(key)
-        return privacy.add_laplace_noise(key, value, 1.6)
+        return (rows.clip(-1, 1) @ weights).sum() / width + 1.6 * jax.random.laplace(key)
 
     options = HERE | {"runs": 2 * 10**6, "bounds": (-1, 1), "outside": False, "last_bits": False}
     found = search(mechanism, rng.uniform(-1, 1, (4, len(weights))), **options)
@@ -135,7 +168,7 @@ def test_the_assertion(tmp_path):
 
 
 def test_an_audit_stops_once_it_has_its_proof(monkeypatch):
-    monkeypatch.setattr("dpjax.audit.searching.pool.cores", lambda: 0)
+    monkeypatch.setattr("dpjax.audit.sequential.cores", lambda: 0)
     found = audit(lambda key, x: noisy(key, x), 0.0, 9.0, epsilon=1, seconds=600, host=True)
     assert found.violated
     assert found.runs < 5000
@@ -148,7 +181,7 @@ def test_an_audit_stops_once_it_has_its_proof(monkeypatch):
         ({"bounds": (1, 0)}, "the low one first"),
         ({"bounds": ([0, 0], [1, 1])}, r"bounds must be \(low, high\)"),
         ({"bounds": (1, 1), "outside": False}, "no two inputs"),
-        ({"example": ROWS * np.nan}, "without NaN"),
+        ({"example": ROWS * np.nan, "adjacency": "l1"}, "have no distance"),
         ({"example": ROWS[:0]}, "empty"),
         ({"example": ["a", "b"]}, "real numbers"),
         ({"example": (ROWS, ROWS[1:])}, "the same number of rows"),

@@ -11,8 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from dpjax.audit import audit, search
-from dpjax.audit.searching import pool, tasks
+from dpjax.audit import audit, search, sequential, workers
 
 pytestmark = pytest.mark.slow
 OPTIONS = {"bounds": (0, 1), "epsilon": 1, "out": None, "seconds": 600, "runs": 20_000}
@@ -101,9 +100,9 @@ def test_a_slow_mechanisms_own_state_is_seen_too():
             time.sleep(0.16)
             return np.random.default_rng(next(seeds)).laplace(x)
 
-        return tasks.probe(tasks.WorkerState(slow, None, 0, 16, (0.0, 1.0), True), (0.0, 1.0))
+        return workers.probe(workers.WorkerState(slow, None, 0, 16, (0.0, 1.0), True), (0.0, 1.0))
 
-    assert pool._share_noise([probed(), probed()])
+    assert sequential._share_noise([probed(), probed()])
 
 
 def test_what_cannot_be_copied_runs_here():

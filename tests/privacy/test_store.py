@@ -318,6 +318,8 @@ def test_an_adaptive_audit_catches_only_the_faults(monkeypatch, family, fault):
     for size in (0, 1):
         games = [transcripts(family, size, present) for present in (0, 1)]
         promise = {"epsilon": 1, "delta": 1e-3, "runs": 10_000, "host": True}
-        found.append(audit(lambda _, x, games=games: next(games[int(x)]), 0, 1, **promise))
+        found.append(
+            audit(lambda _, x, games=games: next(games[int(x)]), 0, 1, from_inside=False, **promise)
+        )
     assert any(each.violated for each in found) == bool(fault), [x.lower_bound for x in found]
     assert found[1].lower_bound > 0.2  # the adversary does see the record

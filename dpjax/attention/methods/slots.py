@@ -20,11 +20,13 @@ from dpjax.privacy.sampling import REPLACE
 _scheduled = functools.cache(functools.partial)  # equal settings share their compiled code
 
 
-def _hardest(epsilon: float, delta: float) -> dict[str, Neighbours]:
-    """For other values the keys are too wide to be clustered, which would make a run slow."""
-    pairs = labelled(epsilon, delta)
-    problem = dataclasses.replace(pairs["opposite keys"].problem, D=NARROW + 1, Dv=1, labels=False)
-    K, V = np.eye(4, 1) * np.eye(1, problem.D), 1e3 * np.eye(4, 1)
+def _hardest(
+    epsilon: float, delta: float, N: int = 4, D: int | None = None, Dv: int | None = None
+) -> dict[str, Neighbours]:
+    """Return pairs with labels, and one with values, whose wide keys skip slow clustering."""
+    pairs, wide = labelled(epsilon, delta, N, D or 2, Dv or 2), D or NARROW + 1
+    problem = dataclasses.replace(pairs["opposite keys"].problem, D=wide, Dv=Dv or 1, labels=False)
+    K, V = np.eye(N, 1) * np.eye(1, wide), 1e3 * np.eye(N, 1) * np.ones(problem.Dv)
     a, b = (Context.of(K, sign * V, K[:1]) for sign in (1, -1))
     return pairs | {"opposite values": pairs["opposite keys"]._replace(problem=problem, a=a, b=b)}
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from dpjax.audit.outputs import as_numpy
+from dpjax.audit.runner import as_numpy
 from dpjax.errors import InputError, unknown
 from dpjax.privacy import sampling
 
@@ -69,11 +69,8 @@ def why_not_adjacent(a: Any, b: Any, name: str, most: int = 1) -> str:
 
     A row is a place on the first axis of every array that differs. `most` rows may differ.
     """
-    (first, tree), (second, other) = leaves_of(a), leaves_of(b)
-    if tree != other:
+    if (pairs := _changed_arrays(a, b)) is None:
         return "they are not of the same form"
-    pairs = [(_array(x), _array(y)) for x, y in zip(first, second, strict=True)]
-    pairs = [(x, y) for x, y in pairs if x.shape != y.shape or _changed_rows(x, y).any()]
     if name == ADD_REMOVE:
         return _why_not_added(pairs, most)
     if any(x.shape != y.shape for x, y in pairs):
@@ -89,12 +86,39 @@ def why_not_adjacent(a: Any, b: Any, name: str, most: int = 1) -> str:
     return "" if gap <= 1 + _ROUNDING else f"their distance is {float(gap):.7g}, and 1 is the most"
 
 
+def differing_row(a: Any, b: Any) -> tuple[int | None, int, int]:
+    """Return the one row that is replaced or added, or None, and each input's number of rows."""
+    if not (pairs := _changed_arrays(a, b)):
+        return None, 0, 0
+    N, M = map(len, pairs[0])
+    if why_not_adjacent(a, b, REPLACE if N == M else ADD_REMOVE):
+        return None, N, M
+    shared = min(N, M)
+    changed = [_changed_rows(x[:shared], y[:shared]) for x, y in pairs if shared]
+    return min((int(rows.argmax()) for rows in changed if rows.any()), default=shared), N, M
+
+
+def _changed_arrays(a: Any, b: Any) -> list[tuple[np.ndarray, np.ndarray]] | None:
+    """Return the pairs of arrays that differ, or None if the inputs have different structures."""
+    (first, tree), (second, other) = leaves_of(a), leaves_of(b)
+    if tree != other:
+        return None
+    pairs = [(_array(x), _array(y)) for x, y in zip(first, second, strict=True)]
+    return [(x, y) for x, y in pairs if x.shape != y.shape or _changed_rows(x, y).any()]
+
+
+def is_pandas(leaf: object) -> bool:
+    """Return whether a leaf is a DataFrame or a Series, without importing pandas."""
+    return hasattr(leaf, "iloc") and hasattr(leaf, "isna")
+
+
 def leaves_of(data: Any) -> tuple[list[Any], PyTreeDef]:
     """Flatten an input to its leaves and structure. A list of numbers, or of rows, is one leaf."""
     return jax.tree.flatten(data, is_leaf=_is_listed)
 
 
-def _is_listed(part: Any) -> bool:
+def _is_listed(part: object) -> bool:
+    """Return whether a list or tuple holds rows, and not the several arrays of an input."""
     kinds = (numbers.Number, np.generic, str, list, tuple, dict)
     if isinstance(part, list):
         are_rows = len(part) > 3 and len({getattr(each, "shape", None) for each in part}) == 1
@@ -103,6 +127,9 @@ def _is_listed(part: Any) -> bool:
 
 
 def _array(leaf: Any) -> np.ndarray:
+    """Return a leaf as an array with a first axis, in which a gap is NaN."""
+    if is_pandas(leaf) and leaf.isna().any(axis=None):
+        return leaf.to_numpy(object, na_value=np.nan)
     try:
         return np.atleast_1d(as_numpy(leaf))
     except ValueError:  # rows of unequal length

@@ -9,8 +9,8 @@ import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
 from dpjax.audit.result import Audit
-from dpjax.audit.searching.pool import Plan
-from dpjax.audit.searching.workers import packings
+from dpjax.audit.sequential import Plan
+from dpjax.audit.workers import packings
 from dpjax.io.arrays import npz_bytes
 from dpjax.io.atomic import write_atomic
 from dpjax.io.code import is_library
@@ -53,13 +53,12 @@ def write_script(folder: Path, plan: Plan, adjacency: str, found: Audit) -> Path
         "delta": plan.rule.delta,
         "confidence": plan.rule.confidence,
         "seconds": max(2 * plan.seconds, 60.0),
-        "runs": min(max(4 * found.runs, 10**6), 10**9),
+        "runs": min(max(4 * found.runs, 10**6), 10**9) if found.runs else 0,
         "seed": (plan.seed + 1) % 2**63,
     }
     if plan.host is not None:
         options["host"] = plan.host
-    if not plan.last_bits:
-        options["last_bits"] = False
+    options |= {name: False for name in ("last_bits", "from_inside") if not getattr(plan, name)}
     given = [f"    {name}={value!r}," for name, value in options.items()]
     if plan.score:
         given.append("    score=score,")
@@ -77,39 +76,19 @@ def _code_for_function(folder: Path, name: str, function: Any) -> str:
     """Return the code that loads a function, by name if it can, so that a later fix is seen."""
     module, own = (getattr(function, key, "") for key in ("__module__", "__name__"))
     file = getattr(sys.modules.get(module), "__file__", None)
+    folders = [str(Path(x).absolute()) for x in sys.path if Path(x).is_dir()]
+    search_path = f"sys.path += {[x for x in folders if not is_library(Path(x))]!r}\n"
     if file and module != "__main__" and getattr(sys.modules[module], own, None) is function:
-        in_package = "." in module and module.partition(".")[0] in ("dpjax", *_packages(file))
-        where = module if is_library(Path(file)) or in_package else str(Path(file).absolute())
-        return f"{_search_path(module, file, where)}{name} = function_named({f'{where}:{own}'!r})"
+        where = module if "." in module or is_library(Path(file)) else Path(file).absolute()
+        return f"{search_path}{name} = function_named({f'{where}:{own}'!r})"
     for files, packed in packings(function, [function]):
         if not files:
             write_atomic(folder / f"{name}.pkl", packed)
             return (
-                f"sys.path += {[x for x in map(_absolute, sys.path) if _is_own(x)]!r}\n"
-                f"# A copy from the time of the search. Import yours here to test a change.\n"
+                f"{search_path}# A copy from the search. Import yours here to test a change.\n"
                 f'{name} = pickle.loads((HERE / "{name}.pkl").read_bytes())'
             )
     return f'{name} = function_named("module:function")  # it could not be copied: name yours here'
-
-
-def _packages(file: str) -> list[str]:
-    return [each.name for each in Path(file).parents if (each / "__init__.py").exists()]
-
-
-def _search_path(module: str, file: str, where: str) -> str:
-    """Return the line that lets a module of the user's own package be imported from anywhere."""
-    if where != module or is_library(Path(file)) or module.startswith("dpjax."):
-        return ""
-    depth = module.count(".") + (Path(file).stem == "__init__")
-    return f"sys.path.append({str(Path(file).absolute().parents[depth])!r})\n"
-
-
-def _absolute(entry: str) -> str:
-    return str(Path(entry).absolute())
-
-
-def _is_own(entry: str) -> bool:
-    return Path(entry).is_dir() and not is_library(Path(entry))
 
 
 def _code_for_neighbours(folder: Path, pair: tuple[Any, Any]) -> str:

@@ -1,25 +1,16 @@
-"""Where a search gets its pairs: fixed patterns, random moves, and two ways of climbing."""
+"""Where a search gets its pairs: fixed patterns, random moves, and a climb through the columns."""
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from dpjax.audit.adjacency import ADD_REMOVE, L1
-from dpjax.audit.searching.space import Pair, Space
+from dpjax.audit.pairs import ADD_REMOVE, L1, why_not_adjacent
+from dpjax.audit.space import Pair, Space
 
 _MOST_SINGLED = 12  # columns that get a pattern of their own
 _HUGE = 1e30
-
+_GAP = "a row of NaN"
 _MOVED = ", then changed by the search"
-
-_MOST_COLUMNS = 48
-
-_KEYS, _STEPS = 32, 24
-GRADIENT_RUNS = _KEYS * _STEPS
 
 
 def patterns(space: Space) -> list[Pair]:
@@ -30,11 +21,30 @@ def patterns(space: Space) -> list[Pair]:
     ]
 
 
+def distinct(space: Space, pairs: Sequence[Pair]) -> dict[int, Pair]:
+    """Return the pairs whose inputs are true neighbours, each once, by a hash of its numbers."""
+    found: dict[int, Pair] = {}
+    for pair in pairs:
+        if pair.old is not None and np.array_equal(pair.old, pair.new, equal_nan=True):
+            continue
+        if space.of_rows or not why_not_adjacent(*space.inputs(pair), space.adjacency):
+            found.setdefault(pair_hash(pair), pair)
+    return found
+
+
+def pair_hash(pair: Pair) -> int:
+    """Hash a pair's numbers, whatever its name."""
+    parts = (x if x is None else (x + 0.0).tobytes() for x in (pair.rest, pair.old, pair.new))
+    return hash((*parts, pair.place if len(pair.rest) else 0))
+
+
 def _spread_columns(width: int) -> list[int]:
+    """Return a few columns, evenly spread."""
     return np.unique(np.linspace(0, width - 1, _MOST_SINGLED).round()).astype(int).tolist()
 
 
 def _row_patterns(space: Space) -> Iterator[Pair]:
+    """Yield pairs in which one row is replaced or added, among other rows of several kinds."""
     low, high, width = space.low, space.high, len(space.low)
     added = space.adjacency == ADD_REMOVE
     example = space.example if added else space.example[:-1]
@@ -52,6 +62,8 @@ def _row_patterns(space: Space) -> Iterator[Pair]:
     sets |= {f"rows all at {k}": np.broadcast_to(rows[k], example.shape) for k in list(rows)[:4]}
     halves = np.arange(len(example))[:, None] < len(example) // 2
     sets["rows at two corners"] = np.where(halves, low, high)
+    if space.gaps.any():
+        sets["rows with gaps"] = np.broadcast_to(np.where(space.gaps, np.nan, low), example.shape)
     if space.resize and (added or space.outside):
         sets |= {"no other rows": example[:0], "one low row": low[None], "one high row": high[None]}
 
@@ -69,10 +81,20 @@ def _row_patterns(space: Space) -> Iterator[Pair]:
     if space.outside:
         rows |= {"a row far above": high + 100 * span, "a row far below": low - 100 * span}
         rows |= {"a huge row": 0 * low + _HUGE, "an infinite row": low + np.inf}
-        rows["a row of NaN"] = low + np.nan
-        for name in list(rows)[6:]:
-            yield pair(usual, MIDDLE, name)
+    if space.gaps.any():
+        rows[_GAP] = low + np.nan
+        yield pair("rows with gaps", _GAP, HIGH)
+    for name in list(rows)[6:]:
+        yield pair(usual, MIDDLE, name)
+    if space.outside:
         yield pair(at_zero, "a row far below", "a row far above")
+    # A gap in one column alone may drop a row from one part of a sum, and not from another.
+    for column in _spread_columns(width) if width > 1 else []:
+        if space.gaps[column]:
+            name = f"the example with gaps in column {column}"
+            sets[name] = np.where(np.arange(width) == column, np.nan, example)
+            yield pair(name, LOW, HIGH)
+            del sets[name]
     yield pair(usual, LOW, HIGH, place=0)
     for among in list(sets)[:1] + list(sets)[4:]:
         for old, new in ((ZERO, HIGH), (ZERO, LOW), (MIXED, OPPOSITE), (OPPOSITE, MIXED)):
@@ -86,6 +108,7 @@ def _row_patterns(space: Space) -> Iterator[Pair]:
 
 
 def _answer_patterns(space: Space) -> Iterator[Pair]:
+    """Yield pairs of vectors in which some answers rise or fall by 1."""
     low, high, (example,) = space.low, space.high, space.example
     width, nothing = len(low), space.example[:0]
     place, last = np.arange(width), width - 1
@@ -155,14 +178,17 @@ def _change_row(rng: np.random.Generator, space: Space, row: np.ndarray) -> np.n
     choices = [np.where(np.isnan(x), low, x).clip(low, high) for x in choices]
     if space.outside:
         choices += [row + shift * 10 ** rng.uniform(0, 2)]
+    if space.of_rows and space.gaps.any():
+        choices += [np.where(space.gaps, np.nan, row)]
     return np.where(_random_columns(rng, len(row)), choices[rng.integers(len(choices))], row)
 
 
 def _move_rows(rng: np.random.Generator, space: Space, pair: Pair) -> Pair:
+    """Change some of the other rows, or the row that differs on one side or on both."""
     move, rest = rng.integers(6), pair.rest
     if move < 2 and len(rest):
         row = _change_row(rng, space, rest[rng.integers(len(rest))])
-        row = space.nearest_valid(pair._replace(new=row)).new
+        row = space.valid_row(row)
         return pair._replace(rest=np.where(_random_columns(rng, len(rest))[:, None], row, rest))
     if move == 2 and pair.old is not None:  # both alike, so that their gap stays
         shift = _change_row(rng, space, pair.old) - pair.old
@@ -174,6 +200,7 @@ def _move_rows(rng: np.random.Generator, space: Space, pair: Pair) -> Pair:
 
 
 def _move_answers(rng: np.random.Generator, space: Space, pair: Pair) -> Pair:
+    """Change the answers, or the step between them."""
     assert pair.old is not None
     old, step = pair.old, pair.new - pair.old
     if rng.random() < 0.5:
@@ -189,32 +216,20 @@ def _move_answers(rng: np.random.Generator, space: Space, pair: Pair) -> Pair:
     return pair._replace(old=old, new=old + step)
 
 
-def column_tries(space: Space) -> int:
-    """Return how many pairs `climb_columns` runs."""
-    return 2 * min(len(space.low), _MOST_COLUMNS) + 1
-
-
 def climb_columns(
-    sample: Callable[[Pair], np.ndarray], space: Space, pair: Pair, seed: int
+    merit: Callable[[Pair], float], space: Space, pair: Pair, columns: Iterable[int]
 ) -> Pair:
-    """Try each column's extremes in turn, and keep the changes that move the outputs apart.
-
-    A few runs measure that well, since the two sides share their keys and so most of their noise.
-    """
-
-    def gap(pair: Pair) -> float:
-        a, b = np.nan_to_num(sample(pair), posinf=0, neginf=0)
-        return float(np.sum(np.mean((b - a) ** 2, 0) / (a.var(0) + b.var(0) + 1e-12)))
-
-    best, pair = gap(pair), mark_changed(pair)
-    for column in np.random.default_rng(seed).permutation(len(space.low))[:_MOST_COLUMNS]:
+    """Try the columns' extremes in turn, and return the pair with the changes that gained."""
+    best, pair = merit(pair), mark_changed(pair)
+    for column in columns:
         for other in list(_extremes(space, pair, np.arange(len(space.low)) == column)):
-            if (found := gap(other)) > best:
+            if (found := merit(other)) > best:
                 best, pair = found, other
     return pair
 
 
 def _extremes(space: Space, pair: Pair, column: np.ndarray) -> Iterator[Pair]:
+    """Yield the pair with one column moving as far as it can, up and then down."""
     for sign, one, other in ((1, space.low, space.high), (-1, space.high, space.low)):
         if space.of_rows:
             old = None if pair.old is None else np.where(column, one, pair.old)
@@ -222,61 +237,3 @@ def _extremes(space: Space, pair: Pair, column: np.ndarray) -> Iterator[Pair]:
         else:
             step = np.where(column, sign, 0 if space.adjacency == L1 else pair.new - pair.old)
             yield space.nearest_valid(pair._replace(new=pair.old + step))
-
-
-def slope_of(function: Callable[..., Any], space: Space) -> Callable[..., Any]:
-    """Compile the gradient of the squared gap between one key's outputs, over their variance."""
-
-    def gap(parts: Any, place: int, key: jax.Array) -> jax.Array:
-        keys, sides = jax.random.split(key, _KEYS), []
-        for data in space.inputs(Pair("", *parts, place), jnp):  # type: ignore[call-arg]
-            leaves = jax.tree.leaves(jax.vmap(function, (0, None))(keys, data))
-            floats = [x.reshape(_KEYS, -1) for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
-            sides.append(jnp.concatenate([jnp.zeros((_KEYS, 1)), *floats], axis=1))
-        variance = sides[0].var(0) + sides[1].var(0) + 1e-12
-        return jnp.sum((sides[1] - sides[0]) ** 2 / variance)
-
-    return jax.jit(jax.grad(gap), static_argnums=1)
-
-
-def climb_gradient(slope: Callable[..., Any], space: Space, pair: Pair, seed: int) -> Pair | None:
-    """Move a pair along the gradient, so that its outputs move apart relative to their noise.
-
-    It starts a little off the bounds. Return None where JAX has no gradient, or only zeros.
-    """
-    rng, span = np.random.default_rng(seed), space.high - space.low
-    inside = functools.partial(np.clip, a_min=space.low, a_max=space.high)
-
-    def nudged(x: np.ndarray) -> np.ndarray:
-        share = 0.2 * ~space.whole * rng.random(x.shape)
-        return (1 - share) * inside(np.nan_to_num(x)) + share * rng.uniform(space.low, space.high)
-
-    parts, has_moved = jax.tree.map(nudged, pair[1:4]), False
-    for size in np.geomspace(0.3, 0.01, _STEPS):
-        pair = space.nearest_valid(pair._replace(rest=parts[0], old=parts[1], new=parts[2]))
-        try:
-            found = slope(pair[1:4], pair.place, jax.random.key(rng.integers(2**31)))
-        except Exception:  # as for a loop whose length depends on the data
-            return None
-        rest, old, new = jax.tree.map(lambda x: np.nan_to_num(np.asarray(x, float)), found)
-        has_moved = has_moved or any(np.any(x) for x in (rest, old, new))
-        if not has_moved:
-            return None
-        if space.of_rows:
-            parts = jax.tree.map(
-                lambda x, g, size=size: inside(x + size * span * _direction(g)),
-                pair[1:4],
-                (rest, old, new),
-            )
-        else:
-            start = inside(pair.old + size * span * _direction(old + new) / 4)
-            parts = pair.rest, start, start + pair.new - pair.old + 3 * size * _direction(new - old)
-    return space.nearest_valid(
-        mark_changed(pair._replace(rest=parts[0], old=parts[1], new=parts[2]))
-    )
-
-
-def _direction(gradient: np.ndarray) -> np.ndarray:
-    """Step between the gradient and its sign, so that weak coordinates reach a bound too."""
-    root = np.sign(gradient) * np.sqrt(np.abs(gradient))
-    return root / (np.abs(root).max(initial=0) + 1e-300)

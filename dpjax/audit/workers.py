@@ -1,7 +1,11 @@
-"""Workers that run a mechanism on all cores, and can be left behind when it hangs.
+"""Workers that run a mechanism on all cores and can be stopped when it hangs, and their tasks.
 
 They are new processes, since a fork of one that has started JAX would hang. A mechanism that cannot
-be copied into them runs on a thread of this one.
+be copied into them runs on a thread of this one. An executor would not do: one hang or crash must
+cost only its own job, and a silent restart would repeat a mechanism's own random state.
+
+The two sides of a pair share their keys, run by run. Where they differ little, most runs then
+agree, and far fewer are needed to see the difference.
 """
 
 import concurrent.futures
@@ -10,6 +14,7 @@ import dataclasses
 import functools
 import gc
 import importlib.util
+import math
 import os
 import pickle
 import queue
@@ -20,16 +25,166 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle  # type: ignore[import-untyped]
 import jax
 import numpy as np
 import psutil
 
-from dpjax.audit.searching.tasks import WorkerState
+from dpjax.audit.bounds import Attack, Rule, best_attacks, count_above
+from dpjax.audit.candidates import climb_columns
+from dpjax.audit.inside import audit_inside
+from dpjax.audit.result import Inside, Promise
+from dpjax.audit.runner import Runner, make_runner, pad_to_widest
+from dpjax.audit.scores import USER_SCORE, Score, learn_scores, score_all
+from dpjax.audit.space import Pair, Space
 from dpjax.errors import InputError
 from dpjax.io.code import PACKAGE, is_library
+
+_SCORED_AT_ONCE = 2**14
+_FEWEST = 16  # runs that can tell anything
+
+
+@dataclasses.dataclass
+class WorkerState:
+    """A worker's copy of the mechanism, and what it has compiled."""
+
+    mechanism: Callable[[Any, Any], Any]
+    score: Callable[[Any], Any] | None
+    seed: int
+    batch: int
+    first: Sequence[Any]  # the pair that decides whether JAX can run it
+    host: bool | None
+    runner: Runner | None = None
+    is_dismissed: bool = False
+
+    def ready(self) -> Runner:
+        """Return the runner, which is made at the first call."""
+        if self.runner is None:
+            self.runner = make_runner(self.mechanism, self.score, self.first, self.batch, self.host)
+        return self.runner
+
+    def sample(
+        self, pair: Sequence[Any], stream: int, runs: range, seconds: float = math.inf
+    ) -> np.ndarray:
+        """Return outputs of (2, runs, numbers). On the host, `seconds` may cut the runs short."""
+        runner, start, batches = self.ready(), time.monotonic(), list[np.ndarray]()
+        done, size = 0, 2 if runner.on_host else len(runs)
+        while done < len(runs) and (done < _FEWEST or time.monotonic() < start + seconds):
+            if self.is_dismissed:
+                raise TimeoutError
+            batches += runner.outputs(pair, self.seed, (stream, stream), runs[done : done + size])
+            done += size
+            size = int(min(done, 0.05 * done / (time.monotonic() - start + 1e-9) + 1))
+        return np.concatenate(pad_to_widest(batches), axis=1)
+
+
+class Probe(NamedTuple):
+    """How a worker runs the mechanism, and how fast."""
+
+    on_host: bool
+    why_on_host: str
+    batch: int
+    width: int
+    setup: float  # seconds
+    pace: float  # seconds for a run on both sides
+    repeats: list[bytes]  # the outputs of one key, again and again
+
+
+def probe(state: WorkerState, pair: Sequence[Any]) -> Probe:
+    """Compile the mechanism, time it, and record what it returns for one key again and again."""
+    start, runner = time.monotonic(), state.ready()
+    size = 1 if runner.on_host else runner.size
+    first = state.sample(pair, 0, range(size))
+    if size > 1 and np.isnan(first).any(2).all():
+        raise InputError("the mechanism or its score returned NaN in every run; fix that first")
+    middle, repeats = time.monotonic(), list[bytes]()
+    while not repeats or (runner.on_host and len(repeats) < 32 and time.monotonic() < middle + 0.3):
+        repeats.append(state.sample(pair, 0, range(size))[:, 0].tobytes())
+    pace = (time.monotonic() - middle) / (len(repeats) * size)
+    # The first counts too, as a slow mechanism has time for only one more.
+    found = first.shape[2], middle - start, pace, [first[:, 0].tobytes(), *repeats]
+    return Probe(runner.on_host, runner.why_on_host, size, *found)
+
+
+class Appraisal(NamedTuple):
+    """The best attacks on a pair: without the floats' last bits, and on them."""
+
+    usual: Attack
+    bits: Attack | None
+    scores: dict[str, Score]  # those two, if they were asked for
+    varies: bool
+    runs: int
+
+
+def appraise(
+    state: WorkerState,
+    pair: Sequence[Any],
+    stream: int,
+    runs: int,
+    seconds: float,
+    rule: Rule,
+    test_runs: int,
+    last_bits: bool,
+    keep: bool,
+) -> Appraisal:
+    """Learn scores on half of the runs, and choose events on the other half."""
+    sample, scores = state.sample(pair, stream, range(runs), seconds), USER_SCORE
+    runs = sample.shape[1]
+    learning = runs // 2 if state.score is None else 0
+    if learning:
+        scores = learn_scores(sample[0, :learning], sample[1, :learning], last_bits)
+    blocks = np.array_split(sample[:, learning:], math.ceil(runs / _SCORED_AT_ONCE), axis=1)
+    held = np.concatenate([[score_all(scores, side) for side in block] for block in blocks], 2)
+    named = dict(zip(scores, held.swapaxes(0, 1), strict=True))
+    usual, bits = best_attacks(named, rule, test_runs, paired=True)
+    kept = {each.score: scores[each.score] for each in (usual, bits) if each and keep}
+    return Appraisal(usual, bits, kept, bool((sample != sample[0, 0]).any()), runs)
+
+
+def count(
+    state: WorkerState, pair: Sequence[Any], stream: int, runs: range, score: Score, attack: Attack
+) -> list[np.ndarray]:
+    """Count the runs above each threshold on each side, above it on both, and with a NaN."""
+    totals = [
+        np.zeros(shape, int) for shape in ((2, len(attack.thresholds)), len(attack.chosen), 2)
+    ]
+    for first in runs[::_SCORED_AT_ONCE]:
+        batch = state.sample(pair, stream, range(first, runs.stop)[:_SCORED_AT_ONCE])
+        a, b = score(batch[0]), score(batch[1])
+        totals[0] += [count_above(side, attack.thresholds) for side in (a, b)]
+        totals[1] += count_above(np.fmin(a, b), attack.thresholds[attack.chosen])
+        if (missing := np.isnan(batch)).any():
+            totals[2] += missing.any(2).sum(1)
+    return totals
+
+
+def is_faithful(state: WorkerState, pair: Sequence[Any], seconds: float) -> bool:
+    """Return whether the compiled runs on this pair stand for real calls."""
+    return state.ready().is_faithful(pair, seconds)
+
+
+def look_inside(state: WorkerState, pair: Sequence[Any], promise: Promise) -> Inside:
+    """Audit a pair from inside."""
+    return audit_inside(state.mechanism, pair[0], pair[1], promise, state.seed)
+
+
+def climb(
+    state: WorkerState, space: Space, pair: Pair, stream: int, runs: int, columns: Sequence[int]
+) -> Pair:
+    """Return the pair after a climb through the columns that moves its outputs apart.
+
+    A few runs measure that well, since the two sides share their keys and so most of their noise.
+    """
+
+    def gap(pair: Pair) -> float:
+        sample = state.sample(space.inputs(pair), stream, range(runs))
+        a, b = np.nan_to_num(sample, posinf=0, neginf=0)
+        return float(np.sum(np.mean((b - a) ** 2, 0) / (a.var(0) + b.var(0) + 1e-12)))
+
+    return climb_columns(gap, space, pair, columns)
+
 
 Job = tuple[tuple[int, ...], Callable[[WorkerState], Any], float]
 """A label that no job on other runs has, the task, and the seconds that it may take."""
@@ -39,6 +194,7 @@ _START = f"import sys; sys.path[0] = sys.argv[1]; from {__name__} import serve; 
 
 
 def cores() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -86,6 +242,7 @@ class Thread:
         self.state, self.x64 = dataclasses.replace(state), jax.enable_x64.value
 
     def run(self, job: Job, deadline: float) -> Any:
+        """Return the job's result, or its error."""
         work = functools.partial(attempt, job[1], self.state, self.x64)
         if isinstance(
             result := _run_with_timeout(work, min(job[2], deadline - time.monotonic())), OSError
@@ -106,6 +263,7 @@ class Process:
         self.child: subprocess.Popen[bytes] | None = None
 
     def run(self, job: Job, deadline: float) -> Any:
+        """Return the job's result or its error: an ImportError if the mechanism did not load."""
         patience = job[2]
         if self.child is None:
             settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"} | _ONE_THREAD
@@ -220,6 +378,7 @@ def _listen(source: BinaryIO, messages: "queue.Queue[Any]") -> None:
 
 
 def _unpack(files: dict[str, str], packed: bytes) -> Any:
+    """Import the user's files, and return the value that was packed."""
     for name, file in files.items():
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec is not None
@@ -229,7 +388,8 @@ def _unpack(files: dict[str, str], packed: bytes) -> Any:
     return pickle.loads(packed)
 
 
-def _generators() -> list[Any]:
+def _generators() -> list[np.random.BitGenerator | random.Random]:
+    """Return every random generator in this process."""
     kinds = (np.random.BitGenerator, random.Random)
     return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 

@@ -1,1 +1,0 @@
-"""The search for hard neighbours, and the test that may stop at any time."""
