@@ -183,8 +183,13 @@ def traceable(mechanism: Mechanism) -> Partial:
 
 def _shares_key(key: jax.Array, data: object) -> bool:
     """Say whether some vmap around this call runs over the data, with one key for all of it."""
+
+    def plain(leaf: jax.Array) -> jax.Array:  # so that the probe uses up no key, and no gradient
+        is_key = secure_keys.is_key(leaf)
+        return jax.random.key_data(leaf) if is_key else jax.lax.stop_gradient(leaf)
+
     keys, leaves = (
-        [jax.lax.stop_gradient(leaf) for leaf in jax.tree.leaves(tree) if not is_known(leaf)]
+        [plain(leaf) for leaf in jax.tree.leaves(tree) if not is_known(leaf)]
         for tree in (key, data)
     )
     shared = []

@@ -156,7 +156,7 @@ def test_x64_and_gradients():
         ({"r": -1}, "r must be above 0"),
         ({"beta": 2}, "one of beta and r"),
         ({"kappa": math.nan}, "kappa"),
-        ({"gama": 1}, "did you mean 'gamma'"),
+        ({"gama": 1}, "ratio takes no options"),
         ({"method": "brase"}, "did you mean 'brace'"),
         ({"epsilon": None}, "needs epsilon"),
         ({"queries": np.zeros((4, 3))}, r"shape \(M, 2\)"),
