@@ -16,7 +16,28 @@ methods:
   - {colour: "#808080", marker: h, dash: [2.5, 2], names: [mean]}
   - {colour: "#999999", marker: H, dash: [1, 1.6], names: [zero, query]}
 
-# In the paper style. Any other name loses its underscores, and a word gains a capital.
+# For a user's methods. Each is far from all the others here, and from all of the above.
+users_colours: ["#0000ff", "#ff00ee", "#ff0066", "#00bb00", "#114400", "#bb0088"]
+
+# A metric with one of these names, or that ends in one after an underscore, lies from 0 to 1.
+shares: [
+  acc, accuracy, auc, coverage, em, f1, recall, share, kept, recovered, fired, switched, violated,
+  survived, em_before, em_long, em_unrestored, recovered_spans, recovered_unseen,
+]
+
+# Any other name loses its underscores, and a word gains a capital.
+method_labels:
+  noisyhead: NoisyHead
+  dpsgd: DP-SGD
+  published: As published
+  per_query: Noise on each query
+  gaussian_tree: Gaussian tree
+  distance_p1: Distance, p = 1
+  distance_p2: Distance, p = 2
+  zero: Predicting zero
+  mean: Predicting the mean
+  query: Returning the query
+
 labels:
   epsilon: ε
   epsilon_certified: Certified ε
@@ -34,3 +55,23 @@ labels:
   f1: F1
   sub_em: SubEM
   sub_em_unrestored: SubEM, unrestored
+  sub_em_before: SubEM before training
+  sub_em_long: SubEM on long documents
+  em_before: EM before training
+  em_long: EM on long documents
+  auc: AUC
+  lr: Learning rate
+  mean_rmse: RMSE of the mean
+  against_mean: Error over that of the mean
+  over_own_mean: Risk over that of the task's mean
+  over_mean: Error over that of the mean
+  over_zero: Risk over that of zero
+  over_ridge: Risk over that of ridge
+  change_shared_noise: Change, with shared noise
+  chain_error: Error on the worst-case chain
+  lower_bound: Audited lower bound on ε
+  kept: Share kept
+  recovered: Share recovered
+  recovered_unseen: Share of unseen tokens recovered
+  fired: Share fired
+  switched: Share switched

@@ -15,7 +15,7 @@ quick:
   epsilon: [0.01, 0.1, 1]
 baselines: [ridge, zero]
 plots:
-  - {x: N, y: excess_risk, by: epsilon, claimed: {published: -2}}
+  - {x: N, y: excess_risk, by: epsilon, claimed: {published: -2}, up_to_logs: true}
   - {x: N, y: test_risk, by: epsilon, scale: semilogx}
   - {x: epsilon, y: excess_risk, by: N, claimed: {published: -2}}
 reference:

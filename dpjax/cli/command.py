@@ -117,7 +117,7 @@ def _run(args: argparse.Namespace, settings: list[str], command: str) -> int:
         from dpjax.sweep.report import report
         from dpjax.sweep.style import Style
 
-        style = Style(args.style, args.width)
+        style = Style.from_flags(args.style, args.width, args.name)
         return report(args.out, args.config_dir, style, x=args.x, y=args.y, by=args.by)
     elif args.command == "reproduce":
         from dpjax.cli.reproduce import reproduce

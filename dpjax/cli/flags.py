@@ -364,6 +364,13 @@ def _style_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--style", choices=("screen", "paper"), default="screen", help="paper: ready to print")
     add("--width", choices=("column", "page"), help="of a paper's figures (a column, if it fits)")
+    add(
+        "--name",
+        action="append",
+        default=[],
+        metavar="METHOD=TEXT",
+        help="what figures and tables call a method, key or metric; give it once for each",
+    )
 
 
 def _host_flags(add: Callable[..., object]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.privacy import Family
-from dpjax.sweep.options import PREFIX, is_option, parse_option, settler
+from dpjax.sweep.grid import PREFIX, is_option, parse_option, settler
 
 
 def read_point(family: Family, kind: type, given: Mapping[str, str], why_one: str) -> Any:

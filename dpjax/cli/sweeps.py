@@ -120,7 +120,7 @@ def compare(args: argparse.Namespace, words: Sequence[str]) -> None:
     from dpjax.sweep import api  # pandas and matplotlib are slow to import
     from dpjax.sweep.comparison import write_comparison
 
-    style, others = Style(args.style, args.width), list(words)
+    style, others = Style.from_flags(args.style, args.width, args.name), list(words)
     if len(words) == 1 and words[0].startswith("method="):
         others = settings.parse_values("method", words[0].removeprefix("method="), str)
         if len(others) != 2:

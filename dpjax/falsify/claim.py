@@ -156,10 +156,24 @@ def plot(
         **labels: For matplotlib's `axes.set`. Both axes are logarithmic unless these say otherwise.
     """
     points = points.sort_values(x)
-    for value, line in points.groupby(by) if by else [(None, points)]:
-        name = value if value is None or isinstance(value, str) else f"{by}={value:g}"
-        axes.errorbar(line[x], line[y], line[f"{y}_high"] - line[y], fmt=".-", label=name)
-    axes.set(**{"xscale": "log", "yscale": "log", "xlabel": x, "ylabel": y} | labels)
+    from dpjax.sweep import style  # it loads matplotlib
+
+    is_share = style.is_share(y, points[y])
+    for value, line in points.sort_values(x).groupby(by) if by else [(None, points.sort_values(x))]:
+        key = "method" if isinstance(value, str) else str(by)  # text needs no key before it
+        short = f"{value:g}" if isinstance(value, float) else value
+        name = style.describe({key: short}, style.SCREEN) or None
+        half = line[f"{y}_high"] - line[y]
+        bars = [half.clip(upper=line[y]), half.clip(upper=1 - line[y])] if is_share else half
+        axes.errorbar(line[x], line[y], bars, fmt=".-", label=name)
+    usual: dict[str, object] = {"xscale": "log", "yscale": "log"}
+    usual |= {"xlabel": style.label(x), "ylabel": style.label(y)}
+    if is_share and labels.get("yscale") == "linear":
+        usual["ylim"] = (0, 1)
+    axes.autoscale(axis="y")  # an earlier call may have ended it at 1
+    axes.set(**usual | labels)
+    if is_share:
+        style.keep_within_one(axes)
     if len(ticks := sorted(points[x].unique())) <= 7 and not isinstance(ticks[0], str):
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.set_xticks([], minor=True)

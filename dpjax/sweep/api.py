@@ -17,7 +17,7 @@ from dpjax.sweep.comparison import Comparison, compare_results, two_methods
 from dpjax.sweep.experiment import Experiment
 from dpjax.sweep.functions import as_experiment, flattened, name_of, with_names
 from dpjax.sweep.grid import Request, config_keys, read_request
-from dpjax.sweep.options import PREFIX
+from dpjax.sweep.grid import PREFIX
 from dpjax.sweep.points import definition_hash
 from dpjax.sweep.results import Results
 from dpjax.sweep.reuse import watching_modules
@@ -169,6 +169,7 @@ def solve(
 def _request(
     experiment: Runnable, arguments: dict[str, Any], ranges: Mapping[str, Any] | None = None
 ) -> Iterator[Request]:
+    """Yield the request that a call's arguments make, while its functions can be found by name."""
     folder, jit = arguments.pop("config_dir", None), arguments.pop("jit", None)
     folder = None if folder is None else Path(folder).expanduser()
     if not (callable(experiment) or isinstance(experiment, (str, Experiment))):
@@ -214,6 +215,7 @@ def _interval(name: str, ends: tuple[Any, ...]) -> settings.Interval:
 
 
 def _name_among(method: Callable[..., Any], known: set[str]) -> str:
+    """Return the name under which a sweep stored this function."""
     name = name_of(method)
     is_ours = inspect.unwrap(getattr(method, "func", method)).__module__.startswith("dpjax.")
     return f"my_{name}" if f"my_{name}" in known and not is_ours else name
@@ -227,6 +229,7 @@ def _call(function: str, request: Request) -> str:
 
 
 def _results(outcome: Outcome) -> Results:
+    """Write the report, and return the results or raise the first failure."""
     publish(outcome, is_command=False)
     if failures := outcome.failures:
         first = failures[0]

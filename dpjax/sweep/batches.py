@@ -59,6 +59,8 @@ def freeze(args: PyTree) -> PyTree:
 
 
 def thaw(args: PyTree) -> PyTree:
+    """Return the arguments that `freeze` was given."""
+
     def is_static(node: object) -> bool:
         return isinstance(node, _Frozen)
 
@@ -67,6 +69,7 @@ def thaw(args: PyTree) -> PyTree:
     )
 
 
+@jax.jit
 def _keys(words: jax.Array, trials: jax.Array) -> tuple[jax.Array, jax.Array]:
     root = jax.random.wrap_key_data(words, impl="threefry2x32")
     pairs = jax.vmap(lambda trial: jax.random.split(jax.random.fold_in(root, trial)))(trials)
@@ -76,14 +79,7 @@ def _keys(words: jax.Array, trials: jax.Array) -> tuple[jax.Array, jax.Array]:
 def trial_keys(seed: int, first: int, size: int) -> tuple[jax.Array, jax.Array]:
     """Return a batch's data keys and trial keys, made from the seed and trial numbers alone."""
     check_sound()
-    return _quick_keys()(seed_words(seed), np.arange(first, first + size, dtype=np.uint32))
-
-
-@functools.cache
-def _quick_keys() -> Stage:
-    return jax.jit(
-        _keys, compiler_options=fast_compile_options() if jax.default_backend() == "cpu" else {}
-    )
+    return _keys(seed_words(seed), np.arange(first, first + size, dtype=np.uint32))
 
 
 @functools.cache
@@ -116,7 +112,6 @@ def batched(stage: Stage, devices: int, in_turn: bool = False, fast_compile: boo
     sharded = jax.shard_map(each, mesh=mesh, in_specs=specs, out_specs=_TRIALS, check_vma=False)
     options: dict[str, Any] = {}
     if jax.default_backend() == "cpu":
-        options["xla_cpu_prefer_vector_width"] = 512  # where there is AVX-512, a sixth faster
         if devices > 1:  # trials fill the cores, and splitting loops too costs up to half again
             options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
         options |= fast_compile_options() if fast_compile else {}
@@ -131,6 +126,8 @@ def replicate(args: PyTree, devices: int) -> PyTree:
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
+    """How many trials run at once."""
+
     devices: int = 1
     per_device: int = 1
     draws_in_turn: bool = False  # a device draws its trials' data one by one
@@ -167,17 +164,13 @@ def trial_bytes(experiment: Experiment, job: Sequence[Point], data_args: PyTree)
     if not experiment.jit:
         return 1
     data_stage, trial_stage = stages(experiment)
-    need, data = stage_needs(data_stage, None, data_args)
+    need, data = _needs(data_stage, *_shapes_of((None, data_args)))
     _check_fit(job[0], need)
     for point in job if need else ():
-        own = stage_needs(trial_stage, data, freeze(point.setup.args)).size
+        own = _needs(trial_stage, *_shapes_of((data, freeze(point.setup.args)))).size
         _check_fit(point, own)
         need = max(need, own)
     return max(need, 1)
-
-
-def stage_needs(stage: Any, data: PyTree, args: PyTree) -> Needs:
-    return _needs(stage, *shapes_of((data, args)))
 
 
 def _check_fit(point: Point, need: int) -> None:
@@ -188,27 +181,25 @@ def _check_fit(point: Point, need: int) -> None:
         )
 
 
-def shapes_of(args: PyTree) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
+def _shapes_of(args: PyTree) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
     """Return the structure and shapes of `args`, which are equal where compiled code is shared."""
     leaves, tree = jax.tree.flatten(args)
     types = map(jax.typeof, leaves)
     return tree, tuple(jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
 
 
-@functools.cache
-def key_shape() -> jax.ShapeDtypeStruct:
-    return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
-
-
 def forget_traces() -> None:
+    """Drop all compiled code, which may hold what a user's code read before an edit."""
     jax.clear_caches()
     _needs.cache_clear()
 
 
 @functools.cache
 def _needs(stage: Any, tree: Any, shapes: Sequence[jax.ShapeDtypeStruct]) -> Needs:
+    """Trace a stage on arguments of these shapes, and estimate the memory that it needs."""
     try:
-        traced = stage.trace(key_shape(), *jax.tree.unflatten(tree, shapes))
+        key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+        traced = stage.trace(key, *jax.tree.unflatten(tree, shapes))
     except InputError:
         raise
     except Exception:

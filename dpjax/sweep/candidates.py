@@ -21,7 +21,7 @@ from dpjax.errors import InputError
 from dpjax.privacy.family import ANY_OTHER, Option, options_of
 from dpjax.settings import Interval
 from dpjax.sweep.grid import Request
-from dpjax.sweep.options import PREFIX, is_option
+from dpjax.sweep.grid import PREFIX, is_option
 from dpjax.sweep.running import check
 from dpjax.sweep.search import Cell
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import zlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,14 +11,14 @@ import pandas as pd
 from dpjax.errors import InputError, unknown
 from dpjax.sweep.grid import AUTO, Plot
 from dpjax.sweep.intervals import Estimate
-from dpjax.sweep.options import PREFIX, is_option
-from dpjax.sweep.style import label
+from dpjax.sweep.grid import PREFIX, is_option
+from dpjax.sweep.style import Style, Variant, describe, is_share
 
 if TYPE_CHECKING:
     from dpjax.sweep.results import Results
 
-_LONGEST = 48  # characters of a value in a label
 MOST_PANELS = 12
+_FEWEST_FOR_A_SLOPE = 3  # any two points lie on a line, so they show no power law
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +27,9 @@ class Line:
 
     where: dict[str, Any]  # the other swept keys
     points: pd.DataFrame
-    baseline: bool
-    slope: Estimate | None
-    claimed: float | None
+    baseline: bool = False
+    slope: Estimate | None = None
+    claimed: float | None = None
     level: bool = False  # one point drawn across, as its method lacks the option on the axis
     method_key: str = "method"
 
@@ -40,14 +39,14 @@ class Line:
         names = self.points.get(self.method_key, pd.Series()).unique()
         return str(names[0]) if len(names) == 1 else None
 
-    @property
-    def caveat(self) -> str:
-        """Return a warning about the line's privacy, or "" if all points meet the asked ε."""
-        certified = self.points["epsilon_certified"]
-        if certified.isna().any():
-            return "not private" if certified.isna().all() else "not private at some points"
-        over = "epsilon" in self.points and (certified > self.points["epsilon"] * (1 + 1e-9)).any()
-        return "over the asked epsilon" if over else ""
+
+def privacy_caveat(points: pd.DataFrame) -> str:
+    """Return a warning about these points' privacy, or "" if all meet the asked ε."""
+    certified = points["epsilon_certified"]
+    if certified.isna().any():
+        return "not private" if certified.isna().all() else "not private at some points"
+    over = "epsilon" in points and (certified > points["epsilon"] * (1 + 1e-9)).any()
+    return "over the asked epsilon" if over else ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +62,15 @@ class Chart:
     @property
     def by_method(self) -> bool:
         return any(line.method_key == self.plot.by for line in self.lines)
+
+    @functools.cached_property
+    def shows_share(self) -> bool:
+        return all(is_share(self.plot.y, line.points[self.plot.y]) for line in self.lines)
+
+    def interval(self, line: Line) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ends of a line's intervals. Those of a share stay within 0 and 1."""
+        low, high = (line.points[f"{self.plot.y}_{end}"].to_numpy(float) for end in ("low", "high"))
+        return (low.clip(0, 1), high.clip(0, 1)) if self.shows_share else (low, high)
 
 
 def choose_plots(results: "Results") -> list[Plot]:
@@ -106,6 +114,7 @@ def custom_plot(results: "Results", x: str | None, y: str | None, by: str | None
 
 
 def build_chart(results: "Results", plot: Plot) -> Chart:
+    """Group the points that can be drawn into lines, on the nearest scale that suits them."""
     numeric = is_numeric(results, plot.x)
     others = _other_axes(results, plot.x, plot.by)
     points = results.points
@@ -153,7 +162,7 @@ def place_of(results: "Results", plot: Plot, point: str) -> dict[str, Any]:
     if own := _variant_axes(results, plot.x, plot.by):
         named = {k.removeprefix(PREFIX): results.asked.at[point, k] for k in own}
         method = str(results.method_key)
-        values[method] = ", ".join(filter(None, [values[method], describe(named)]))
+        values[method] = Variant({"method": values[method]} | named)
     return values
 
 
@@ -168,10 +177,11 @@ def grouped(results: "Results", plot: Plot, points: Iterable[str]) -> list[list[
     return list(groups.values())
 
 
-def slope_table(charts: Sequence[Chart]) -> pd.DataFrame:
+def slope_table(charts: Sequence[Chart], style: Style | None = None) -> pd.DataFrame:
+    """Tabulate the fitted slopes, with the lines named as typed or in a style."""
     records = [
-        {"y": chart.plot.y, "x": chart.plot.x, "line": describe(line.where)}
-        | {"guarantee": line.caveat or line.points["guarantee"].iloc[0]}
+        {"y": chart.plot.y, "x": chart.plot.x, "line": describe(line.where, style)}
+        | {"guarantee": privacy_caveat(line.points) or line.points["guarantee"].iloc[0]}
         | {"slope": line.slope.value, "low": line.slope.low, "high": line.slope.high}
         | {"claimed": line.claimed}
         for chart in charts
@@ -181,26 +191,11 @@ def slope_table(charts: Sequence[Chart]) -> pd.DataFrame:
     return pd.DataFrame(records).drop_duplicates()
 
 
-def describe(where: Mapping[str, Any], paper: bool = False) -> str:
-    """Return these settings as a label, such as "shrunk, N=100"."""
-
-    def show(key: str, value: object) -> str:
-        text = f"{value:.10g}" if isinstance(value, float) else str(value)
-        longest = 2 * _LONGEST if key == "method" else _LONGEST
-        if len(text) > longest:  # or a legend would squeeze its plot
-            text = f"{text[: _LONGEST - 16]}… ({zlib.crc32(text.encode(errors='replace')):08x})"
-        if key in ("method", "mechanism"):
-            return text
-        name, equals = (label(key), " = ") if paper else (key, "=")
-        return f"{name}{' ' if value == AUTO else equals}{text}"
-
-    return ", ".join(show(key, value) for key, value in where.items() if value is not None)
-
-
 def _line(results: "Results", plot: Plot, where: dict[str, Any], ids: list[str]) -> Line:
     points = results.points.loc[ids].sort_values(plot.x)
     method = points["method"].iloc[0] if "method" in points and plot.x != "method" else None
-    fits = plot.slopes and plot.scale == "loglog" and points[plot.x].nunique() > 1
+    baseline = method in results.spec.baselines
+    fits = plot.slopes and plot.scale == "loglog" and _can_have_slope(points, plot, baseline)
     slope = results.slope(points.index, plot.x, plot.y) if fits else None
     # A claim is about the experiment's own design, not one with a derived value pinned.
     pinned = any(
@@ -208,8 +203,15 @@ def _line(results: "Results", plot: Plot, where: dict[str, Any], ids: list[str])
         for key, value in results.manifest["defaults"].items()
     )
     claimed = None if pinned else plot.claimed.get(str(method), plot.claimed.get("all"))
-    baseline = method in results.spec.baselines
     return Line(where, points, baseline, slope, claimed, method_key=results.method_key or "method")
+
+
+def _can_have_slope(points: pd.DataFrame, plot: Plot, baseline: bool) -> bool:
+    """Return False for too few points, a level line, and a reference that adds no noise."""
+    adds_noise = bool((points["epsilon_certified"] > 0).any())
+    is_level = np.allclose(points[plot.y], points[plot.y].iloc[0], rtol=1e-5, atol=0)
+    has_enough = points[plot.x].nunique() >= _FEWEST_FOR_A_SLOPE
+    return has_enough and not is_level and (adds_noise or not baseline)
 
 
 def _variant_axes(results: "Results", x: str, by: str | None) -> list[str]:
@@ -235,6 +237,13 @@ def _other_axes(results: "Results", x: str, by: str | None = None) -> list[str]:
 def _panel_count(results: "Results", x: str) -> int:
     keys = _other_axes(results, x)[1:]  # the first tells the lines apart
     return len(results.asked[keys].drop_duplicates()) if keys else 1
+
+
+def nameable(results: "Results") -> list[str]:
+    """Return all that a user may rename: methods, other text values, keys and metrics."""
+    texts = [key for key, kind in results.keys.items() if kind == "str"]
+    values = [value for key in texts for value in results.points[key].dropna().unique()]
+    return [*values, *results.keys, *results.metrics, "epsilon_certified"]
 
 
 def is_numeric(results: "Results", key: str) -> bool:

@@ -1,7 +1,7 @@
 """Comparing two methods or two sweeps: pairing their points, and the table, figure and page."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +12,21 @@ from matplotlib.figure import Figure
 from dpjax.errors import InputError, unknown
 from dpjax.io.atomic import write_atomic
 from dpjax.sweep import paper, tables
-from dpjax.sweep.charts import Chart, Line, choose_plots, describe, is_numeric, possible_scale
+from dpjax.sweep.charts import (
+    Chart,
+    Line,
+    choose_plots,
+    is_numeric,
+    nameable,
+    possible_scale,
+    privacy_caveat,
+)
 from dpjax.sweep.grid import Plot
 from dpjax.sweep.intervals import paired
-from dpjax.sweep.options import PREFIX, is_option
+from dpjax.sweep.grid import PREFIX, is_option
 from dpjax.sweep.plots import draw, save_figure
 from dpjax.sweep.results import NOT_PRIVATE, Results
-from dpjax.sweep.style import Style
+from dpjax.sweep.style import Style, Variant
 from dpjax.sweep.tables import render
 
 _METHOD = (
@@ -28,6 +36,8 @@ _METHOD = (
 
 
 class Pairing(NamedTuple):
+    """Which points of two sides are compared with each other."""
+
     pairs: list[tuple[str, str]]
     along: list[str]  # keys that are equal within a pair, and differ between pairs
     apart: list[str]  # keys that tell the two sides apart
@@ -86,11 +96,15 @@ class Comparison:
             with its `_low` and `_high`.
         notes: Sentences on how to read it, and on what was left out.
         charts: What `plot` draws, by metric.
+        sides: The settings behind each text in `a` and `b`.
+        nameable: The methods, keys and metrics that `names` may rename.
     """
 
     points: pd.DataFrame
     notes: list[str]
     charts: dict[str, Chart]
+    sides: dict[str, Variant]
+    nameable: list[str]
 
     def plot(
         self,
@@ -98,6 +112,7 @@ class Comparison:
         *,
         style: str = "screen",
         width: str | None = None,
+        names: Mapping[str, str] | None = None,
         save: paper.Target | None = None,
     ) -> Figure:
         """Draw both sides on the same axes.
@@ -106,6 +121,7 @@ class Comparison:
             y: A metric; by default the experiment's main one.
             style: "screen" or "paper".
             width: In the paper style, "column" or "page".
+            names: What to call methods, keys or metrics, as in `{"mine:fit": "Ours"}`.
             save: A .pdf, .png, .svg or .eps file. The plot's data go beside it, as .csv.
 
         Returns:
@@ -113,25 +129,49 @@ class Comparison:
         """
         if (y := y or next(iter(self.charts), "")) not in self.charts:
             raise unknown("metric with finite values", y, self.charts)
-        figure = draw(self.charts[y], None, Style(style, width))
+        chosen = Style(style, width, names or {})
+        chosen.check_names(self.nameable)
+        figure = draw(self.charts[y], None, chosen)
         if save is not None:
             paper.save_plot(figure, save, self.charts[y])
         return figure
 
-    def table(self, *, width: str | None = None, save: paper.Target | None = None) -> pd.DataFrame:
+    def table(
+        self,
+        *,
+        width: str | None = None,
+        names: Mapping[str, str] | None = None,
+        save: paper.Target | None = None,
+    ) -> pd.DataFrame:
         """Tabulate the differences and ratios with their intervals.
 
         Args:
             width: "column" or "page". By default it takes a column if it fits.
+            names: What to call methods, keys or metrics, as in `{"mine:fit": "Ours"}`.
             save: A .tex file, for a booktabs `tabular`, or a .csv file.
 
         Returns:
             The table, as text.
         """
-        rows, names = self.points, list(self.points)
-        keys = names[: names.index("trials")]
+        style = Style("paper", width, names or {})
+        style.check_names(self.nameable)
+        frame, keys = self._cells(style)
+        if save is not None:
+            named = frame.drop(columns="verdict").rename(columns={k: style.label(k) for k in keys})
+            title = "" if "metric" in keys else style.label(self.points["metric"][0])
+            paper.save_table(paper.Table(named, len(keys), title), save, width)
+        return frame
+
+    def _cells(self, style: Style | None = None) -> tuple[pd.DataFrame, list[str]]:
+        """Return the table, as typed or in a style, and the columns that name its rows."""
+        rows = self.points.copy()
+        keys = list(rows.columns[: rows.columns.get_loc("trials")])
         varied = [key for key in keys if rows[key].nunique() > 1] or ["metric"]
-        frame, size = rows[varied].copy(), len(varied)
+        if style:
+            for key in keys:
+                rows[key] = [style.value(key, self.sides.get(v, v)) for v in rows[key]]
+            rows["metric"] = self.points["metric"].map(style.label)
+        frame = rows[varied].copy()
         for side in "ab":
             name = f"mean of {side}" if side in varied else f"{side}: {rows[side][0]}"
             frame[name] = rows[f"mean_{side}"]
@@ -139,30 +179,27 @@ class Comparison:
         frame["a − b"] = list(map(paper.with_error, rows["difference"], halves))
         ratios = rows[["ratio", "ratio_low", "ratio_high"]].to_numpy()
         frame["a / b"] = ["{:#.3g} [{:#.3g}, {:#.3g}]".format(*each) for each in ratios]
-        if save is not None:
-            named = {key: paper.label(key) for key in frame.columns[:size]}
-            title = "" if "metric" in frame else paper.label(rows["metric"][0])
-            paper.save_table(paper.Table(frame.rename(columns=named), size, title), save, width)
-        return frame.assign(verdict=rows["verdict"])
+        return frame.assign(verdict=rows["verdict"]), varied
 
     def __repr__(self) -> str:
-        return "\n".join([tables.aligned(self.table(), tables.MOST_SHOWN), *self.notes])
+        return "\n".join([tables.aligned(self._cells()[0], tables.MOST_SHOWN), *self.notes])
 
     def _repr_html_(self) -> str:
-        cells = tables.to_cells(self.table(), tables.MOST_SHOWN)
+        cells = tables.to_cells(self._cells()[0], tables.MOST_SHOWN)
         return render("notebook.html.jinja", notes=self.notes, table=cells)
 
 
 def write_comparison(comparison: Comparison, out: Path, style: Style) -> None:
-    sections: list[dict[str, Any]] = [{"title": "Differences", "text": " ".join(comparison.notes)}]
-    sections[0]["table"] = tables.to_cells(
-        comparison.table(width=style.width, save=out / "compare.tex")
-    )
+    """Write a comparison's page, with its tables and figures beside it."""
+    table = comparison.table(width=style.width, names=style.names, save=out / "compare.tex")
+    text = " ".join(comparison.notes)
+    sections = [{"title": "Differences", "text": text, "table": tables.to_cells(table)}]
     write_atomic(out / "compare.csv", tables.to_csv(comparison.points))
     for number, (y, chart) in enumerate(comparison.charts.items()):
         name = y if y.isidentifier() else f"metric_{number}"
         write_atomic(out / "figures" / f"{name}.csv", tables.to_csv(paper.data_of(chart)))
-        sections.append({"title": y} | save_figure(draw(chart, None, style), out, name, []))
+        image = save_figure(draw(chart, None, style), out, name, [])
+        sections.append({"title": style.label(y)} | image)
     page = render("sections.html.jinja", title="Paired comparison", sections=sections)
     write_atomic(out / "compare.html", page.encode(errors="replace"))
 
@@ -181,6 +218,7 @@ def two_methods(results: Results, names: list[str]) -> list[Results]:
 
 
 def compare_results(a: Results, b: Results, metric: str | None = None) -> Comparison:
+    """Pair the two sides' points, and return their differences and ratios."""
     shared = [name for name in a.metrics if name in b.metrics]
     if not shared:
         raise InputError(f"{a.store.out} and {b.store.out} have no metric in common")
@@ -191,10 +229,12 @@ def compare_results(a: Results, b: Results, metric: str | None = None) -> Compar
     pairing = pair_points(a, b)
     if all(p == q for p, q in pairing.pairs) and a.store.out.samefile(b.store.out):
         raise InputError(f"both sides are the same points of {a.store.out}")
-    names, records = _names(a, b, pairing), []
+    names, records, sides = _names(a, b, pairing), [], {}
     for p, q in pairing.pairs:
         place = {key: a.asked.at[p, key] for key in pairing.along}
-        place |= {"a": _with_caveat(a, p, names[0][p]), "b": _with_caveat(b, q, names[1][q])}
+        pair = {"a": _with_caveat(a, p, names[0][p]), "b": _with_caveat(b, q, names[1][q])}
+        place |= {side: str(name) for side, name in pair.items()}
+        sides |= {str(name): name for name in pair.values()}
         records += [place | each for each in contrasts(a, b, (p, q), metrics)]
     if not records:
         raise InputError("the two sides have no point with the same settings and a shared metric")
@@ -209,10 +249,12 @@ def compare_results(a: Results, b: Results, metric: str | None = None) -> Compar
     points["verdict"] = np.select(cases, ["a is lower", "a is higher", "equal"], "unclear")
     charts = {y: _chart([a, b], pairing, names, plots, y) for y in metrics}
     drawn = {y: chart for y, chart in charts.items() if chart.lines}
-    return Comparison(points.reset_index(drop=True), list(_notes(a, b, pairing)), drawn)
+    known = [*nameable(a), *nameable(b), str(a.store.out), str(b.store.out)]
+    notes = list(_notes(a, b, pairing))
+    return Comparison(points.reset_index(drop=True), notes, drawn, sides, known)
 
 
-def _names(a: Results, b: Results, pairing: Pairing) -> list[dict[str, str]]:
+def _names(a: Results, b: Results, pairing: Pairing) -> list[dict[str, Variant]]:
     """Name each side's points by what tells them from the other's, or else by their folder."""
     method, sides = a.method_key or "method", []
     for side in (a, b):
@@ -227,21 +269,24 @@ def _names(a: Results, b: Results, pairing: Pairing) -> list[dict[str, str]]:
         rows = side.asked[sorted(keys, key=lambda key: key != method)].rename(
             columns=lambda k: k.removeprefix(PREFIX)
         )
-        named = {point: describe(row) for point, row in rows.to_dict("index").items()}
-        sides.append(
-            {point: named.get(point) or str(side.store.out) for point in side.points.index}
-        )
+        named = {point: Variant(row) for point, row in rows.to_dict("index").items()}
+        folder = Variant({"method": str(side.store.out)})
+        sides.append({point: named.get(point) or folder for point in side.points.index})
     return sides
 
 
-def _with_caveat(side: Results, point: str, name: str) -> str:
-    caveat = Line({}, side.points.loc[[point]], False, None, None).caveat
-    return f"{name} ({caveat})" if caveat and side.method_key else name
+def _with_caveat(side: Results, point: str, name: Variant) -> Variant:
+    return Variant(name.where, privacy_caveat(side.points.loc[[point]]) if side.method_key else "")
 
 
 def _chart(
-    sides: list[Results], pairing: Pairing, names: list[dict[str, str]], plots: list[Plot], y: str
+    sides: list[Results],
+    pairing: Pairing,
+    names: list[dict[str, Variant]],
+    plots: list[Plot],
+    y: str,
 ) -> Chart:
+    """Return the chart of one metric, with a line for each side."""
     a, method = sides[0], sides[0].method_key or "method"
     xs = [
         k
@@ -257,14 +302,13 @@ def _chart(
         groups: dict[tuple[object, ...], list[str]] = {}
         keys = [key for key in pairing.along if key not in (x, method)]
         for point in points.index:
-            methods_vary = method in pairing.along and method in points
-            name = f"{points.at[point, method]}, " if methods_vary else ""
-            groups.setdefault((name + named[point], *side.asked.loc[point, keys]), []).append(point)
+            name = named[point]
+            if method in pairing.along and method in points:
+                name = Variant({"method": points.at[point, method], "side": name})
+            groups.setdefault((name, *side.asked.loc[point, keys]), []).append(point)
         for values, own in groups.items():
             where = dict(zip([method, *keys], values, strict=True))
-            lines.append(
-                Line(where, points.loc[own].sort_values(x), False, None, None, method_key=method)
-            )
+            lines.append(Line(where, points.loc[own].sort_values(x), method_key=method))
     like = next((plot.scale for plot in plots if (plot.x, plot.y) == (x, y)), "loglog")
     positive_x = bool(xs) and all((line.points[x] > 0).all() for line in lines)
     scale = possible_scale(like, positive_x, all((line.points[y] > 0).all() for line in lines))
@@ -272,6 +316,7 @@ def _chart(
 
 
 def _notes(a: Results, b: Results, pairing: Pairing) -> Iterator[str]:
+    """Yield how to read the comparison, and whatever makes it uneven."""
     yield _METHOD
     own_data = {"seed", *a.manifest.get("data_keys", [])}.intersection(pairing.apart)
     if own_data or a.manifest["experiment"] != b.manifest["experiment"]:

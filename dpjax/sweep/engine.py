@@ -158,6 +158,7 @@ def _interpolated(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_one_folder(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with Hydra's names for the sweep's folder turned into `out`."""
     named = {key: given.pop(key) for key in _FOLDERS if key in given}
     if len(set(named.values())) > 1:
         raise InputError(f"{' and '.join(named)} each name the sweep's folder; give one of them")
@@ -165,6 +166,7 @@ def _with_one_folder(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tracking(key: str, given: dict[str, Any], usual: Any) -> Any:
+    """Take one of W&B's settings out of `given`, or else from its variable or the config."""
     name = f"wandb.{key}" if f"wandb.{key}" in given else f"WANDB_{key.upper()}"
     value = given.pop(name, None) or os.environ.get(name) or usual
     if key == "mode" and (value := _OLD_MODES.get(value, value)) not in _WANDB_MODES:
@@ -173,6 +175,7 @@ def _tracking(key: str, given: dict[str, Any], usual: Any) -> Any:
 
 
 def _flat(params: object, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield a nested mapping's values as text, under dotted keys."""
     if not isinstance(params, dict):
         raise InputError(f"{_PARAMS[:-1]} must be a mapping, as in {_PARAMS}N=10,20")
     for key, value in params.items():
@@ -183,6 +186,7 @@ def _flat(params: object, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _search(sweeper: dict[str, Any], params: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the settings of hydra/sweeper=optuna, or None for the basic sweeper."""
     target = sweeper.pop("_target_", "")
     searches = target == "dpjax.sweep.tune"
     if not searches and not target.endswith(".BasicSweeper"):
@@ -199,6 +203,7 @@ def _search(sweeper: dict[str, Any], params: Mapping[str, Any]) -> dict[str, Any
 
 
 def _refuse_ignored(engine: Engine) -> None:
+    """Refuse each of Hydra's settings that dpjax would not obey."""
     if engine.launcher not in _LAUNCHERS:
         raise InputError(f"hydra/launcher must be joblib's or submitit's, got {engine.launcher}")
     if engine.tasks and engine.in_process:

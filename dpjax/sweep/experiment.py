@@ -217,6 +217,7 @@ def experiment_files(config_dir: Path | None) -> dict[str, Path]:
 
 
 def find_yaml(name: str, config_dir: Path | None) -> Path:
+    """Return the YAML file of the named experiment."""
     files = experiment_files(config_dir)
     if name not in files:
         error = unknown("experiment", name, files)

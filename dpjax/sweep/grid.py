@@ -1,33 +1,32 @@
 """From an experiment's YAML file and a user's settings to the grid that they ask for."""
 
 import dataclasses
+import functools
 import itertools
-import logging
+import json
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dpjax import settings
 from dpjax.errors import InputError, count, unknown
 from dpjax.io.code import PACKAGE, PYTHON, is_users, provided
-from dpjax.privacy.family import Family, options_of
-from dpjax.sweep import options
+from dpjax.privacy.family import ANY_OTHER, Family, Option, options_of
 from dpjax.sweep.engine import ENGINE_KEYS, Engine, read_engine
 from dpjax.sweep.experiment import RUN_KEYS, Config, Experiment, find_yaml, load_experiment
-from dpjax.sweep.options import is_option
 
-log = logging.getLogger("dpjax")
-
+PREFIX = "options."  # of a setting that goes to the methods which have that option
 AUTO = "derived"  # stands for a key's value where the user gave none
 _SCALES = ("loglog", "semilogx", "semilogy", "linear")
-
-
 _MOST_POINTS = 1_000_000
+_ANY = Option(None, None, "")  # one that a method takes through **options
 
 
 @dataclasses.dataclass(frozen=True)
 class Plot:
+    """One plot that an experiment's YAML file asks for."""
+
     x: str
     y: str
     by: str | None = None
@@ -35,10 +34,12 @@ class Plot:
     slopes: bool = True
     top: float | None = None
     claimed: dict[str, float] = dataclasses.field(default_factory=dict)  # slope, by method
+    up_to_logs: bool = False  # the claimed slopes leave out logarithmic factors
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+    """What an experiment's YAML file holds."""
     description: str = ""
     notes: str = ""
     module: str | None = None
@@ -52,6 +53,7 @@ class Spec:
 
 
 def read_spec(content: Mapping[str, Any], where: str) -> Spec:
+    """Return a YAML file's content as a spec. `where` names the file in errors."""
     spec = _construct(Spec, content, where)
     return dataclasses.replace(spec, plots=[_construct(Plot, plot, where) for plot in spec.plots])
 
@@ -72,7 +74,10 @@ def check_spec(spec: Spec, experiment: Experiment, where: str) -> Spec:
         _check_names("scale", [plot.scale], _SCALES, where)
         claimed = {name: settings.coerce("claimed", s, float) for name, s in plot.claimed.items()}
         top = settings.coerce("top", plot.top, float, optional=True)
-        plots.append(dataclasses.replace(plot, claimed=claimed, top=top))
+        up_to_logs = settings.coerce("up_to_logs", plot.up_to_logs, bool)
+        if up_to_logs and not claimed:
+            raise InputError(f"{where}: up_to_logs qualifies a claimed slope, and there is none")
+        plots.append(dataclasses.replace(plot, claimed=claimed, top=top, up_to_logs=up_to_logs))
     kinds = kinds | dict.fromkeys(metrics, (float, False))
     reference = []
     for entry in spec.reference:
@@ -82,6 +87,7 @@ def check_spec(spec: Spec, experiment: Experiment, where: str) -> Spec:
 
 
 def _construct(kind: type, content: Any, where: str) -> Any:
+    """Return the dataclass `kind` with these entries, and refuse any that it lacks."""
     if not isinstance(content, Mapping):
         raise InputError(f"{where}: expected entries like key: value, got {content!r}")
     fields = {field.name: field for field in dataclasses.fields(kind)}
@@ -150,7 +156,7 @@ class Request:
         """Yield a config for each of these cells, by default the grid's."""
         config, family = self.experiment.config, self.experiment.family
         usual = settings.defaults(config)
-        settle = options.settler(family, self.experiment.method_key, usual) if family else dict
+        settle = settler(family, self.experiment.method_key, usual) if family else dict
         for cell in self.cells() if cells is None else cells:
             yield settings.build(config, settle(cell))
 
@@ -160,6 +166,7 @@ class Request:
         return dataclasses.replace(self, grid=grid, vary=vary)
 
     def methods(self) -> list[str]:
+        """Return the names of the methods that it compares."""
         key = self.experiment.method_key
         named = [*self.grid.get(key, []), *self.vary.get(key, [])]
         usual = settings.defaults(self.experiment.config).get(key)
@@ -167,6 +174,7 @@ class Request:
 
 
 def read_request(asked: Sequence[str] | Mapping[str, Any], config_dir: Path | None) -> Request:
+    """Return the sweep that these `key=value` words, or settings from Python, ask for."""
     given = asked if isinstance(asked, Mapping) else settings.split_arguments(asked)
     if "experiment" not in given:
         misspelt = "".join(f" (not {key}=)" for key in given if key.lower().startswith("exp"))
@@ -201,7 +209,7 @@ def build_request(
     out = settings.coerce("out", given.pop("out", f"runs/{name}"), Path)
     quick = settings.coerce("quick", given.pop("quick", False), bool)
     given, family = _as_method(given, experiment), experiment.family
-    texts = {key: given.pop(key) for key in list(given) if family and options.is_option(key)}
+    texts = {key: given.pop(key) for key in list(given) if family and is_option(key)}
     changes = _lists(spec.quick if quick else {}) | _parse_settings(given, experiment)
     trials, *more = changes.pop("trials", [spec.trials])
     if more:
@@ -224,10 +232,10 @@ def build_request(
         change(key, values)
     if family:
         for key, text in texts.items():
-            change(key, options.parse_option(family, request.methods(), key, text))
+            change(key, parse_option(family, request.methods(), key, text))
         if experiment.method_key not in given:  # a choice of methods may leave the file's unread
-            for key in filter(options.is_option, [*grid, *vary]):
-                family.check_option(key.removeprefix(options.PREFIX), request.methods())
+            for key in filter(is_option, [*grid, *vary]):
+                family.check_option(key.removeprefix(PREFIX), request.methods())
         for key in given:
             if key in family.options and key not in experiment.data_keys:
                 _check_shared_option(family, key, request.methods())
@@ -235,6 +243,7 @@ def build_request(
 
 
 def _parse_settings(given: Mapping[str, Any], experiment: Experiment) -> dict[str, list[Any]]:
+    """Return the values that each setting lists, and refuse a key that is not known."""
     kinds = config_keys(experiment) | {"trials": (int, False)}
     for key in given:
         if key not in kinds:
@@ -264,7 +273,7 @@ def _check_shared_option(family: Family, key: str, methods: Sequence[str]) -> No
     """Refuse a key such as `lam` that would reach none of the chosen methods."""
     family.check_option(key, methods)
     if not any(key in options_of(family.method(method)) for method in methods):
-        raise InputError(f"a method with **options gets {key} only as {options.PREFIX}{key}=")
+        raise InputError(f"a method with **options gets {key} only as {PREFIX}{key}=")
 
 
 def _lists(entries: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -272,3 +281,58 @@ def _lists(entries: Mapping[str, Any]) -> dict[str, list[Any]]:
         if value == []:
             raise InputError(f"the grid lists no values for {key}")
     return {key: value if isinstance(value, list) else [value] for key, value in entries.items()}
+
+
+def is_option(key: str) -> bool:
+    return key.startswith(PREFIX)
+
+
+def parse_option(family: Family, methods: Iterable[str], key: str, text: Any) -> list[Any]:
+    """Return the values that `text` lists. Each method gives them its own type later."""
+    name, methods = key.removeprefix(PREFIX), list(methods)
+    family.check_option(name, methods)
+    declared = (options_of(family.method(method)) for method in methods)
+    kinds = {own.get(name, _ANY).kind for own in declared if own.keys() & {name, ANY_OTHER}}
+    return settings.parse_values(key, text, str if kinds == {str} else float)
+
+
+def settler(
+    family: Family, method_key: str, usual: Mapping[str, Any]
+) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """Return a function from a grid's values to a config's, whose `options` is JSON."""
+    reads_of = functools.cache(lambda method: options_of(family.method(method)))
+
+    def settle(values: Mapping[str, Any]) -> dict[str, Any]:
+        plain = {key: value for key, value in values.items() if not is_option(key)}
+        if (method := plain.get(method_key, usual.get(method_key))) is None:
+            return plain
+        reads = reads_of(method := str(method))
+        own = {} if method in family.methods else _stated(reads, plain, family.options)
+        for key in filter(is_option, values):
+            name = key.removeprefix(PREFIX)
+            if reads.keys() & {name, ANY_OTHER}:
+                own[name] = values[key]
+        typed = {name: _typed(name, value, reads.get(name, _ANY)) for name, value in own.items()}
+        # One of ours derives what it is not given, so None there is the same point as no option.
+        kept = {k: v for k, v in typed.items() if v is not None or reads.get(k, _ANY).has_default}
+        return plain | {"options": json.dumps(kept, sort_keys=True) if kept else None}
+
+    return settle
+
+
+def _stated(
+    reads: Mapping[str, Option], given: Mapping[str, Any], shared: Collection[str]
+) -> dict[str, Any]:
+    """Return a user's defaults, for the rows. A key of the grid with the same name comes first."""
+    stated = {k: o.default for k, o in reads.items() if type(o.default) in (bool, int, float, str)}
+    for name in stated.keys() & given.keys() & set(shared):
+        if given[name] is not None and reads[name].suits(given[name]):
+            stated[name] = given[name]
+    return stated
+
+
+def _typed(name: str, value: Any, option: Option) -> Any:
+    kind = option.kind
+    if kind is None and type(option.default) is int and isinstance(value, float):
+        return int(value) if value.is_integer() else value
+    return value if kind is None else settings.coerce(PREFIX + name, value, kind, optional=True)

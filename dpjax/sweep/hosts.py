@@ -36,7 +36,7 @@ class _Abandoned(SystemExit):
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
-    """With `detect`, what is left None is found by JAX, on Slurm, Open MPI and TPU pods."""
+    """Where the hosts are. With `detect`, JAX finds the rest on Slurm, Open MPI and TPU pods."""
 
     coordinator: str | None = None
     hosts: int | None = None
@@ -46,6 +46,7 @@ class Cluster:
 
 @contextlib.contextmanager
 def joined(cluster: Cluster | None) -> Iterator[None]:
+    """Connect to the other hosts for as long as the block runs."""
     if cluster is None:
         yield
         return
@@ -54,6 +55,7 @@ def joined(cluster: Cluster | None) -> Iterator[None]:
     address = cluster.coordinator or ""
     if address and not address.rpartition(":")[2].isdigit():
         raise InputError(f"--coordinator must be HOST:PORT, got {address}")
+    is_loopback = address.startswith(("127.", "localhost:"))
     named = (cluster.coordinator, cluster.hosts, cluster.host)
     if None in named and not cluster.detect:
         raise InputError("give --coordinator, --hosts and --host together, or else --distributed")
@@ -63,9 +65,7 @@ def joined(cluster: Cluster | None) -> Iterator[None]:
             *named,
             cluster_detection_method=None if cluster.detect else "deactivate",
             heartbeat_timeout_seconds=_SILENCE,
-            coordinator_bind_address=address
-            if address.startswith(("127.", "localhost:"))
-            else None,
+            coordinator_bind_address=address if is_loopback else None,
         )
     except ValueError as error:
         raise InputError(
@@ -83,10 +83,12 @@ def joined(cluster: Cluster | None) -> Iterator[None]:
 
 
 def number() -> int:
+    """Return this host's number, from 0."""
     return jax.process_index() if jax.distributed.is_initialized() else 0
 
 
 def total() -> int:
+    """Return how many hosts there are."""
     return jax.process_count() if jax.distributed.is_initialized() else 1
 
 
@@ -128,6 +130,7 @@ def from_first(work: Callable[[], list[int]]) -> list[int]:
 
 
 def _exchange(mine: bytes) -> list[bytes]:
+    """Publish this host's bytes, and return those of all hosts once they have come."""
     client, now = _client(), next(_rounds)
     client.key_value_set_bytes(f"dpjax/{now}/{number()}", mine)
     found: list[bytes] = []

@@ -77,6 +77,7 @@ class Recorder:
         self.batches.append((stop, kept))
 
     def save(self) -> None:
+        """Append the trials that it holds to the store."""
         if self.batches and self.store:
             self.store.append(self._header(), self._rows(), self._arrays())
         self.saved, self.batches = self.done, []
@@ -150,6 +151,7 @@ def input_hashes(points: Iterable[Point]) -> dict[str, str]:
 
 @functools.cache
 def _environment() -> dict[str, Any]:
+    """Return the versions and the kind of device, which each point's header records."""
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     return {
         "versions": {"python": platform.python_version(), "dpjax": version()} | versions,
@@ -269,6 +271,7 @@ def _run_job(
     sweep: Sweep,
     advance: Callable[[int], None],
 ) -> list[Failure]:
+    """Run one job's missing trials batch by batch, saving as it goes, and return its failures."""
     store, trials, failures = Store(sweep.out), sweep.trials, []
     counts = hosts.from_first(lambda: [store.count(point.id) for point in job])
     active = dict.fromkeys(

@@ -16,11 +16,10 @@ from matplotlib.figure import Figure
 from dpjax.errors import InputError
 from dpjax.io.atomic import write_atomic
 from dpjax.sweep import tables
-from dpjax.sweep.charts import Chart, Line, compares_privacy, describe, grouped, place_of
+from dpjax.sweep.charts import Chart, compares_privacy, grouped, place_of, privacy_caveat
 from dpjax.sweep.grid import Plot
-from dpjax.sweep.options import PREFIX
 from dpjax.sweep.plots import figure_bytes
-from dpjax.sweep.style import INCHES, SYMBOL, Style, label
+from dpjax.sweep.style import INCHES, SYMBOL, Style, describe
 from dpjax.sweep.tables import show
 
 if TYPE_CHECKING:
@@ -96,25 +95,25 @@ def to_latex(
 
 
 def _sizes(cells: list[list[str]]) -> list[float]:
+    """Return each column's width in digits, with its gap."""
     columns = zip(*cells, strict=True)
     return [max(_size(line) for c in column for line in c.split("\n")) + _GAP for column in columns]
 
 
 def _wrapped(text: str, letters: int) -> str:
-    return (
-        text
-        if _FORMULA.fullmatch(text)
-        else textwrap.fill(text, letters, break_long_words=len(text) > 2 * letters)
-    )
+    if _FORMULA.fullmatch(text):
+        return text
+    return textwrap.fill(text, letters, break_long_words=len(text) > 2 * letters)
 
 
 def _blocks(sizes: Sequence[float], keys: int, room: float) -> Iterator[range]:
+    """Split the columns after the keys into blocks of about one length, each of which fits."""
     values = sizes[keys:]
     if sum(sizes) <= room or not values:
         yield range(keys, len(sizes))
         return
     fit = max(int((room - sum(sizes[:keys])) // max(values)), 1)
-    each = -(-len(values) // -(-len(values) // fit))  # blocks of about one length
+    each = math.ceil(len(values) / math.ceil(len(values) / fit))
     yield from (range(at, min(at + each, len(sizes))) for at in range(keys, len(sizes), each))
 
 
@@ -147,6 +146,7 @@ def _size(text: str) -> float:
 
 
 def _cell(text: str) -> str:
+    """Return a cell in LaTeX: a number as a formula, and anything else as escaped text."""
     if text == "-":
         return "--"
     if "\n" in text:
@@ -175,13 +175,15 @@ def escape(text: str) -> str:
 
 
 class Table(NamedTuple):
+    """A table as a paper shows it."""
+
     frame: pd.DataFrame
     keys: int  # the first columns, which name the rows
     title: str = ""
     note: str = ""
 
 
-def means_table(results: "Results", plot: Plot) -> Table:
+def means_table(results: "Results", plot: Plot, style: Style) -> Table:
     """Tabulate a plot's numbers, with a row for each line and a column for each x."""
     points, method = results.points, results.method_key or "method"
     single = plot.x not in results.axes or plot.x == method
@@ -192,12 +194,13 @@ def means_table(results: "Results", plot: Plot) -> Table:
         own, place = points.loc[ids], place_of(results, plot, ids[0])
         if method in points and own[method].nunique() == 1:
             place = {method: own[method].iloc[0]} | place
-        caveat = Line(place, own, False, None, None).caveat if private else ""
+        caveat = privacy_caveat(own) if private else ""
+        place = {key: style.value(key, value) for key, value in place.items()}
         first, mark = next(iter(place), method), _MARKS.get(caveat, "")
         if mark:
             place[first] = f"{place.get(first, '')}{mark}"
         marks.add(mark)
-        names.append({label(key): value for key, value in place.items()})
+        names.append({style.label(key): value for key, value in place.items()})
         xs = [None] if single else [None if pd.isna(x) else x for x in own[plot.x]]
         halves = own[f"{plot.y}_high"] - own[plot.y]
         rows.append(dict(zip(xs, map(with_error, own[plot.y], halves), strict=True)))
@@ -205,10 +208,10 @@ def means_table(results: "Results", plot: Plot) -> Table:
     frame = pd.DataFrame(names, range(len(rows)), dtype=object)
     keys = len(frame.columns)
     for x in xs:
-        name = label(plot.y) if single else describe({plot.x: x}, True) or f"no {label(plot.x)}"
-        frame[name] = [row.get(x, "-") for row in rows]
+        name = describe({plot.x: x}, style) or f"no {style.label(plot.x)}"
+        frame[style.label(plot.y) if single else name] = [row.get(x, "-") for row in rows]
     note = " ".join(_NOTES[mark] for mark in sorted(marks - {""}))
-    return Table(frame, keys, "" if single else label(plot.y), note)
+    return Table(frame, keys, "" if single else style.label(plot.y), note)
 
 
 def with_error(mean: float, half: float) -> str:
@@ -222,7 +225,7 @@ def with_error(mean: float, half: float) -> str:
     return f"({text})e{power}" if power else text
 
 
-def labelled(frame: pd.DataFrame) -> Table:
+def labelled(frame: pd.DataFrame, style: Style) -> Table:
     """Prepare any table for a paper.
 
     An interval joins the column before it, and the columns before that name the rows.
@@ -234,9 +237,22 @@ def labelled(frame: pd.DataFrame) -> Table:
             ends = frame[names[at : at + 3]].to_numpy(float)
             frame[names[at]] = ["{} [{}, {}]".format(*map(_three_digits, row)) for row in ends]
             frame, keys = frame.drop(columns=names[at + 1 : at + 3]), at
-    if "best" in frame:
-        frame["best"] = frame["best"].astype(str).str.replace(PREFIX, "")
-    return Table(frame.rename(columns=lambda name: label(str(name))), min(max(keys, 1), 3))
+    for name in frame.columns:
+        if name == "best":  # as tune prints it
+            frame[name] = [_best_options(str(text), style) for text in frame[name]]
+        elif name in ("metric", "x", "y"):
+            frame[name] = [style.label(v) if isinstance(v, str) else v for v in frame[name]]
+        elif not pd.api.types.is_numeric_dtype(frame[name]):
+            frame[name] = pd.Series(
+                [style.value(name, v) for v in frame[name]], frame.index, object
+            )
+    return Table(frame.rename(columns=lambda name: style.label(str(name))), min(max(keys, 1), 3))
+
+
+def _best_options(text: str, style: Style) -> str:
+    """Restate `options.lam=0.1 N=5` as "λ = 0.1, N = 5"."""
+    pairs = re.findall(r"([\w.]+)=(.*?)(?= [\w.]+=|$)", text)
+    return describe(dict(pairs), style) if pairs else text
 
 
 def _three_digits(value: float) -> str:
@@ -276,10 +292,13 @@ def fit_width(pdf: bytes, style: Style) -> bytes:
 
 
 def data_of(chart: Chart) -> pd.DataFrame:
+    """Return the numbers that a chart draws, a row for each point."""
     x, y = chart.plot.x, chart.plot.y
-    columns = [x, y, f"{y}_low", f"{y}_high", "epsilon_certified", "trials"]
+    ends = [f"{y}_low", f"{y}_high"]
+    columns = [x, y, *ends, "epsilon_certified", "trials"]
     frames = [
-        line.points[list(dict.fromkeys(columns))].assign(**line.where) for line in chart.lines
+        line.points.assign(**line.where, **dict(zip(ends, chart.interval(line), strict=True)))
+        for line in chart.lines
     ]
     frame = pd.concat(frames, ignore_index=True)
     return frame[list(dict.fromkeys([*chart.lines[0].where, *columns]))]

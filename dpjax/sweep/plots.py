@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -19,13 +20,22 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter, NullLocator
 
 from dpjax.io.atomic import write_atomic
-from dpjax.sweep.charts import MOST_PANELS, Chart, Line, describe
-from dpjax.sweep.style import INCHES, SCREEN, Style, StyledFigure, method_looks, value_looks
+from dpjax.sweep.charts import MOST_PANELS, Chart, Line, privacy_caveat
+from dpjax.sweep.style import (
+    FONTS,
+    INCHES,
+    SCREEN,
+    Look,
+    Style,
+    StyledFigure,
+    describe,
+    keep_within_one,
+    method_looks,
+    value_looks,
+)
 
 _MOST_TICKS = 8
-
 _MOST_LEGEND = 16
-
 _PLAIN_LOOK = {"color": "#222222", "marker": "o", "linestyle": "-"}
 
 
@@ -42,7 +52,7 @@ def save_figure(figure: Figure, out: Path, name: str, saved: list[Path]) -> dict
 
 
 def save_figure_as(figure: Figure, stem: Path) -> bytes:
-    """Write it as PDF and PNG, and return the PNG."""
+    """Write the figure as PDF and PNG, and return the PNG."""
     for suffix in ("pdf", "png"):
         content = figure_bytes(figure, suffix, dpi=130)
         figure.set_layout_engine("none")  # laying it out is half the cost of a save
@@ -51,14 +61,15 @@ def save_figure_as(figure: Figure, stem: Path) -> bytes:
 
 
 def figure_bytes(figure: Figure, kind: str, **options: Any) -> bytes:
-    with warnings.catch_warnings():
+    """Return a figure's file. Any figure's fonts are embedded as TrueType, a user's too."""
+    with warnings.catch_warnings(), matplotlib.rc_context(FONTS):
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure.savefig(buffer := io.BytesIO(), format=kind, **options)
     return buffer.getvalue()
 
 
 class _PlainNumbers(LogFormatter):
-    """0.6 in place of 6×10⁻¹, which is also far quicker to lay out."""
+    """Writes 0.6 in place of 6×10⁻¹, which is also far quicker to lay out."""
 
     def __call__(self, x: float, pos: int | None = None) -> str:
         low, high = self.axis.get_view_interval()  # type: ignore[union-attr]
@@ -68,6 +79,7 @@ class _PlainNumbers(LogFormatter):
 
 
 def scale_y(every: list[Axes], chart: Chart) -> None:
+    """Set the vertical scale and limits, which the panels share."""
     axes, top = every[0], chart.plot.top
     if chart.plot.scale in ("loglog", "semilogy"):
         axes.set_yscale("log")
@@ -75,6 +87,9 @@ def scale_y(every: list[Axes], chart: Chart) -> None:
     low, high = min(a.dataLim.y0 for a in every), max(a.dataLim.y1 for a in every)
     if top is not None and low < top < high:
         axes.set_ylim(low - 0.1 * abs(low), top)
+    elif chart.shows_share:
+        for each in every:
+            keep_within_one(each)
 
 
 def scale_x(
@@ -87,7 +102,10 @@ def scale_x(
             x for ln in chart.lines for x in ln.points.dropna(subset="epsilon_certified")[plot.x]
         }
         marked = {x for x in ticks if chart.compares_privacy and x not in private}
-        names = [style.literal(_clipped(str(x)) + ("†" if x in marked else "")) for x in ticks]
+        # A comparison's sides are on this axis as text, and its lines have their settings.
+        sides = {value: value for line in chart.lines for value in line.where.values()}
+        shown = {x: _clipped(str(style.value(plot.x, sides.get(x, x)))) for x in ticks}
+        names = [style.literal(shown[x] + ("†" if x in marked else "")) for x in ticks]
         step = math.ceil(len(ticks) / (6 * inches))
         crowded = max(map(len, names)) * len(names[::step]) > 10 * inches
         axes.set_xticks(range(0, len(ticks), step), names[::step])
@@ -118,25 +136,25 @@ def _clipped(name: str) -> str:
 class Entry(NamedTuple):
     """An entry of the legend, which stands for the lines of one name in all panels."""
 
+    name: str
     handle: Line2D
     lines: list[Line]
 
 
-def add_legend(figure: StyledFigure, entries: dict[str, Entry], width: float) -> float:
+def add_legend(figure: StyledFigure, entries: list[Entry], width: float) -> float:
     """Draw the legend under the panels, and return its height in inches."""
-    style, names = figure.style, sorted(entries, key=lambda name: not entries[name].lines)
-    if len(names) > _MOST_LEGEND:
-        names = names[:: math.ceil(len(names) / _MOST_LEGEND)]
-    if not names:
+    style, entries = figure.style, sorted(entries, key=lambda entry: not entry.lines)
+    if len(entries) > _MOST_LEGEND:
+        entries = entries[:: math.ceil(len(entries) / _MOST_LEGEND)]
+    if not entries:
         return 0
     letters = int(width * (19 if style.paper else 14))  # in a row
-    texts = [name + ("" if style.paper else _slopes(entries[name].lines)) for name in names]
+    texts = [entry.name + ("" if style.paper else _slopes(entry.lines)) for entry in entries]
     texts = [textwrap.fill(text, letters - 8) for text in texts]
     fits = (n for n in range(len(texts), 0, -1) if _letters(texts, n) <= letters)
     columns = next(fits, 1)
-    handles = [entries[name].handle for name in names]
     figure.legend(
-        handles,
+        [entry.handle for entry in entries],
         [style.literal(text) for text in texts],
         loc="outside lower center",
         ncols=columns,
@@ -151,32 +169,46 @@ def add_legend(figure: StyledFigure, entries: dict[str, Entry], width: float) ->
 
 
 def _letters(texts: list[str], columns: int) -> int:
+    """Return how many letters wide the legend would be with this many columns."""
     return sum(int(part.max()) + 9 for part in np.array_split([*map(len, texts)], columns))
 
 
 def _slopes(lines: list[Line]) -> str:
+    """Return the end of a legend's entry: one slope with its interval, or the range of several."""
     slopes = [line.slope for line in lines if line.slope and math.isfinite(line.slope.value)]
     if len(slopes) == 1 and math.isfinite(slopes[0].low):
         return f": slope {slopes[0].value:z.2f} [{slopes[0].low:z.2f}, {slopes[0].high:z.2f}]"
-    values = sorted(slope.value for slope in slopes)
-    ends = dict.fromkeys(f"{value:z.2f}" for value in values[:1] + values[-1:])
-    return ": slope " + " to ".join(ends) if ends else ""
+    return f": slope {_slope_range(lines)}" if slopes else ""
 
 
-def panels(chart: Chart, style: Style = SCREEN) -> dict[str, list[Line]]:
-    """Return each panel's lines, by its title. Baselines join the other methods' panels."""
-    by = chart.plot.by
+def _slope_range(lines: list[Line]) -> str:
+    values = sorted(ln.slope.value for ln in lines if ln.slope and math.isfinite(ln.slope.value))
+    return " to ".join(dict.fromkeys(f"{value:z.2f}" for value in values[:1] + values[-1:]))
 
-    def place(line: Line) -> dict[str, Any]:
-        return {key: value for key, value in line.where.items() if key != by}
 
+def _claim(chart: Chart, claimed: float) -> str:
+    """Return the legend's entry for a claimed slope, and say so if logarithms bend the curve."""
+    if not chart.plot.up_to_logs:
+        return f"Claimed slope {claimed:g}"
+    measured = _slope_range([line for line in chart.lines if line.claimed == claimed])
+    return f"Claimed slope {claimed:g}, without its logarithmic factors" + (
+        f"; measured with them, {measured}" if measured else ""
+    )
+
+
+def _panel_of(chart: Chart, line: Line) -> dict[str, object]:
+    return {key: value for key, value in line.where.items() if key != chart.plot.by}
+
+
+def panels(chart: Chart) -> dict[str, list[Line]]:
+    """Return each panel's lines, by its settings. Baselines join the other methods' panels."""
     subjects = [line for line in chart.lines if not line.baseline]
     found: dict[str, list[Line]] = {}
     for line in subjects or chart.lines:
-        found.setdefault(describe(place(line), style.paper), []).append(line)
+        found.setdefault(describe(_panel_of(chart, line)), []).append(line)
     baselines = [line for line in chart.lines if line.baseline and subjects]
     for lines in itertools.islice(found.values(), MOST_PANELS):
-        here = place(lines[0]).items()
+        here = _panel_of(chart, lines[0]).items()
         lines += [
             line
             for line in baselines
@@ -187,22 +219,24 @@ def panels(chart: Chart, style: Style = SCREEN) -> dict[str, list[Line]]:
 
 def draw(chart: Chart, reference: pd.DataFrame | None = None, style: Style = SCREEN) -> Figure:
     """Draw a chart. The paper's values, in `reference`, are drawn as crosses."""
-    shown = dict(itertools.islice(panels(chart, style).items(), MOST_PANELS))
+    shown = list(panels(chart).values())[:MOST_PANELS]
     width, columns = _layout(len(shown), style)
     rows, panel = math.ceil(len(shown) / columns), width / columns
     paper = {}
     if reference is not None:
         paper = dict(reference.loc[reference["metric"] == chart.plot.y, ["point", "paper"]].values)
-    ticks = sorted({x for ls in shown.values() for line in ls for x in line.points[chart.plot.x]})
-    looks, entries = _looks(chart), dict[str, Entry]()
+    ticks = sorted({x for lines in shown for line in lines for x in line.points[chart.plot.x]})
+    looks, entries = _looks(chart), dict[Hashable, Entry]()
     with style.settings():
         figure = StyledFigure(layout="constrained")
         figure.style = style
-        for number, (title, lines) in enumerate(shown.items()):
+        for number, lines in enumerate(shown):
             first = figure.axes[0] if number else None
             axes = figure.add_subplot(rows, columns, number + 1, sharex=first, sharey=first)
             for name, handle, line in _draw_panel(axes, chart, lines, ticks, looks, paper, style):
-                entries.setdefault(name, Entry(handle, [])).lines.extend([line] if line else [])
+                same = name, line and _name(chart, line)  # two methods may be shown by one name
+                entries.setdefault(same, Entry(name, handle, [])).lines.extend(filter(None, [line]))
+            title = describe(_panel_of(chart, lines[0]), style)
             axes.set_title(
                 style.literal(textwrap.fill(title, int(panel * (16 if style.paper else 12))))
             )
@@ -211,13 +245,13 @@ def draw(chart: Chart, reference: pd.DataFrame | None = None, style: Style = SCR
             left, bottom = number % columns == 0, number + columns >= len(shown)
             axes.tick_params(which="both", labelleft=left, labelbottom=bottom)
             axes.set_xlabel(style.literal(style.label(chart.plot.x)) if bottom else "")
-            axes.set_ylabel(style.literal(style.label(chart.plot.y)) if left else "")
+            upright = textwrap.fill(style.label(chart.plot.y), 26 if style.paper else 34)
+            axes.set_ylabel(style.literal(upright) if left else "")
         scale_y(figure.axes, chart)
         slanted = scale_x(figure.axes, chart, ticks, panel * (1.25 if style.paper else 1), style)
         height = min(0.72 * panel, 2.0) if style.paper else 2.9
-        figure.set_size_inches(
-            width, rows * (height + 0.2) + 0.2 + slanted + add_legend(figure, entries, width)
-        )
+        legend = add_legend(figure, list(entries.values()), width)
+        figure.set_size_inches(width, rows * (height + 0.2) + 0.2 + slanted + legend)
     return figure
 
 
@@ -230,7 +264,7 @@ def _layout(count: int, style: Style) -> tuple[float, int]:
     return INCHES[width], min(count, 2) if width == "column" else 4 if count % 4 == 0 else columns
 
 
-def _looks(chart: Chart) -> dict[Hashable, dict[str, Any]]:
+def _looks(chart: Chart) -> dict[Hashable, Look]:
     """Return the colour, marker and dashes of each line, by its `_name`."""
     as_methods = [ln for ln in chart.lines if chart.by_method or ln.baseline or not chart.plot.by]
     looks = method_looks(
@@ -241,6 +275,7 @@ def _looks(chart: Chart) -> dict[Hashable, dict[str, Any]]:
 
 
 def _name(chart: Chart, line: Line) -> Hashable:
+    """Return what tells this line from the others in its panel."""
     by = chart.plot.by
     return line.where[by] if by and (chart.by_method or not line.baseline) else line.method
 
@@ -250,7 +285,7 @@ def _draw_panel(
     chart: Chart,
     lines: list[Line],
     ticks: list[Any],
-    looks: Mapping[Hashable, dict[str, Any]],
+    looks: Mapping[Hashable, Look],
     paper: Mapping[str, float],
     style: Style,
 ) -> Iterator[tuple[str, Line2D, Line | None]]:
@@ -267,17 +302,18 @@ def _draw_panel(
             look = look | {"marker": "none"}
         (drawn,) = axes.plot(xs, ys, **look, markevery=1 + len(xs) // 16, label=name)
         drawn.set_markersize(drawn.get_markersize() * (1.7 if look["marker"] == "*" else 1))
-        low, high = (points[f"{plot.y}_{end}"].to_numpy(float) for end in ("low", "high"))
-        _draw_intervals(axes, drawn, low, high, plot.scale in ("loglog", "semilogy"))
+        _draw_intervals(axes, drawn, *chart.interval(line), plot.scale in ("loglog", "semilogy"))
         theirs += [(x, paper[p]) for x, p in zip(xs, points.index, strict=True) if p in paper]
         if name:
             yield name, drawn, line
     if theirs:
-        name = "the paper's values"
+        name = "The paper's values"
         yield name, axes.plot(*zip(*theirs, strict=True), "kx", markersize=8, label=name)[0], None
-    if guide := next((ln for ln in lines[::-1] if ln.slope and ln.claimed is not None), None):
+    claims = [(ln, ln.claimed) for ln in lines if ln.claimed is not None and len(ln.points) > 1]
+    if claims and plot.slopes and plot.scale == "loglog":
+        guide, claimed = claims[-1]
         xs, ys = (guide.points[key].to_numpy(float) for key in (plot.x, plot.y))
-        name, along = f"claimed slope {guide.claimed:g}", ys[0] * (xs / xs[0]) ** guide.claimed
+        name, along = _claim(chart, claimed), ys[0] * (xs / xs[0]) ** claimed
         yield name, axes.plot(xs, along, color="black", linewidth=0.6, label=name)[0], None
 
 
@@ -296,22 +332,23 @@ def _draw_intervals(
 
 
 def _styled(
-    chart: Chart, lines: list[Line], looks: Mapping[Hashable, dict[str, Any]], style: Style
-) -> Iterator[tuple[Line, str, dict[str, Any]]]:
+    chart: Chart, lines: list[Line], looks: Mapping[Hashable, Look], style: Style
+) -> Iterator[tuple[Line, str, Look]]:
     """Yield each line with its name and look. A baseline that `by` does not move comes once."""
     plot = chart.plot
     for line in lines:
         look = looks.get(_name(chart, line), _PLAIN_LOOK)
-        name = describe({plot.by: line.where[plot.by]}, style.paper) if plot.by else ""
+        name = describe({plot.by: line.where[plot.by]}, style) if plot.by else ""
+        method = describe({"method": line.method}, style)
         if line.baseline and not chart.by_method:
-            same, name = [other for other in lines if other.method == line.method], str(line.method)
+            same, name = [other for other in lines if other.method == line.method], method
             if plot.by and not all(_coincide(other, line, plot.y) for other in same):
                 look = look | {"color": looks[line.where[plot.by]]["color"]}
                 name += f", each {style.label(plot.by)}"
             elif line is not same[0]:
                 continue
-        name = name or (line.method if plot.x != "method" else "") or ""
-        caveat = line.caveat if chart.compares_privacy else ""
+        name = name or (method if plot.x != line.method_key else "")
+        caveat = privacy_caveat(line.points) if chart.compares_privacy else ""
         caveat = "" if "not private" in caveat and not (chart.numeric or name) else caveat
         yield line, f"{name} ({caveat})" if name and caveat else name or caveat, look
 

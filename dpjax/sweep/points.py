@@ -110,6 +110,7 @@ def definition_hash(value: object) -> str:
 
 
 def _without_paths(code: CodeType) -> CodeType:
+    """Return the code without its file names, which differ between a notebook's runs."""
     inner = (_without_paths(c) if isinstance(c, CodeType) else c for c in code.co_consts)
     return code.replace(co_filename="", co_consts=tuple(inner))
 
@@ -249,6 +250,7 @@ def _check_limits(config: Config) -> None:
 
 
 def _resolve(asked: Config, setup: Setup) -> Config:
+    """Return the config with the values that `prepare` derived or replaced."""
     if not isinstance(setup, Setup):
         raise InputError(f"prepare must return a dpjax.sweep.Setup, got {type(setup).__name__}")
     values = dict(vars(asked))

@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -26,6 +25,7 @@ from dpjax.sweep.charts import (
     choose_plots,
     custom_plot,
     matched_reference,
+    nameable,
     slope_table,
 )
 from dpjax.sweep.experiment import experiment_files
@@ -68,8 +68,7 @@ def save_summary(results: Results, made: Mapping[str, object]) -> list[Item]:
         entry: dict[str, object] = {"title": str(title)}
         name = file_name(str(title), taken)
         if isinstance(content, Figure):
-            with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse Type 3 fonts
-                save_figure_as(content, out / "figures" / name)
+            save_figure_as(content, out / "figures" / name)
         elif isinstance(content, (pd.DataFrame, pd.Series)):
             frame = pd.DataFrame(content)
             frame = frame.reset_index(drop=not any(frame.index.names))
@@ -109,6 +108,7 @@ def file_name(title: str, taken: set[str]) -> str:
 
 
 def _items(out: Path, entries: list[dict]) -> list[Item]:
+    """Return the items that summary.json's entries describe."""
     items = []
     taken: set[str] = set()
     for entry in entries:
@@ -134,6 +134,8 @@ def _as_json(value: object) -> object:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
+    """What `write_report` made, for the terminal and for W&B."""
+
     results: Results
     plots: list[Path]
     summary_figures: list[Path]
@@ -164,6 +166,7 @@ def report(out: Path, config_dir: Path | None, style: Style, **asked: str | None
     """Run `dpjax report`, and return its status. `asked` is the x, y and by of a first plot."""
     Store(out).check_links(REPORT_FILES)
     results = Results(out)
+    style.check_names(nameable(results))
     made = write_report(results, _named_summary(results, config_dir), style, **asked)
     made.warn()
     print(made.text())
@@ -204,56 +207,61 @@ def write_report(
     write_atomic(out / "summary.csv", tables.to_csv(results.points))
     if len(slopes):
         write_atomic(out / "slopes.csv", tables.to_csv(slopes))
+    else:
+        (out / "slopes.csv").unlink(missing_ok=True)  # an earlier report's
 
     items, status = _summary_items(summary, results)
-    sections, made = [], Report(results, [], [], {}, slopes, status)
     names = {item.name.lower() for item in items}
+    found = []
     if results.search and len(results.found):
         title = results.search["title"]
-        items.insert(0, Item(title, file_name(title, names), results.found))
-    for item in items:
-        for_paper = out / "paper" / item.name
-        if isinstance(item.content, Path):
-            made.summary_figures.append(item.content)
-            sections.append({"title": item.title} | embed(item.content.read_bytes()))
-            if style.paper:
-                pdf = item.content.with_suffix(".pdf").read_bytes()
-                write_atomic(for_paper.with_suffix(".pdf"), paper.fit_width(pdf, style))
-        elif isinstance(item.content, pd.DataFrame):
-            write_atomic(out / "tables" / f"{item.name}.csv", tables.to_csv(item.content))
-            made.summary_tables[item.name] = item.content
-            sections.append({"title": item.title, "table": tables.to_cells(item.content)})
-            if style.paper:
-                table = paper.labelled(item.content)
-                paper.save_table(table, for_paper.with_suffix(".tex"), style.width)
-        else:
-            sections.append({"title": item.title, "text": item.content})
+        found.append(Item(title, file_name(title, names), results.found))
+    items = [*found, *items]
+    sections = [{"title": item.title} | _write_item(item, out, style) for item in items]
+    pictures: list[Path] = []
     for chart in charts:
-        title = f"{chart.plot.y} against {chart.plot.x}"
-        name = file_name(title, names)
-        image = save_figure(draw(chart, reference), out, name, made.plots)
+        x, y = chart.plot.x, chart.plot.y
+        name = file_name(f"{y} against {x}", names)
+        image = save_figure(draw(chart, reference, Style(names=style.names)), out, name, pictures)
+        title = f"{style.label(y)} against {style.label(x)}"
+        sections.append({"title": title, "text": _caption(chart)} | image)
         if style.paper:
             figure, stem = draw(chart, reference, style), out / "paper" / name
             for suffix in (".pdf", ".png"):
                 paper.save_plot(figure, stem.with_suffix(suffix), chart)
-            table = paper.means_table(results, chart.plot)
+            table = paper.means_table(results, chart.plot, style)
             paper.save_table(table, stem.with_suffix(".tex"), style.width)
-        sections.append({"title": title, "text": _caption(chart)} | image)
     for title, frame in (
         ("The paper's values", beside_paper(results, reference)),
-        ("Fitted slopes", slopes),
+        ("Fitted slopes", slope_table(charts, style).round(3)),
     ):
         if len(frame):
             sections.append({"title": title, "table": tables.to_cells(frame)})
             if style.paper:
                 path = out / "paper" / f"{file_name(title, names)}.tex"
-                paper.save_table(
-                    paper.labelled(frame.round(3) if frame is slopes else frame), path, style.width
-                )
+                paper.save_table(paper.labelled(frame, style), path, style.width)
     sections.append({"title": "Points", "table": tables.to_cells(tables.varying(results))})
-
     write_atomic(out / "report.html", _page(results, sections).encode(errors="replace"))
-    return made
+    figures = [item.content for item in items if isinstance(item.content, Path)]
+    frames = {item.name: item.content for item in items if isinstance(item.content, pd.DataFrame)}
+    return Report(results, pictures, figures, frames, slopes, status)
+
+
+def _write_item(item: Item, out: Path, style: Style) -> dict[str, Any]:
+    """Write an item's files, and return its section of the page."""
+    for_paper = out / "paper" / item.name
+    if isinstance(item.content, Path):
+        if style.paper:
+            pdf = item.content.with_suffix(".pdf").read_bytes()
+            write_atomic(for_paper.with_suffix(".pdf"), paper.fit_width(pdf, style))
+        return embed(item.content.read_bytes())
+    if isinstance(item.content, pd.DataFrame):
+        write_atomic(out / "tables" / f"{item.name}.csv", tables.to_csv(item.content))
+        if style.paper:
+            table = paper.labelled(item.content, style)
+            paper.save_table(table, for_paper.with_suffix(".tex"), style.width)
+        return {"table": tables.to_cells(item.content)}
+    return {"text": item.content}
 
 
 def _summary_items(summary: Summary | None, results: Results) -> tuple[list[Item], int]:
@@ -277,19 +285,17 @@ def _summary_items(summary: Summary | None, results: Results) -> tuple[list[Item
 
 
 def _page(results: Results, sections: list[dict[str, Any]]) -> str:
+    methods, sources = (
+        results.points.get(results.method_key, []),
+        results.manifest.get("sources", ()),
+    )
     return render(
         "sweep.html.jinja",
         title=results.manifest["experiment"],
         manifest=results.manifest,
         spec=results.spec,
         has_inputs=results.has_inputs,
-        own=sorted(
-            {
-                name
-                for name in results.points.get(results.method_key, [])
-                if ":" in name or name in results.manifest.get("sources", ())
-            }
-        ),
+        own=sorted({name for name in methods if ":" in name or name in sources}),
         notes=results.search["notes"] if results.search else [],
         sections=sections,
         fixed=tables.fixed(results),
@@ -330,10 +336,8 @@ def track_sweep(report: Report, own: Collection[str]) -> Tracked:
     folder = results.points.drop(columns=list(hidden))
     points = folder[folder.index.isin(own)]
     config = {key: _distinct(points[key]) for key in results.keys if key not in hidden}
-    figures, frames = (
-        [],
-        {"points": points} | ({"folder": folder} if len(folder) > len(points) else {}),
-    )
+    figures: list[Path] = []
+    frames = {"points": points} | ({"folder": folder} if len(folder) > len(points) else {})
     if not hidden.intersection(results.axes):
         figures, frames = list(report.plots), frames | {"slopes": report.slopes}
     if not hidden and not may_hold_data:

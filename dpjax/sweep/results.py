@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from numpy.typing import ArrayLike
 
 from dpjax.errors import InputError
 from dpjax.sweep import paper, tables
-from dpjax.sweep.charts import build_chart, custom_plot, matched_reference
+from dpjax.sweep.charts import build_chart, custom_plot, matched_reference, nameable
 from dpjax.sweep.grid import AUTO, read_spec
 from dpjax.sweep.intervals import Estimate, mean_and_half_width
-from dpjax.sweep.options import PREFIX, is_option
+from dpjax.sweep.grid import PREFIX, is_option
 from dpjax.sweep.plots import draw
 from dpjax.sweep.storage import Store
 from dpjax.sweep.style import Style
@@ -62,9 +62,8 @@ class Results:
         self.metrics: list[str] = manifest["metrics"]
         self.environments: list[dict[str, str]] = []
         self.not_finite, self.has_inputs = 0, bool(manifest["inputs"])
-        self._blocks: dict[
-            str, np.ndarray
-        ] = {}  # by point; the axes are metric, sum or count, block
+        # For each point, with the axes metric, sum or count, and block of trials.
+        self._blocks: dict[str, np.ndarray] = {}
 
         records, asked = self._read(self.store.ids() if only is None else only)
         self._add_option_keys(records, asked)
@@ -185,6 +184,7 @@ class Results:
         *,
         style: str = "screen",
         width: str | None = None,
+        names: Mapping[str, str] | None = None,
         save: paper.Target | None = None,
     ) -> Figure:
         """Draw a metric's means against a key, with 95% intervals.
@@ -195,12 +195,15 @@ class Results:
             by: The key that tells the lines apart. Other swept keys get panels.
             style: "screen" or "paper".
             width: In the paper style, "column" or "page". By default one panel takes a column.
+            names: What to call methods, keys or metrics, as in `{"mine:fit": "Ours"}`.
             save: A .pdf, .png, .svg or .eps file. The plot's data go beside it, as .csv.
 
         Returns:
             A matplotlib figure.
         """
-        chosen, chart = Style(style, width), build_chart(self, custom_plot(self, x, y, by))
+        chosen = Style(style, width, names or {})
+        chosen.check_names(nameable(self))
+        chart = build_chart(self, custom_plot(self, x, y, by))
         if not chart.lines:
             raise InputError(f"no point has a finite {chart.plot.x} and {chart.plot.y} to draw")
         if chart.left_out:
@@ -216,6 +219,7 @@ class Results:
         y: str | None = None,
         *,
         width: str | None = None,
+        names: Mapping[str, str] | None = None,
         save: paper.Target | None = None,
     ) -> pd.DataFrame:
         """Tabulate a metric as mean ± half its 95% interval. `points` has the plain numbers.
@@ -224,12 +228,15 @@ class Results:
             x: The key whose values are the columns; by default that of the report's first plot.
             y: A metric.
             width: "column" or "page". By default it takes a column if it fits.
+            names: What to call methods, keys or metrics, as in `{"mine:fit": "Ours"}`.
             save: A .tex file, for a booktabs `tabular`, or a .csv file.
 
         Returns:
             The table, as text.
         """
-        table = paper.means_table(self, custom_plot(self, x, y, None))
+        style = Style("paper", width, names or {})
+        style.check_names(nameable(self))
+        table = paper.means_table(self, custom_plot(self, x, y, None), style)
         if save is not None:
             paper.save_table(table, save, width)
         return table.frame
@@ -244,7 +251,7 @@ class Results:
             rows, header = stored
             self.has_inputs |= bool(header["inputs"])
             config = self._with_options(header["config"])
-            records[point] = config | _promise(header) | self._aggregate(point, rows)
+            records[point] = config | _guarantee_columns(header) | self._aggregate(point, rows)
             asked[point] = config | {key: AUTO for key in header["derived"] if key in config}
             environment = header["versions"] | {"device": header["device"]}
             if environment not in self.environments:
@@ -267,6 +274,7 @@ class Results:
         return config | {PREFIX + name: value for name, value in own.items()}
 
     def _aggregate(self, point: str, rows: pa.Table) -> dict[str, Any]:
+        """Return a point's means and intervals, and keep the sums that `measure` resamples."""
         record: dict[str, Any] = {"trials": rows.num_rows}
         blocks, size = [], min(rows.num_rows, _BLOCKS)
         for metric in self.metrics:
@@ -301,13 +309,14 @@ class Results:
 
 
 def _kind(values: list[object]) -> str:
+    """Return the name of the type of an option's column."""
     kinds = {type(value).__name__ for value in values}
-    return (
-        "float" if kinds == {"int", "float"} else next((k for k in _PLAIN if kinds == {k}), "str")
-    )
+    if kinds == {"int", "float"}:
+        return "float"
+    return next((kind for kind in _PLAIN if kinds == {kind}), "str")
 
 
-def _promise(header: dict[str, Any]) -> dict[str, Any]:
+def _guarantee_columns(header: dict[str, Any]) -> dict[str, Any]:
     guarantee = header["guarantee"]
     return {
         "epsilon_certified": guarantee["epsilon"] if guarantee else np.nan,

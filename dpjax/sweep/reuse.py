@@ -208,6 +208,7 @@ def watching_modules() -> Iterator[None]:
 
 
 def _users_modules() -> dict[str, tuple[object, Hashable]]:
+    """Return the spec and the file's state of each imported module that is the user's own."""
     found = {}
     for name, module in list(sys.modules.items()):
         spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None

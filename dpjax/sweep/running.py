@@ -108,6 +108,7 @@ class Outcome:
 
 
 def run_sweep(checked: Checked, command: str) -> Outcome:
+    """Run the missing trials, and return what the folder then holds for this request."""
     is_new, failures = complete(checked, command)
     return Outcome(checked.request, [point.id for point in checked.points], is_new, failures)
 
@@ -120,6 +121,7 @@ def reads_users_data(request: Request, points: Iterable[Point]) -> bool:
 
 
 def print_plan(checked: Checked) -> int:
+    """Print each point with the trials that it has, and return 1 if any failed to prepare."""
     request = checked.request
     scan = Store(request.out).scan(_hashes(checked))
     done = scan.trials
@@ -135,6 +137,7 @@ def print_plan(checked: Checked) -> int:
 
 
 def check_agreement(checked: Checked) -> None:
+    """Refuse to go on unless every host has the same points, trials and number of devices."""
     sizes = [checked.request.trials, jax.local_device_count()]
     mine = np.array([*map(str, sizes), *(point.id for point in checked.points)], bytes)
     if any(not np.array_equal(each["all"], mine) for each in hosts.together(lambda: {"all": mine})):
@@ -144,11 +147,13 @@ def check_agreement(checked: Checked) -> None:
 def _unfinished(
     request: Request, points: Sequence[Point], done: Mapping[str, int]
 ) -> list[Sequence[Point]]:
+    """Return the jobs in which some point lacks trials."""
     jobs = group_jobs(request.experiment, points)
     return [job for job in jobs if any(done.get(point.id, 0) < request.trials for point in job)]
 
 
 def _check_memory(request: Request, jobs: Sequence[Sequence[Point]]) -> None:
+    """Refuse a point whose one trial cannot fit in memory, before any work is done."""
     for job in jobs:
         try:
             trial_bytes(request.experiment, job, data_arguments(request.experiment, job[0]))
@@ -168,6 +173,7 @@ def _compute(
 
 
 def _find_changes(checked: Checked, points: Sequence[Point]) -> list[Failure]:
+    """Run these points' first trials where the sweep runs, and return those that differ."""
     request, sweep = checked.request, _as_plain_values(checked)
     jobs = group_jobs(request.experiment, points)
     if request.engine.in_process:
@@ -195,6 +201,7 @@ def _hashes(checked: Checked) -> dict[str, Any]:
 
 
 def _manifest(request: Request, command: str) -> dict[str, Any]:
+    """Return the description of the sweep that its folder keeps as sweep.json."""
     config = request.experiment.config
     kinds = config_keys(request.experiment)
     single = {key: value for key, value in request.spec.grid.items() if not isinstance(value, list)}
@@ -220,6 +227,7 @@ def _manifest(request: Request, command: str) -> dict[str, Any]:
 
 
 def save_tracebacks(out: Path, failures: Sequence[Failure]) -> None:
+    """Write failures.log, or remove it if nothing failed."""
     if failures:
         text = "\n".join(
             f"failed: {failure.point}: {failure.message}\n{failure.trace}" for failure in failures
@@ -231,6 +239,7 @@ def save_tracebacks(out: Path, failures: Sequence[Failure]) -> None:
 
 
 def list_failures(failures: Sequence[Failure], out: Path | None = None) -> int:
+    """Log each failure, and return the exit status."""
     for failure in failures:
         log.error("failed: %s: %s", failure.point, failure.message)
     if failures and out:

@@ -14,7 +14,7 @@ from dpjax.settings import Interval
 from dpjax.sweep import search
 from dpjax.sweep.grid import Request, config_keys
 from dpjax.sweep.intervals import mean_and_half_width
-from dpjax.sweep.options import PREFIX, is_option
+from dpjax.sweep.grid import PREFIX, is_option
 from dpjax.sweep.points import Failure
 from dpjax.sweep.running import Outcome, check
 from dpjax.sweep.search import Cell, Search
@@ -26,7 +26,7 @@ _BELOW, _ABOVE = 16, 8  # how far past the experiment's own values it looks by d
 
 
 class Crossing(NamedTuple):
-    """`value` is inf if the lattice ends before the level. `low` is 0 if it starts after it."""
+    """Where a curve meets a level. `value` is inf beyond the lattice, and `low` 0 before it."""
 
     value: float
     low: float
@@ -82,6 +82,7 @@ def crossing(
 
 
 def _height(seen: Seen, at: int, side: int) -> float:
+    """Return a point's mean, or with `side` ±1 an end of its interval."""
     mean, half = seen[at]
     return mean + side * half if math.isfinite(mean + half) else math.inf
 
@@ -99,6 +100,7 @@ def _bracket(seen: Seen, level: float, side: int, size: int) -> tuple[int, int]:
 def _next(
     xs: Sequence[float], seen: Seen, level: float, side: int, left: int, right: int, halve: bool
 ) -> int:
+    """Return the index to try next, strictly between `left` and `right`."""
     if left < 0:
         guess = xs[right] / _STRIDE
     elif right == len(xs):
@@ -128,6 +130,7 @@ def _nearest(xs: Sequence[float], x: float) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Question:
+    """What `solve` is asked."""
     key: str | None = None  # by default the one that is given as an interval
     metric: str | None = None
     at_most: float | None = None
@@ -186,6 +189,7 @@ def solve(request: Request, question: Question, command: str) -> Outcome:
 def _search_key(
     cell: Cell, key: str, xs: list[float], start: float, sign: int, target: float
 ) -> Search[_Answer]:
+    """Search one cell for the key's least value, and return the answer or what stopped it."""
     points, steps, spread, flat = list[str](), crossing(xs, start, sign * target), 0.0, False
     try:
         x = next(steps)
@@ -215,6 +219,7 @@ def _choose_key(request: Request, key: str | None) -> str:
 
 
 def _number_type(request: Request, key: str) -> type:
+    """Return the key's type, and refuse one that is not a number."""
     family, kinds = request.experiment.family, config_keys(request.experiment)
     kind = kinds[key][0] if key in kinds else None
     if family and is_option(key):
@@ -243,6 +248,7 @@ def _range(request: Request, key: str) -> tuple[float, float, float]:
 
 
 def _row(key: str, found: Crossing, rare: bool, whole: bool, xs: list[float]) -> dict[str, Any]:
+    """Return an answer's columns, with a note on anything that puts it in doubt."""
     ends = [math.ceil(x) if whole and math.isfinite(x) else x for x in found[:3]]
     remarks = {
         f"not met up to {xs[-1]:g}": found.value == math.inf,

@@ -110,6 +110,7 @@ class Store:
             raise InputError(f"{path} is damaged; delete it and run the search again") from None
 
     def save_found(self, found: Mapping[str, Any], outdated: Collection[str] = ()) -> None:
+        """Store a search's answers, and set aside the points that are `outdated`."""
         with self.lock:
             content = json.dumps({"format": FORMAT, **found}, indent=1, default=str)
             write_atomic(self.out / _FOUND, content.encode())
@@ -117,6 +118,7 @@ class Store:
                 self._set_aside(outdated)
 
     def ids(self) -> list[str]:
+        """Return the ids of the stored points."""
         return sorted(path.stem for path in self.out.glob("points/[!._]*.parquet"))
 
     def read(self, point: str) -> tuple[pa.Table, dict[str, Any]] | None:
@@ -266,6 +268,7 @@ class Store:
 
 
 def _is_stale(header: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Return whether a point was made with other code or input than the current."""
     return header["code"] != current["code"] or any(
         current.get(part, {}).get(name, digest) != digest
         for part in _HASHES

@@ -27,6 +27,7 @@ def to_csv(frame: pd.DataFrame) -> bytes:
 
 
 def to_cells(frame: pd.DataFrame, most: int = _MOST_PAGE_ROWS) -> dict[str, Any]:
+    """Return a table's first rows as text, for a template."""
     rows = frame.head(most).astype(object).itertuples(index=False)
     return {
         "names": list(map(str, frame.columns)),
@@ -44,6 +45,7 @@ def to_text(results: "Results") -> str:
 
 
 def aligned(frame: pd.DataFrame, most: int = _MOST_PAGE_ROWS) -> str:
+    """Return a table as lines of text, with its columns lined up."""
     cells = to_cells(frame, most)
     rows = [cells["names"], *cells["rows"]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -79,6 +81,7 @@ def show(value: object) -> str:
 
 
 def render(template: str, **content: object) -> str:
+    """Return a page from one of our templates, with all content escaped."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     return environment.get_template(template).render(**content)

@@ -25,7 +25,7 @@ from dpjax.sweep.candidates import (
 )
 from dpjax.sweep.grid import Request
 from dpjax.sweep.intervals import mean_and_half_width
-from dpjax.sweep.options import PREFIX, is_option
+from dpjax.sweep.grid import PREFIX, is_option
 from dpjax.sweep.points import Failure
 from dpjax.sweep.running import Outcome, check, run_sweep
 from dpjax.sweep.search import Cell, Search, places

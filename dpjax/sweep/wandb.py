@@ -47,6 +47,7 @@ def warn_if_kept_offline(asked: Mapping[str, Any], used: Mapping[str, Any]) -> N
 
 @contextlib.contextmanager
 def tolerated() -> Iterator[None]:
+    """Turn any error in the block into a warning."""
     try:
         yield
     except Exception as error:

@@ -20,7 +20,7 @@ from dpjax.errors import InputError, count
 from dpjax.experiments.common import load_mnist
 from dpjax.experiments.memory import common
 from dpjax.privacy import seeded_key
-from dpjax.sweep.style import method_looks
+from dpjax.sweep.style import SCREEN, describe, label, method_label, method_looks
 
 _BANK, _LATENT, _SHOWN = 1000, 10, 10
 
@@ -121,9 +121,13 @@ def _best_figure(best: pd.DataFrame, swept: list[str], others: list[str]) -> Fig
         for method, line in shown.sort_values(x).groupby("method"):
             half = line.mse_high - line.mse
             axes.errorbar(line[x], line.mse, half, label=_name(line), **looks[method])
-        title = ", ".join(f"{key}={value:g}" for key, value in fixed.items())
+        title = describe(fixed, SCREEN)
         axes.set(
-            xlabel=x, ylabel="mse", title=title, xticks=best[x].dropna().unique(), yscale="log"
+            xlabel=label(x),
+            ylabel="MSE",
+            title=title,
+            xticks=best[x].dropna().unique(),
+            yscale="log",
         )
         axes.grid(alpha=0.25, which="both")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize=8)
@@ -151,8 +155,8 @@ def _digits(results: sweep.Results, points: pd.DataFrame) -> Figure:
         for point, row in best.iterrows():
             if np.array_equal(answers := results.arrays(point)["shown"][0, 2], queries):
                 continue  # it is shown already
-            label = f"{_name(best.loc[[point]])}\nβ={row.beta:.3g}, T={row['T']}, ε={row.epsilon:g}"
-            rows[label] = answers
+            name = f"{_name(best.loc[[point]])}\nβ={row.beta:.3g}, T={row['T']}, ε={row.epsilon:g}"
+            rows[name] = answers
         pixels = np.vstack([np.hstack(list(decode(codes))) for codes in rows.values()])
         axes.imshow(pixels, "gray_r", aspect="auto")
         axes.set_yticks(28 * np.arange(len(rows)) + 14, list(rows), fontsize=8)
@@ -177,7 +181,7 @@ def _against(reference: str, points: pd.DataFrame, others: list[str]) -> pd.Data
 
 def _name(points: pd.DataFrame) -> str:
     """Return the method's name, marked if it does not give the ε that was asked."""
-    certified, method = points.epsilon_certified, points.method.iloc[0]
+    certified, method = points.epsilon_certified, method_label(points.method.iloc[0])
     if certified.isna().any():
         return f"{method} (not private)"
     return f"{method} (over the asked epsilon)" if (certified > points.epsilon).any() else method

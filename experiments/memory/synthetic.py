@@ -145,6 +145,8 @@ def mode_switch_summary(results: sweep.Results) -> dict[str, object]:
     from matplotlib.figure import Figure
     from matplotlib.patches import Circle
 
+    from dpjax.sweep.style import method_label
+
     points = results.points.assign(method=results.variants)
     others = [key for key in results.axes if key != "method" and not key.startswith("options.")]
     for key in others:
@@ -169,7 +171,8 @@ def mode_switch_summary(results: sweep.Results) -> dict[str, object]:
             axes.plot(*arrays["path"][i].T, ".-", color="#d55e00", label="noisy path")
             axes.plot(*arrays["path"][i, -1], "X", color="#d55e00", ms=9, label="its end")
             axes.plot(*arrays["path"][i, 0], "*", color="#0072b2", ms=11, label="query")
-            name = row.method + (" (not private)" if row.guarantee == "not private" else "")
+            caveat = " (not private)" if row.guarantee == "not private" else ""
+            name = method_label(row.method) + caveat
             axes.set_title(f"{name}\nerror {errors[row.method][i]:.3g}", fontsize=10)
             axes.set(aspect="equal", xlim=(-2.2, 2.2), ylim=(-1.7, 1.7), ylabel=title)
             axes.label_outer()

@@ -133,7 +133,7 @@ def judge_length_stability(results: sweep.Results) -> list[falsify.Check]:
 
 def draw_length_stability(figure: Figure, results: sweep.Results) -> None:
     """Draw SubEM against the context's length."""
-    falsify.plot(figure.subplots(), results.points, "L", "sub_em", yscale="linear", ylim=(0, 1.05))
+    falsify.plot(figure.subplots(), results.points, "L", "sub_em", yscale="linear")
 
 
 length_stability = falsify.Claim(

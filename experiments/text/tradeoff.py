@@ -127,6 +127,8 @@ def _attacked(key: jax.Array, config: Config, cases: list[Case], sent: list[text
 def summary(results: Any) -> dict[str, Any]:
     from matplotlib.figure import Figure
 
+    from dpjax.sweep.style import keep_within_one
+
     figure = Figure(figsize=(8, 3.8), layout="constrained")
     titles = {"recovered": "all tokens", "recovered_spans": "names and long numbers"}
     ways = {
@@ -150,12 +152,14 @@ def summary(results: Any) -> dict[str, Any]:
                 axes.annotate(
                     note,
                     (point[x], point.f1),
-                    (4, -11),
+                    (4 if point[x] < 0.7 else -4, -11),
+                    horizontalalignment="left" if point[x] < 0.7 else "right",
                     textcoords="offset points",
                     fontsize=8,
                     color=colour,
                 )
-        axes.set(xlabel=f"Share recovered of {title}", xlim=(-0.05, 1.12))
+        axes.set(xlabel=f"Share recovered of {title}", xlim=(0, 1))
+        keep_within_one(axes)
         axes.grid(alpha=0.25)
     figure.axes[0].set_ylabel("F1")
     figure.legend(

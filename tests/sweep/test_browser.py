@@ -19,7 +19,7 @@ MARKUP = '=1+<img src="missing.png" onerror="document.title=1"><b>bold</b> ' + "
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
 
 
-def test_a_report_is_readable_self_contained_and_shows_markup_as_text(toy):
+def test_a_report_is_readable_self_contained_and_shows_markup_as_text(toy, figures):
     assert toy("N=20,30", f"label={MARKUP}").status == toy("N=20,30", "label=plain").status == 0
     with Path("out/summary.csv").open() as file:
         assert {row["label"] for row in csv.DictReader(file)} == {f"'{MARKUP}", "plain"}

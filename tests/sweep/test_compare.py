@@ -29,7 +29,7 @@ def test_a_ratio_to_a_mean_that_may_be_zero_has_no_bounds():
 
 @pytest.mark.slow
 @pytest.mark.guards
-def test_two_folders(toy, dpjax):
+def test_two_folders(toy, dpjax, figures):
     toy("N=20,50,100", "epsilon=1", "trials=60", out="A")
     toy("N=20,50", "epsilon=2", "trials=40", out="B")
     outcome = dpjax("compare", "A", "B")

@@ -31,7 +31,7 @@ def out(dpjax):
 
 
 @pytest.mark.parametrize("name", ["theirs", *slow("noisyhead_mnist", "../out/theirs")])
-def test_no_reading_runs_the_code_that_a_folder_names(dpjax, out, name):
+def test_no_reading_runs_the_code_that_a_folder_names(dpjax, out, name, figures):
     (out / "theirs.py").write_text(MARKER)
     (out / "experiment").mkdir()
     (out / "experiment/theirs.yaml").write_text("trials: 1")
@@ -53,7 +53,7 @@ def test_running_again_looks_up_no_stored_name(dpjax, out):
     assert str(Path.cwd()) not in sys.path
 
 
-def test_a_users_own_report_needs_none_of_their_code(toy, dpjax, toy_dir):
+def test_a_users_own_report_needs_none_of_their_code(toy, dpjax, toy_dir, figures):
     toy(experiment="hosted")
     page = Path("out/report.html").read_text()
     shutil.rmtree(toy_dir)
@@ -72,7 +72,7 @@ def test_a_summary_of_other_trials_is_not_shown(toy, dpjax):
 @pytest.mark.parametrize(
     "name", ["figures", *slow("paper", "stale", "wandb/logged", "work/a/0", ".lock")]
 )
-def test_a_link_out_of_the_folder_is_refused(dpjax, out, name):
+def test_a_link_out_of_the_folder_is_refused(dpjax, out, name, figures):
     Path("elsewhere").mkdir()
     (out / name).parent.mkdir(parents=True, exist_ok=True)
     if (out / name).exists():

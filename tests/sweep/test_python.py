@@ -100,7 +100,7 @@ def test_python_gives_the_commands_rows(toy, toy_dir):
     assert sys.path == path
     toy("N=20,50")
     assert rows_of("python").equals(rows_of("out"))
-    assert results.table().iloc[0, 0] == "gaussian"
+    assert results.table().iloc[0, 0] == "Gaussian"
 
 
 @pytest.mark.slow

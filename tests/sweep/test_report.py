@@ -24,7 +24,7 @@ def pictures():
 
 
 def test_means_intervals_and_slopes(toy):
-    toy("N=100,400", "trials=600")
+    toy("N=100,200,400", "trials=600")
     summary, rows = pd.read_csv("out/summary.csv").set_index("N"), rows_of("out")
     errors = rows.error[rows.N == 100]
     interval = scipy.stats.ttest_1samp(errors, 0).confidence_interval()
@@ -37,11 +37,11 @@ def test_means_intervals_and_slopes(toy):
     results = Results(Path("out"))
     means = [rows["mean"][rows.N == N].to_numpy() for N in (100, 400)]
     error = scipy.stats.sem(means[1] / means[1].mean() - means[0] / means[0].mean()) / np.log(4)
-    fitted = results.slope(results.points.index, "N", "mean")
+    fitted = results.slope(results.points.index[::2], "N", "mean")
     assert fitted.high - fitted.value == pytest.approx(1.96 * error, rel=0.15)
 
 
-def test_the_page_is_self_contained_and_has_the_summary(toy, dpjax, toy_dir):
+def test_the_page_is_self_contained_and_has_the_summary(toy, dpjax, toy_dir, figures):
     toy("method=exact,gaussian", "N=50,100")
     assert not re.search(r"""(src|href)=["'](?!data:)|<script""", page())
     assert "dpjax run --config-dir" in page()
@@ -59,10 +59,10 @@ def test_the_page_is_self_contained_and_has_the_summary(toy, dpjax, toy_dir):
 
 
 @pytest.mark.slow
-def test_plots_follow_what_was_swept(toy, dpjax):
+def test_plots_follow_what_was_swept(toy, dpjax, figures):
     toy("epsilon=1,2")
     assert pictures() == ["error_against_epsilon.png"]
-    toy("epsilon=1,2", "N=50")
+    toy("epsilon=1,2", "N=20,50")
     assert dpjax("report", "out", "--x", "L", "--y", "mean", "--by", "epsilon").status == 0
     assert {"error_against_N.png", "mean_against_L.png"} <= set(pictures())
     assert pd.read_csv("out/slopes.csv").query("x == 'L'").line.tolist() == [
@@ -82,11 +82,11 @@ def test_the_papers_values_are_drawn_only_at_its_settings(toy):
     assert results.points.loc[reference.point, ["N", "delta"]].values.tolist() == [[100, 1e-5]]
     figure = draw(build_chart(results, choose_plots(results)[0]), reference)
     drawn = {line.get_label(): line.get_xydata().tolist() for line in figure.axes[0].lines}
-    assert drawn["the paper's values"] == [[100, 1.39e-3]]
-    assert "claimed slope -2" in drawn
+    assert drawn["The paper's values"] == [[100, 1.39e-3]]
+    assert "Claimed slope -2" in drawn
 
 
-def test_users_text_stays_text(toy):
+def test_users_text_stays_text(toy, figures):
     assert toy(r"label='<script>x</script>','=1+1','$\frac$'", "N=50,100").status == 0
     assert "<script>" not in page()
     assert "&lt;script&gt;" in page()
@@ -98,7 +98,7 @@ def test_a_summarys_title_cannot_leave_the_folder(toy):
     assert "Totals.png" in pictures()
 
 
-def test_format_1_opens(dpjax):
+def test_format_1_opens(dpjax, figures):
     shutil.copytree(Path(__file__).parents[1] / "stored" / "sweep-1", "old")
     assert dpjax("report", "old").status == 0
     expected = rows_of("old").groupby("epsilon").excess_risk.mean()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from dpjax import sweep
 
 
-def test_a_finished_sweep_says_the_same_again_and_mends_its_report(toy):
+def test_a_finished_sweep_says_the_same_again_and_mends_its_report(toy, figures):
     first, figure = toy("N=50,100"), Path("out/figures/error_against_N.png")
     picture = figure.read_bytes()
     written = {path: path.stat().st_mtime_ns for path in Path("out/points").iterdir()}

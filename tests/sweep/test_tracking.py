@@ -14,7 +14,7 @@ from dpjax.sweep.wandb import is_address
 
 @pytest.mark.slow
 @pytest.mark.guards
-def test_each_sweep_is_one_offline_run_that_connects_nowhere(toy, monkeypatch):
+def test_each_sweep_is_one_offline_run_that_connects_nowhere(toy, monkeypatch, figures):
     with socket.create_server(("127.0.0.1", 0)) as server:
         for name in ("WANDB_BASE_URL", "HTTPS_PROXY", "HTTP_PROXY"):
             monkeypatch.setenv(name, f"http://127.0.0.1:{server.getsockname()[1]}")
@@ -49,7 +49,7 @@ def test_each_sweep_is_one_offline_run_that_connects_nowhere(toy, monkeypatch):
 )
 @pytest.mark.slow
 @pytest.mark.guards
-def test_it_never_gets_a_users_data_or_an_address(toy, words):
+def test_it_never_gets_a_users_data_or_an_address(toy, words, figures):
     Path("secret-file.txt").write_text("10")
     toy(*words, wandb="offline")
     files = [path for path in Path("out/wandb").glob("offline-run-*/**/*") if path.is_file()]
