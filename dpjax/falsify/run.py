@@ -14,8 +14,7 @@ from dpjax.io.code import import_file
 from dpjax.sweep import Experiment, devices
 from dpjax.sweep.engine import Engine, read_engine
 from dpjax.sweep.experiment import OUR_EXPERIMENTS, load_ours
-from dpjax.sweep.grid import Request, build_request, check_spec, config_keys, read_spec
-from dpjax.sweep.grid import is_option
+from dpjax.sweep.grid import Request, build_request, check_spec, config_keys, is_option, read_spec
 from dpjax.sweep.points import Failure
 from dpjax.sweep.running import (
     Checked,

@@ -16,8 +16,7 @@ from dpjax.sweep import solving
 from dpjax.sweep.comparison import Comparison, compare_results, two_methods
 from dpjax.sweep.experiment import Experiment
 from dpjax.sweep.functions import as_experiment, flattened, name_of, with_names
-from dpjax.sweep.grid import Request, config_keys, read_request
-from dpjax.sweep.grid import PREFIX
+from dpjax.sweep.grid import PREFIX, Request, config_keys, read_request
 from dpjax.sweep.points import definition_hash
 from dpjax.sweep.results import Results
 from dpjax.sweep.reuse import watching_modules

@@ -20,8 +20,7 @@ from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.privacy.family import ANY_OTHER, Option, options_of
 from dpjax.settings import Interval
-from dpjax.sweep.grid import Request
-from dpjax.sweep.grid import PREFIX, is_option
+from dpjax.sweep.grid import PREFIX, Request, is_option
 from dpjax.sweep.running import check
 from dpjax.sweep.search import Cell
 

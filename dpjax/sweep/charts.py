@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from dpjax.errors import InputError, unknown
-from dpjax.sweep.grid import AUTO, Plot
+from dpjax.sweep.grid import AUTO, PREFIX, Plot, is_option
 from dpjax.sweep.intervals import Estimate
-from dpjax.sweep.grid import PREFIX, is_option
 from dpjax.sweep.style import Style, Variant, describe, is_share
 
 if TYPE_CHECKING:

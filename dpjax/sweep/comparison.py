@@ -21,9 +21,8 @@ from dpjax.sweep.charts import (
     possible_scale,
     privacy_caveat,
 )
-from dpjax.sweep.grid import Plot
+from dpjax.sweep.grid import PREFIX, Plot, is_option
 from dpjax.sweep.intervals import paired
-from dpjax.sweep.grid import PREFIX, is_option
 from dpjax.sweep.plots import draw, save_figure
 from dpjax.sweep.results import NOT_PRIVATE, Results
 from dpjax.sweep.style import Style, Variant

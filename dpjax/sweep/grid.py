@@ -40,6 +40,7 @@ class Plot:
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """What an experiment's YAML file holds."""
+
     description: str = ""
     notes: str = ""
     module: str | None = None

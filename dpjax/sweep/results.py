@@ -16,9 +16,8 @@ from numpy.typing import ArrayLike
 from dpjax.errors import InputError
 from dpjax.sweep import paper, tables
 from dpjax.sweep.charts import build_chart, custom_plot, matched_reference, nameable
-from dpjax.sweep.grid import AUTO, read_spec
+from dpjax.sweep.grid import AUTO, PREFIX, is_option, read_spec
 from dpjax.sweep.intervals import Estimate, mean_and_half_width
-from dpjax.sweep.grid import PREFIX, is_option
 from dpjax.sweep.plots import draw
 from dpjax.sweep.storage import Store
 from dpjax.sweep.style import Style

@@ -16,8 +16,7 @@ from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.io.progress import progress_bar
 from dpjax.sweep.experiment import own_options
-from dpjax.sweep.grid import Request
-from dpjax.sweep.grid import PREFIX
+from dpjax.sweep.grid import PREFIX, Request
 from dpjax.sweep.points import Failure
 from dpjax.sweep.running import Checked, Outcome, check, complete
 from dpjax.sweep.storage import Store

@@ -12,9 +12,8 @@ from dpjax.errors import InputError, count, positive, real, unknown
 from dpjax.privacy.family import options_of
 from dpjax.settings import Interval
 from dpjax.sweep import search
-from dpjax.sweep.grid import Request, config_keys
+from dpjax.sweep.grid import PREFIX, Request, config_keys, is_option
 from dpjax.sweep.intervals import mean_and_half_width
-from dpjax.sweep.grid import PREFIX, is_option
 from dpjax.sweep.points import Failure
 from dpjax.sweep.running import Outcome, check
 from dpjax.sweep.search import Cell, Search
@@ -131,6 +130,7 @@ def _nearest(xs: Sequence[float], x: float) -> int:
 @dataclasses.dataclass(frozen=True)
 class Question:
     """What `solve` is asked."""
+
     key: str | None = None  # by default the one that is given as an interval
     metric: str | None = None
     at_most: float | None = None

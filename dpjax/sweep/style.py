@@ -19,8 +19,7 @@ from numpy.typing import ArrayLike
 
 from dpjax.errors import InputError, unknown
 from dpjax.sweep.experiment import CONF
-from dpjax.sweep.grid import AUTO
-from dpjax.sweep.grid import PREFIX
+from dpjax.sweep.grid import AUTO, PREFIX
 
 Look = dict[str, Any]  # a line's colour, marker and dashes, as matplotlib's arguments
 

@@ -23,9 +23,8 @@ from dpjax.sweep.candidates import (
     in_ranges,
     space_for,
 )
-from dpjax.sweep.grid import Request
+from dpjax.sweep.grid import PREFIX, Request, is_option
 from dpjax.sweep.intervals import mean_and_half_width
-from dpjax.sweep.grid import PREFIX, is_option
 from dpjax.sweep.points import Failure
 from dpjax.sweep.running import Outcome, check, run_sweep
 from dpjax.sweep.search import Cell, Search, places

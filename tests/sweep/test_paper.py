@@ -16,8 +16,8 @@ from support import assert_refused, rows_of
 from dpjax import InputError, falsify, sweep
 from dpjax.sweep import paper
 from dpjax.sweep.paper import escape
-from dpjax.sweep.style import method_looks
 from dpjax.sweep.plots import save_figure_as
+from dpjax.sweep.style import method_looks
 
 HOSTILE = r"\input{/x} 50% a_b #1 & ~^ <|> $x$ [1] --- ε größe 日本"
 
@@ -157,7 +157,9 @@ def in_lab(colours):
     """CIELAB, in which a distance of about 2 is just seen."""
     rgb = matplotlib.colors.to_rgba_array(colours)[:, :3]
     linear = np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92)
-    to_xyz = np.array([[0.4339, 0.3762, 0.1899], [0.2126, 0.7152, 0.0722], [0.0177, 0.1095, 0.8728]])
+    to_xyz = np.array(
+        [[0.4339, 0.3762, 0.1899], [0.2126, 0.7152, 0.0722], [0.0177, 0.1095, 0.8728]]
+    )
     x, y, z = np.cbrt(to_xyz @ linear.T)
     return np.stack([116 * y - 16, 500 * (x - y), 200 * (y - z)], 1)
 
