@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, count
 from dpjax.lm.hub import Files
 from dpjax.lm.shapes import Shape, read_shape
 
@@ -219,6 +219,14 @@ class Decoder(nnx.Module):
         for layer in self.layers:
             x = layer(x, turns)
         return self.ends.logits(x)
+
+    def with_adapters(self, rank: int, rng: np.random.Generator | None = None) -> "Decoder":
+        """Return a copy with LoRA adapters on its layers, which `nnx.LoRAParam` selects."""
+        adapted, rng = nnx.clone(self), rng or np.random.default_rng(0)
+        for _, module in list(nnx.iter_modules(adapted.layers)):
+            if isinstance(module, Linear):
+                module.adapt(rng, count("rank", rank))
+        return adapted
 
     def weights(self) -> Weights:
         """Return the weights as a checkpoint holds them, with any adapters merged in."""

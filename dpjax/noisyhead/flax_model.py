@@ -7,14 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from dpjax.errors import InputError
 from dpjax.noisyhead.detail import EXAMPLES, as_prompts
 from dpjax.noisyhead.problem import Problem
 from dpjax.noisyhead.prompts import Features, Prompts
-from dpjax.noisyhead.training import Learner, train_learner
+from dpjax.noisyhead.training import train_on_prompts
 from dpjax.privacy import Mechanism
-from dpjax.pytrees import static_field
+from dpjax.pytrees import Static, static_field
 
 
 def train(
@@ -72,16 +73,23 @@ def train(
         raise InputError(f"model must be an nnx.Module, got {type(model).__name__}")
     if optimizer is not None and step_size is not None:
         raise InputError("step_size is for the default optimiser; give yours its own")
-    start = _split(model, loss or _squared)
-    if not jax.tree.leaves(start):
-        raise InputError("model has no nnx.Param to train")
-    _check(start, optimizer, problem)
-    learner = Learner(
-        _start, functools.partial(_records, problem.L), start.frame.gradients, _release
+    start = _split(model)
+    _check_call(start, problem)
+    return train_on_prompts(
+        problem,
+        Partial(_prompt_loss, Static(loss or _squared)),
+        model,
+        records=Partial(_padded, Static(problem.L)),
+        release=Partial(_trained, Static(start.frame)),
+        reads=EXAMPLES,
+        usual_rate=0.01,
+        optimizer=optimizer,
+        T=T,
+        batch_size=batch_size,
+        gradient_bound=gradient_bound,
+        step_size=step_size,
+        adjacency=adjacency,
     )
-    given = {"T": T, "batch_size": batch_size, "gradient_bound": gradient_bound}
-    given |= {"step_size": step_size, "adjacency": adjacency}  # type: ignore[dict-item]
-    return train_learner(problem, learner, start, EXAMPLES, 0.01, optimizer, **given)
 
 
 def is_module(value: Any) -> bool:
@@ -97,7 +105,6 @@ class Frame:
     graph: Any
     params: Any
     rest: Any
-    loss: Callable[..., jax.Array]
 
     def module(self, params: Any) -> Any:
         from flax import nnx
@@ -105,18 +112,6 @@ class Frame:
         state = jax.tree.map(lambda x: x, self.params)
         nnx.replace_by_pure_dict(state, params)
         return nnx.merge(self.graph, state, self.rest, copy=True)
-
-    def gradients(self, params: Any, prompts: Prompts, keys: jax.Array) -> Any:
-        from flax import nnx
-
-        def loss(params: Any, prompt: Prompts, key: jax.Array) -> jax.Array:
-            model = self.module(params)
-            streams = (x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.RngKey))
-            for number, stream in enumerate(streams):
-                stream[...] = jax.random.split(jax.random.fold_in(key, number), stream.shape)
-            return jnp.sum(self.loss(_answer(model, prompt), prompt.target))
-
-        return jax.vmap(jax.grad(loss), (None, 0, 0), -1)(params, prompts, keys)
 
 
 @jax.tree_util.register_dataclass
@@ -128,7 +123,7 @@ class Model:
     frame: Frame = static_field()
 
     def module(self) -> Any:
-        """A copy of the Flax model with these parameters, in evaluation mode."""
+        """Return a copy of the Flax model with these parameters, in evaluation mode."""
         module = self.frame.module(self.params)
         module.eval()
         return module
@@ -143,8 +138,8 @@ def _predict(model: Model, prompts: Prompts) -> jax.Array:
 
 
 def restored(model: Any, **arrays: jax.Array) -> Model:
-    """`model` with the parameters in a saved release of it."""
-    leaves, tree = jax.tree.flatten_with_path(_split(model, _squared))
+    """Return `model` with the parameters in a saved release of it."""
+    leaves, tree = jax.tree.flatten_with_path(_split(model))
     name = functools.partial(jax.tree_util.keystr, simple=True, separator="_")
     shapes = {name(place): leaf.shape for place, leaf in leaves}
     if shapes != {key: array.shape for key, array in arrays.items()}:
@@ -152,38 +147,31 @@ def restored(model: Any, **arrays: jax.Array) -> Model:
     return jax.tree.unflatten(tree, [arrays[key] for key in shapes])
 
 
-def _check(start: Model, optimizer: Any, problem: Problem) -> None:
-    """Try the model and the optimiser on shapes alone, so that a mistake gets a plain message."""
-    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(start)):
-        raise InputError("every nnx.Param must be real; keep a complex one as two real parts")
+def _check_call(start: Model, problem: Problem) -> None:
+    """Try the model on shapes alone, so that a mistake gets a plain message."""
     L, D = problem.L or 2, problem.D
     prompt = Prompts(jnp.zeros((L, D)), jnp.zeros(L), jnp.zeros(D), None, jnp.ones(L, bool))
-    tries = {
-        f"model(x, y, query, mask) fails at L={L} and D={D}": lambda params: _answer(
-            start.frame.module(params), prompt
-        ),
-        "optimizer must be one like optax.adam(0.01), which needs gradients alone": lambda params: (
-            optimizer and optimizer.update(params, optimizer.init(params), params)
-        ),
-    }
-    for fault, attempt in tries.items():
-        try:
-            jax.eval_shape(attempt, start.params)
-        except (AttributeError, TypeError, ValueError) as error:
-            raise InputError(f"{fault}: {str(error).splitlines()[0]}") from error
+    try:
+        jax.eval_shape(lambda params: _answer(start.frame.module(params), prompt), start.params)
+    except (AttributeError, TypeError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"model(x, y, query, mask) fails at L={L} and D={D}: {cause}") from error
 
 
-def _split(model: Any, loss: Callable[..., jax.Array]) -> Model:
+def _split(model: Any) -> Model:
     from flax import nnx
 
     graph, params, *rest = nnx.split(nnx.clone(model), nnx.Param, ...)
-    return Model(nnx.to_pure_dict(params), Frame(graph, params, rest[0], loss))
+    return Model(nnx.to_pure_dict(params), Frame(graph, params, rest[0]))
 
 
 def _answer(model: Any, prompt: Prompts) -> jax.Array:
     answer = model(prompt.x, prompt.y, prompt.query, prompt.mask)
     if jnp.size(answer) != 1:
-        raise InputError(f"model must return one number for a prompt, got {jnp.shape(answer)}")
+        raise InputError(
+            f"model must return one number for a prompt, got {jnp.shape(answer)}; "
+            "privacy.dpsgd trains any other"
+        )
     return jnp.reshape(answer, ())
 
 
@@ -191,12 +179,13 @@ def _squared(predicted: jax.Array, target: jax.Array) -> jax.Array:
     return (predicted - target) ** 2
 
 
-def _start(start: Model, key: jax.Array) -> Any:
-    return start.params
+def _prompt_loss(loss: Static, model: Any, prompt: Prompts) -> jax.Array:
+    return jnp.sum(loss.value(_answer(model, prompt), prompt.target))
 
 
-def _records(L: int | None, start: Model, prompts: Prompts | Features) -> Prompts:
-    """A model can see how far a prompt is padded, so that must not depend on the longest one."""
+def _padded(length: Static, prompts: Prompts | Features) -> Prompts:
+    """Return the prompts padded to a public length, since a model can see how far that is."""
+    L = length.value
     whole: Any = as_prompts(prompts)
     if not isinstance(prompts, Prompts) or prompts.mask is None:
         return whole
@@ -207,5 +196,5 @@ def _records(L: int | None, start: Model, prompts: Prompts | Features) -> Prompt
     return Prompts(x, y, whole.query, whole.target, mask)
 
 
-def _release(start: Model, params: Any) -> Model:
-    return Model(params, start.frame)
+def _trained(frame: Static, model: Any) -> Model:
+    return Model(_split(model).params, frame.value)

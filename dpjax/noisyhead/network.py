@@ -2,11 +2,12 @@
 
 A token is z = (x, y) in units where both are about 1, and the query's y is 0. Each layer adds to
 every token what its heads read from the examples, and the answer is minus the query's last entry.
-All arrays have the prompt index last, weights too: a CPU then works on many prompts at once, and
-one backward pass gives each prompt's own gradient.
+The layers' arrays have the prompt index last, weights too: a CPU then works on many prompts at
+once, and one backward pass gives each prompt's own gradient.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,6 +20,8 @@ from dpjax.noisyhead.scaling import Columns
 from dpjax.privacy.arrays import matmul
 from dpjax.privacy.release import LAYOUT, Facts, Release
 from dpjax.pytrees import static_field
+
+Weights = tuple[jax.Array, jax.Array]  # the values and the keys
 
 LINEAR, SOFTMAX = "linear", "softmax"
 _WIDE = 12  # from this token width on, a matrix product for each prompt is faster
@@ -74,7 +77,7 @@ class Transformer(Release):
 
 
 def records(model: Transformer, prompts: Prompts | Features) -> tuple[Any, ...]:
-    """In the model's units: the query, the target, and the Gram matrix or the examples."""
+    """Return the queries, the targets, and the Gram matrices or examples, in the model's units."""
     features, units = featurize(prompts), model.units
     query = jnp.pad(features.query, ((0, 0), (0, 1))) / units
     if model.attention == LINEAR:
@@ -84,15 +87,48 @@ def records(model: Transformer, prompts: Prompts | Features) -> tuple[Any, ...]:
     return query, features.target / units[-1], tokens, whole.mask
 
 
-def gradients(weights: tuple[jax.Array, ...], some: tuple[Any, ...], _: jax.Array) -> Any:
-    """Of each prompt's squared error."""
-    query, target, *context = (jnp.moveaxis(x, 0, -1) for x in some)
-    own = [
-        [[jnp.broadcast_to(w[..., None], (*w.shape, len(target))) for w in layer] for layer in each]
+@jax.custom_vjp
+def squared_error(weights: Weights, record: tuple[jax.Array, ...]) -> jax.Array:
+    """Return the loss on one row of `records`."""
+    return _summed_errors(*jax.tree.map(lambda x: x[..., None], (weights, record)))
+
+
+@jax.custom_batching.custom_vmap
+def _gradient(weights: Weights, record: tuple[jax.Array, ...]) -> Weights:
+    """Return the gradient of `squared_error`. Plain vmap would put the prompt index first."""
+    return jax.tree.map(lambda x: x[0], _gradients(weights, tuple(x[None] for x in record)))
+
+
+@_gradient.def_vmap
+def _gradient_of_each(size: int, is_batched: Any, weights: Weights, rows: Any) -> Any:
+    if any(is_batched[0]) or not all(is_batched[1]):
+        raise NotImplementedError("only the prompts may be batched")
+    return _gradients(weights, rows), (True, True)
+
+
+squared_error.defvjp(
+    lambda weights, record: (squared_error(weights, record), _gradient(weights, record)),
+    lambda gradient, scale: (jax.tree.map(lambda x: scale * x, gradient), None),
+)
+
+
+def _gradients(weights: Weights, rows: tuple[jax.Array, ...]) -> Weights:
+    """Return each prompt's gradient, as that of its own copy of the weights."""
+    copies = [
+        [
+            [jnp.broadcast_to(w[..., None], (*w.shape, len(rows[0]))) for w in heads]
+            for heads in each
+        ]
         for each in weights
     ]
-    found = jax.grad(lambda own: jnp.sum((_answers(*own, query, *context) - target) ** 2))(own)
-    return found
+    found = jax.grad(_summed_errors)(copies, [jnp.moveaxis(x, 0, -1) for x in rows])
+    values, keys = (jnp.moveaxis(jnp.array(each), -1, 0) for each in found)
+    return values, keys
+
+
+def _summed_errors(weights: Any, rows: Sequence[jax.Array]) -> jax.Array:
+    query, target, *context = rows
+    return jnp.sum((_answers(*weights, query, *context) - target) ** 2)
 
 
 @jax.jit
@@ -114,7 +150,7 @@ def _answers(values: Any, keys: Any, query: jax.Array, *context: jax.Array) -> j
 
 
 def _linear(layers: list[Any], query: jax.Array, gram: jax.Array) -> jax.Array:
-    """With G the mean of zzᵀ, a layer is z ← Mz for M = I + ΣPGQ, and so G ← MGMᵀ."""
+    """Return the query after layers z ← Mz, for M = I + ΣPGQ and G the mean of zzᵀ."""
     width = len(gram)
     for heads in layers:
         # Or a rare prompt overflows. A usual one has a norm of about √width.
@@ -126,7 +162,7 @@ def _linear(layers: list[Any], query: jax.Array, gram: jax.Array) -> jax.Array:
 
 
 def _softmax(layers: list[Any], query: jax.Array, tokens: jax.Array, mask: jax.Array) -> jax.Array:
-    """z ← z + ΣP·(the examples' mean, weighted by the softmax of exampleᵀQz)."""
+    """Return the query after layers z ← z + ΣP·Σ softmax(exampleᵀQz)·example."""
     tokens = tokens.swapaxes(0, 1)
     for number, heads in enumerate(layers, 1):
         asking = query if number == len(layers) else jnp.concatenate([tokens, query], axis=1)
@@ -141,7 +177,7 @@ def _softmax(layers: list[Any], query: jax.Array, tokens: jax.Array, mask: jax.A
 
 
 def _product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """Each prompt's matrix product."""
+    """Return each prompt's matrix product."""
     if min(*left.shape[:2], right.shape[1]) < _WIDE:
         return jnp.sum(left[:, :, None] * right[None], axis=1)
     return jnp.moveaxis(matmul(jnp.moveaxis(left, -1, 0), jnp.moveaxis(right, -1, 0)), 0, -1)

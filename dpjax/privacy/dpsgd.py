@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from dpjax.errors import InputError, count, positive
 from dpjax.privacy import audit_keys, exact_sum, secure_keys
 from dpjax.privacy.arrays import as_array, check_key
-from dpjax.privacy.gradient_clipping import ORDER_WORDS, clipped_sum, plan_blocks
+from dpjax.privacy.gradient_clipping import ORDER_WORDS, clipped_sum, in_a_branch, plan_blocks
 from dpjax.privacy.gradient_factors import Factors, factor_gradient
 from dpjax.privacy.mechanism import EXACT, Mechanism, calibrate
 from dpjax.privacy.noise import with_gaussian_noise
@@ -26,7 +26,7 @@ from dpjax.pytrees import static_field
 if TYPE_CHECKING:
     import optax
 
-_MOST_BATCH = 2**22
+_MOST_BATCH = 2**28
 _STEPS_AHEAD, _WORDS_AHEAD = 64, 2**22  # the most that a fresh key draws in one call to the host
 
 
@@ -220,7 +220,7 @@ def _descend(
     def draw(keys: jax.Array) -> _Draws:
         return _Draws(
             poisson_sample(keys[0], max(N, 1), plan.threshold) & (N > 0),
-            jax.random.bits(keys[1], (ORDER_WORDS, blocks.shuffled), jnp.uint32),
+            jax.random.bits(keys[1], (ORDER_WORDS, min(blocks.shuffled, N)), jnp.uint32),
             jax.random.bits(keys[2], (max(N, 1), seed_words), jnp.uint32),
             keys[3],
         )
@@ -230,15 +230,20 @@ def _descend(
             record = jax.tree.map(lambda x: x[position], (data, draws.seeds))
             return gradient.compute(params, record)
 
+        def noisy_mean(total: exact_sum.Total) -> jax.Array:
+            in_clips = tuple(x / blocks.steps_in_clip for x in exact_sum.as_floats(total, dtype))
+            noisy = with_gaussian_noise(draws.noise_key, in_clips, plan.std)
+            return noisy * (plan.clip / plan.batch_size)
+
         total = clipped_sum(factors_of, blocks, plan.clip, draws.sampled, draws.order)
-        in_clips = tuple(x / blocks.steps_in_clip for x in exact_sum.as_floats(total, dtype))
-        noisy = with_gaussian_noise(draws.noise_key, in_clips, plan.std)
-        mean = _shaped_like(params, noisy * (plan.clip / plan.batch_size))
+        # Or a CPU would work the noise out again for each of the optimiser's uses of it.
+        mean = _shaped_like(params, in_a_branch(plan.clip > 0, noisy_mean, total))
         updates, state = update(mean, state, params)
         return optax.apply_updates(params, updates), state
 
     # A fresh key's bits come from the host, so it draws for many steps at once.
-    ahead = max(1, min(_STEPS_AHEAD, _WORDS_AHEAD // plan.N)) if secure_keys.is_strong(key) else 1
+    words = plan.N * (1 + seed_words) + ORDER_WORDS * blocks.shuffled
+    ahead = max(1, min(_STEPS_AHEAD, _WORDS_AHEAD // words)) if secure_keys.is_strong(key) else 1
 
     def take_steps(number: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         drawn = jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, number), (ahead, 4)))

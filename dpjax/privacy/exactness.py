@@ -2,13 +2,12 @@
 
 `Flow` follows what each result of a traced function depends on, through its jaxpr. Every value
 carries a set of sources. A result has those of its operands, and of any branch or loop condition
-that it was computed under. Only `mark_exact` and `mark_public` take a source away. `find_flaw`
+that it was computed under. Only `mark_exact` takes a source away. `find_flaw`
 then judges the sources of the release.
 """
 
 import dataclasses
 import enum
-import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -38,8 +37,6 @@ NOISY_DATA = "the exact sampler's result for private data"
 NOISY_CLOSURE = "its result for an array that the function closes over"
 NOISY_CONSTANT = "its result for anything else"
 
-# A mark is a jitted identity, which shows in a jaxpr by its name and compiles to nothing.
-_EXACT, _PUBLIC = "dpjax exact noise", "dpjax public draw"
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "shard_map"}
 
 
@@ -147,23 +144,13 @@ def mark_exact(noisy: jax.Array, key: jax.Array, grid: ArrayLike, *values: Array
     """Record that the exact sampler drew `noisy` about `values`, on a grid that `grid` sets."""
     if is_known(noisy):
         return noisy
-    return _mark(_EXACT)(noisy, jax.random.key_data(key), grid, *values)
+    return _dpjax_exact_noise(noisy, jax.random.key_data(key), grid, *values)
 
 
-def mark_public(bits: jax.Array) -> jax.Array:
-    """Record that no guarantee needs these random bits to stay secret."""
-    return bits if is_known(bits) else _mark(_PUBLIC)(bits)
-
-
-@functools.cache
-def _mark(name: str) -> Callable[..., jax.Array]:
-    """Return a jitted identity that shows in a jaxpr under this name."""
-
-    def identity(value: jax.Array, *_: ArrayLike) -> jax.Array:
-        return value * 1  # jit would hand a bare argument on without the call
-
-    identity.__name__ = name
-    return jax.jit(identity)
+@jax.jit
+def _dpjax_exact_noise(value: jax.Array, *_: ArrayLike) -> jax.Array:
+    """Return `value`, by a call that shows in a jaxpr under this name and compiles to nothing."""
+    return value * 1  # jit would hand a bare argument on without the call
 
 
 class Flow:
@@ -214,10 +201,8 @@ class Flow:
     def _equation(self, equation: JaxprEqn, inputs: list[Sources]) -> list[Sources]:
         """Return the sources of an equation's results, given those of its operands."""
         name, params = equation.primitive.name, equation.params
-        if name == "jit" and params["name"] == _EXACT:
+        if name == "jit" and params["name"] == _dpjax_exact_noise.__name__:
             return [_after_sampler(*inputs)]
-        if name == "jit" and params["name"] == _PUBLIC:
-            return [inputs[0] - {DRAW}]
         if name == "random_bits":
             is_secret = equation.invars[0].aval.dtype == secure_keys.key_dtype()  # type: ignore[attr-defined]
             return [inputs[0] - {KEY} | {DRAW if is_secret else SEED}]

@@ -8,7 +8,7 @@ the clip is lowered by the most that this can round. docs/private-training.md ha
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +21,15 @@ from dpjax.privacy.arrays import einsum
 from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.gradient_factors import FactoredGradient, Factors, Product, Rows, Whole
 
+A = TypeVar("A")
+B = TypeVar("B")
+
 ORDER_WORDS = 4  # of 32 bits, for each place in the shuffle, so that no two tie
 
 _ROUNDOFF = 2.0**-24
 _ALLOWANCE = 0.01  # the most of the clip that is given up to rounding in groups
 _LEAST_SQUARE = 2.0**-100  # added to each squared length, to cover what underflows
-_CHUNK = 1024  # a longer sum is taken in two stages, which bounds its rounding far better
+_CHUNK = 4096  # a longer sum is taken in two stages, which bounds its rounding far better
 _MOST_BLOCK = 1024
 
 
@@ -86,29 +89,30 @@ def clipped_sum(
         blocks: From `plan_blocks`.
         clip: The limit on a gradient's norm.
         sampled: Whether each record is in the sample.
-        order: Secret random words, of shape (ORDER_WORDS, blocks.shuffled).
+        order: Secret random words, of shape (ORDER_WORDS, blocks.shuffled), or no longer than N.
     """
     queue, count = _queue_sample(sampled, order)
     together = jnp.minimum(count, blocks.shuffled) if blocks.shuffled else count
     full_blocks = -(-together // blocks.size)
     slots = jnp.arange(blocks.size, dtype=jnp.int32)
 
-    def sum_block(number: jax.Array) -> jax.Array:
+    def sum_block(number: jax.Array) -> list[jax.Array]:
         is_full = number < full_blocks
         first = jnp.where(is_full, number * blocks.size, together + number - full_blocks)
         present = slots < jnp.where(is_full, together - first, 1)
         positions = queue.at[first + slots].get(mode="clip")
         return _sum_block(jax.vmap(factors_of)(positions), present, clip, blocks)
 
-    def sum_share(start: jax.Array) -> Total:
-        def add_block(state: tuple[jax.Array, Total]) -> tuple[jax.Array, Total]:
-            number, total = state
-            return number + blocks.devices, exact_sum.add(total, sum_block(number))
+    def add_block(state: tuple[jax.Array, list[Total]]) -> tuple[jax.Array, list[Total]]:
+        number, totals = state
+        return number + blocks.devices, list(map(exact_sum.add, totals, sum_block(number)))
 
-        size = sum(map(_count_entries, jax.eval_shape(factors_of, start)))
+    def sum_share(start: jax.Array) -> Total:
+        sizes = map(_count_entries, jax.eval_shape(factors_of, start))
+        state = start, [exact_sum.zeros((size,)) for size in sizes]
         stop = full_blocks + count - together
-        state = start, exact_sum.zeros((size,))
-        return jax.lax.while_loop(lambda state: state[0] < stop, add_block, state)[1]
+        _, totals = jax.lax.while_loop(lambda state: state[0] < stop, add_block, state)
+        return Total(*map(jnp.concatenate, zip(*totals, strict=True)))
 
     if blocks.devices == 1:
         return sum_share(jnp.int32(0))
@@ -133,12 +137,26 @@ def _queue_sample(sampled: jax.Array, order: jax.Array) -> tuple[jax.Array, jax.
     return queue.at[:length].set(shuffled), count
 
 
+def in_a_branch(is_needed: ArrayLike, function: Callable[[A], B], operand: A) -> B:
+    """Return `function(operand)`, or zeros, with the operand and the result computed only once.
+
+    A compiler may compute a value again for each reader, and round it differently each time. On
+    a CPU it ignores a barrier, and only a branch stops it.
+    """
+    function = jax.jit(function)  # so that it is traced once
+
+    def zeros(operand: A) -> B:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, operand))
+
+    return jax.lax.cond(is_needed, function, zeros, jax.lax.optimization_barrier(operand))
+
+
 def _sum_block(
     factors: list[Factors], present: jax.Array, clip: ArrayLike, blocks: Blocks
-) -> jax.Array:
-    """Return a block's sum in steps. A record whose norm is not finite counts as zero."""
+) -> list[jax.Array]:
+    """Return a block's sums in steps. A record whose norm is not finite counts as zero."""
 
-    def clip_and_add(factors: list[Factors]) -> jax.Array:
+    def clip_and_add(factors: list[Factors]) -> list[jax.Array]:
         squares, masses = zip(*map(_bound_norm, factors), strict=True)
         margin = 1 + _rounding(len(factors) + 16)  # for these sums, and for scaling
         norm = jnp.sqrt(sum(squares)) * margin
@@ -146,14 +164,11 @@ def _sum_block(
         size = jnp.maximum(norm / (1 - blocks.allowance), mass / blocks.most_mass)
         scale = blocks.steps_in_clip / jnp.maximum(size, clip)
         counts = present & jnp.isfinite(norm) & jnp.isfinite(mass)
-        return jnp.concatenate([_add_scaled(each, scale, counts, blocks.group) for each in factors])
+        return [_add_scaled(each, scale, counts, blocks.group) for each in factors]
 
-    # The norm must be of the very numbers that are added, but a compiler may compute them twice,
-    # with other rounding. On a CPU it ignores a barrier, and only a branch stops it.
     factors = [_merge_repeats(each) if isinstance(each, Rows) else each for each in factors]
-    factors = jax.lax.optimization_barrier(factors)
-    nothing = jnp.zeros(sum(map(_count_entries, factors)), jnp.int32)
-    return jax.lax.cond(present[0], clip_and_add, lambda _: nothing, factors)
+    # The norm must be of the very numbers that are added.
+    return in_a_branch(present[0], clip_and_add, factors)
 
 
 def _merge_repeats(factors: Rows) -> Rows:
@@ -172,13 +187,14 @@ def _bound_norm(factors: Factors) -> tuple[jax.Array, ArrayLike]:
         return _bound_squares(factors.entries), 0.0
     if isinstance(factors, Rows):
         return _bound_squares(factors.rows.reshape(len(factors.rows), -1)), 0.0
-    left, right, _ = factors
-    tokens = left.shape[1]
-    lengths = jnp.sqrt(_bound_squares(left)) * jnp.sqrt(_bound_squares(right))
+    left, indices, right, _ = factors
+    tokens = right.shape[1]
+    left_squares = jnp.pad(_bound_squares(left), [(0, 0), (0, indices.shape[1])], constant_values=1)
+    lengths = jnp.sqrt(left_squares) * jnp.sqrt(_bound_squares(right))
     mass = lengths.sum(1) * (1 + _rounding(tokens + 8))
     if tokens == 1:
         return mass * mass, mass
-    crossed = _gram(left) * _gram(right)
+    crossed = _gram_with_lookups(left, indices) * _gram(right)
     square = jax.lax.optimization_barrier(crossed.sum(2)).sum(1)
     # Tokens may cancel, so the error is a share of the mass, and not of the result.
     roundings = _depth(left.shape[2]) + _depth(right.shape[2]) + 2 * tokens + 8
@@ -201,10 +217,20 @@ def _add_scaled(factors: Factors, scale: jax.Array, counts: jax.Array, group: in
         table = jnp.zeros(factors.layout.sides, jnp.int32)
         rows = kept(factors.rows, scale).astype(jnp.int32)
         return factors.layout.flatten(table.at[factors.indices].add(rows))
+    layout, groups, dense = factors.layout, len(counts) // group, factors.left.shape[1]
+    height, width = layout.sides
     left, right = kept(factors.left), kept(factors.right, scale)
-    left, right = (x.reshape(len(x) // group, -1, x.shape[2]) for x in (left, right))
-    sums = jnp.round(einsum("gtd,gtp->gdp", left, right)).astype(jnp.int32)
-    return factors.layout.flatten(_add_rows(sums))
+    sums = einsum(
+        "gtd,gtp->gdp",
+        left.reshape(groups, -1, height),
+        right[:, :dense].reshape(groups, -1, width),
+    )
+    if factors.indices.size:
+        # With repeats merged, the order in which a device scatters rows cannot change the sum.
+        rows = right[:, dense:].reshape(groups, -1, width)
+        indices, rows, _ = _merge_repeats(Rows(factors.indices.reshape(groups, -1), rows, layout))
+        sums = sums.at[jnp.arange(groups)[:, None], indices].add(rows)
+    return layout.flatten(_add_rows(jnp.round(sums).astype(jnp.int32)))
 
 
 def _add_rows(rows: jax.Array) -> jax.Array:
@@ -222,8 +248,20 @@ def _bound_squares(x: jax.Array) -> jax.Array:
 
 def _gram(x: jax.Array) -> jax.Array:
     """Return the inner products of each record's rows."""
+    if x.shape[2] <= _CHUNK:
+        return einsum("bsn,btn->bst", x, x)
     chunks = _in_chunks(x)
     return jax.lax.optimization_barrier(einsum("bscn,btcn->bcst", chunks, chunks)).sum(1)
+
+
+def _gram_with_lookups(left: jax.Array, indices: jax.Array) -> jax.Array:
+    """Return `_gram` of these rows followed by the one-hot rows that `indices` stand for."""
+    if not indices.size:
+        return _gram(left)
+    columns = indices[:, None]
+    crossed = jnp.take_along_axis(left, jnp.maximum(columns, 0), axis=2) * (columns >= 0)
+    same = ((indices[:, :, None] == columns) & (columns >= 0)).astype(left.dtype)
+    return jnp.block([[_gram(left), crossed], [crossed.mT, same]])
 
 
 def _in_chunks(x: jax.Array) -> jax.Array:

@@ -21,6 +21,7 @@ from dpjax.pytrees import static_field
 Atom = Var | Literal
 
 _MOST_TOKENS = 256  # past this, the bound on rounding leaves one record to a group
+_LEAST_ENTRIES = 2048  # a smaller gradient costs less than a place in the shuffle that groups need
 _PRODUCTS_PER_ENTRY = 64  # multiplications that cost as much as writing and reading one entry
 
 
@@ -53,9 +54,14 @@ class Layout:
 
 
 class Product(NamedTuple):
-    """The gradient leftᵀ·right. Both have a row for each token, in each use of the parameter."""
+    """The gradient leftᵀ·right, with a row of `right` for each token in each use of a parameter.
+
+    Where the parameter is also a table that is looked up, `left` goes on with one-hot rows, for
+    which `indices` stand. An index of −1 is a row of zeros.
+    """
 
     left: jax.Array
+    indices: jax.Array
     right: jax.Array
     layout: Layout
 
@@ -146,12 +152,15 @@ def _choose_factors(
     for left, right in terms:
         if left.axes.keys() != first[0].axes.keys() or right.clamps is not None:
             return None
+    terms.sort(key=lambda term: term[0].clamps is not None)  # lookups last
     tokens, (height, width) = _count_tokens(terms), layout.sides
-    row = width if _only_looks_up(terms) else height + width
-    is_smaller = 0 < tokens * row < height * width
-    is_faster = tokens * tokens * row < _PRODUCTS_PER_ENTRY * height * width
+    dense = _count_tokens([term for term in terms if term[0].clamps is None])
+    entries = height * width
+    is_smaller = 0 < dense * height + tokens * width < entries
+    is_faster = dense**2 * height + tokens**2 * width < _PRODUCTS_PER_ENTRY * entries
     is_precise = tokens <= _MOST_TOKENS or _only_looks_up(terms)
-    return (layout, terms) if is_smaller and is_faster and is_precise else None
+    is_worthwhile = entries >= _LEAST_ENTRIES and is_smaller and is_faster and is_precise
+    return (layout, terms) if is_worthwhile else None
 
 
 def _find_terms(
@@ -228,7 +237,8 @@ def _join_terms(
     layout: Layout, terms: list[_Term], operands: list[tuple[Any, Any]], dtype: DTypeLike
 ) -> Product | Rows:
     """Stack the tokens of all a parameter's uses, so that its norm has their cross terms."""
-    (height, width), lefts, rights = layout.sides, [], []
+    height, width = layout.sides
+    lefts, lookups, rights = [], [jnp.zeros(0, jnp.int32)], []
     for (left, right), (first, second) in zip(terms, operands, strict=True):
         rights.append(_as_matrix(right, jnp.asarray(second, dtype), width))
         if left.clamps is None:
@@ -237,11 +247,10 @@ def _join_terms(
         indices = jnp.ravel(first).astype(jnp.int32)
         if left.clamps:
             indices = jnp.clip(indices, 0, height - 1)
-        indices = jnp.where((indices >= 0) & (indices < height), indices, -1)
-        is_alone = _only_looks_up(terms)
-        lefts.append(indices if is_alone else jax.nn.one_hot(indices, height, dtype=dtype))
-    kind = Rows if _only_looks_up(terms) else Product
-    return kind(jnp.concatenate(lefts), jnp.concatenate(rights), layout)
+        lookups.append(jnp.where((indices >= 0) & (indices < height), indices, -1))
+    if not lefts:
+        return Rows(jnp.concatenate(lookups), jnp.concatenate(rights), layout)
+    return Product(*map(jnp.concatenate, (lefts, lookups, rights)), layout)
 
 
 def _as_matrix(side: _Side, array: jax.Array, width: int) -> jax.Array:

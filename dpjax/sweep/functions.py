@@ -16,10 +16,10 @@ import numpy as np
 from dpjax import settings
 from dpjax.errors import InputError, unknown
 from dpjax.io.code import PYTHON, Provided, provided
-from dpjax.privacy import Family
+from dpjax.privacy import Family, Guarantee, Release, compose
 from dpjax.privacy.family import ANY_OTHER, REQUIRED, Option, options_of
 from dpjax.sweep.engine import ENGINE_KEYS
-from dpjax.sweep.experiment import RUN_KEYS, Config, Experiment
+from dpjax.sweep.experiment import RUN_KEYS, Config, Experiment, Setup
 from dpjax.sweep.points import definition_hash
 
 _GROUPS = ("options", "wandb")
@@ -115,7 +115,11 @@ def _as_text(value: object) -> str:
 
 
 def as_experiment(function: Callable[..., Any], given: Mapping[str, Any], jit: bool) -> Provided:
-    """Wrap a function as an experiment. It is called once, to learn its metrics' names."""
+    """Wrap a function as an experiment.
+
+    It is called once, to learn its metrics' names. If it returns releases, it is also called once
+    at each point, to learn their guarantee. With `jit` those calls only trace it.
+    """
     parameters = inspect.signature(function).parameters
     if not next(iter(parameters), "").endswith(("key", "rng")):
         raise InputError("an experiment's first argument is its random key: def f(key, N=100)")
@@ -139,24 +143,60 @@ def as_experiment(function: Callable[..., Any], given: Mapping[str, Any], jit: b
     as_text = {k for k, o in reads.items() if isinstance(lists.get(k, [o.default])[0], str)}
     as_text -= {k for k in reads if parameters[k].annotation in (Path, "Path")}
 
-    def trial(key: jax.Array, _: None, point: Config) -> Mapping[str, Any]:
+    def call(key: jax.Array, point: Config) -> Mapping[str, Any]:
         values = {name: _resolved(value) for name, value in vars(point).items() if name in reads}
         values |= {k: str(v) for k, v in values.items() if isinstance(v, Path) and k in as_text}
         made = function(key, **values)
         return made if isinstance(made, Mapping) else {"value": made}
 
+    def probe(point: Config) -> Mapping[str, Any]:
+        key = jax.random.key(0, impl="threefry2x32")
+        return jax.eval_shape(lambda: call(key, point)) if jit else call(key, point)
+
+    def prepare(point: Config) -> Setup:
+        guarantee = _guarantee(probe(point)) if has_releases else None
+        return Setup((point, guarantee), guarantee)
+
+    def trial(key: jax.Array, _: None, args: tuple[Config, Guarantee | None]) -> Mapping[str, Any]:
+        point, stated = args
+        made = call(key, point)
+        if stated and _guarantee(made) != stated:
+            raise InputError("all the trials of a point must return releases with one guarantee")
+        return _outputs(made)
+
+    jax.clear_caches()  # a jitted helper may have been compiled before it was edited
     first = {k: v[0].low if isinstance(v[0], settings.Interval) else v[0] for k, v in lists.items()}
-    metrics = _metrics(trial, settings.build(config, first), jit)
-    experiment = Experiment(config=config, metrics=metrics, trial=trial, jit=jit)
+    made = probe(settings.build(config, first))
+    has_releases = any(isinstance(value, Release) for value in made.values())
+    experiment = Experiment(
+        config=config, metrics=_metrics(_outputs(made)), prepare=prepare, trial=trial, jit=jit
+    )
     return Provided(experiment, definition_hash(function))
 
 
-def _metrics(trial: Callable[..., Mapping[str, Any]], point: Config, jit: bool) -> list[str]:
-    jax.clear_caches()  # a jitted helper may have been compiled before it was edited
-    key = jax.random.key(0, impl="threefry2x32")
-    made = jax.eval_shape(lambda: trial(key, None, point)) if jit else trial(key, None, point)
-    if made.get("value", 0) is None or not (metrics := [k for k in made if not np.ndim(made[k])]):
-        raise InputError("an experiment returns a number, or a dict with at least one number")
+def _guarantee(made: Mapping[str, Any]) -> Guarantee | None:
+    """Return the guarantee of all the releases that a function returned, if it returned any."""
+    guarantees = [value.guarantee for value in made.values() if isinstance(value, Release)]
+    return compose(*guarantees) if len(guarantees) > 1 else next(iter(guarantees), None)
+
+
+def _outputs(made: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a trial stores. Of a release that is its value, if it is one array."""
+    outputs = {name: value for name, value in made.items() if not isinstance(value, Release)}
+    for name, release in made.items():
+        if isinstance(release, Release) and hasattr(getattr(release, "value", None), "shape"):
+            outputs[name] = release.value  # type: ignore[attr-defined]
+    return outputs
+
+
+def _metrics(outputs: Mapping[str, Any]) -> list[str]:
+    """Return the names of the outputs that are single numbers."""
+    metrics = [name for name, value in outputs.items() if not np.ndim(value)]
+    if outputs.get("value", 0) is None or not metrics:
+        raise InputError(
+            "an experiment returns a number, or a dict with at least one number, "
+            'such as {"accuracy": accuracy, "model": release}'
+        )
     return metrics
 
 

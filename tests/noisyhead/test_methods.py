@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from dpjax import InputError, noisyhead
-from dpjax.noisyhead.layer import LinearAttention
+from dpjax.noisyhead.methods.dpsgd import half_squared_error
 from dpjax.privacy import seeded_key
 from dpjax.privacy.family import options_for
 
@@ -83,18 +82,15 @@ def test_published_admits_it_when_its_noise_is_too_little():
     assert 10.39 < mechanism.guarantee.epsilon < 10.41
 
 
-def test_layer_is_linear_attention_with_zero_off_diagonal_blocks():
-    data, layer = prompts(), LinearAttention(3)
-    layer.key_query = nnx.Param(jnp.arange(9.0).reshape(3, 3))
+def test_a_head_is_linear_attention_with_zero_off_diagonal_blocks():
+    data, gamma = prompts(), jnp.arange(9.0).reshape(3, 3)
     key_query, value = np.zeros((4, 4)), np.diag([0, 0, 0, 1])
-    key_query[:3, :3] = layer.key_query[...]
+    key_query[:3, :3] = gamma.T
     tokens = np.vstack([np.c_[data.x[0], data.y[0]], np.r_[data.query[0], 0]]).T
     attended = tokens + value @ tokens @ (tokens.T @ key_query @ tokens) / 8
-    features = noisyhead.featurize(data)
-    assert layer(features.query[0], features.context[0]) == pytest.approx(
-        attended[-1, -1], rel=1e-5
-    )
-    answer = noisyhead.predict(noisyhead.Head(layer.gamma()), data)[0]
+    loss = half_squared_error(gamma, noisyhead.featurize(data).take(0))
+    assert loss == pytest.approx(float(attended[-1, -1] - data.target[0]) ** 2 / 2, rel=1e-4)
+    answer = noisyhead.predict(noisyhead.Head(gamma), data)[0]
     assert answer == pytest.approx(attended[-1, -1], rel=1e-5)
 
 

@@ -15,6 +15,7 @@ from dpjax.audit import check_method
 from dpjax.noisyhead import network
 from dpjax.noisyhead.neighbours import canary
 from dpjax.privacy import fresh_key, seeded_key
+from dpjax.privacy.dpsgd import Plan
 
 BUDGET = {"epsilon": 4, "delta": 1e-5}
 PROMPTS = noisyhead.sample_prompts(seeded_key(0), 1000, 6, 2)
@@ -45,10 +46,11 @@ def test_answers_and_gradients_are_those_of_attention_over_tokens(attention, L, 
         answer = token_by_token(*weights, x[:L], y[:L], query, attention == "softmax")
         return (answer - target) ** 2, answer
 
-    each = jax.jit(jax.vmap(jax.grad(loss, has_aux=True), (None, 0, 0, 0, 0), -1))
+    each = jax.jit(jax.vmap(jax.grad(loss, has_aux=True), (None, 0, 0, 0, 0)))
     gradients, answers = each((P, Q), whole.x, whole.y, whole.query, whole.target)
     np.testing.assert_allclose(noisyhead.predict(model, prompts), answers, atol=1e-5)
-    found = jax.jit(network.gradients)((P, Q), network.records(model, prompts), None)
+    ours = jax.jit(jax.vmap(jax.grad(network.squared_error), (None, 0)))
+    found = ours((P, Q), network.records(model, prompts))
     np.testing.assert_allclose(np.array(found), gradients, atol=1e-4)
 
 
@@ -141,9 +143,11 @@ def test_a_transformer_is_released_from_a_table(dpjax, attention):
 def test_a_canary_shows_half_the_noise():
     def halved(problem):
         built = noisyhead.FAMILY.methods["transformer"](problem)
-        fixed, plan, *rest = built.kernel.args
-        plan = dataclasses.replace(plan, std=plan.std / 2)
-        kernel = jax.tree_util.Partial(built.kernel.func, fixed, plan, *rest)
+        kernel = jax.tree.map(
+            lambda x: dataclasses.replace(x, std=x.std / 2) if isinstance(x, Plan) else x,
+            built.kernel,
+            is_leaf=lambda x: isinstance(x, Plan),
+        )
         return dataclasses.replace(built, kernel=kernel)
 
     halved.neighbours = canary

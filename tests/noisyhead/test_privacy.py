@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -15,7 +14,6 @@ from hypothesis.extra.numpy import arrays
 from dpjax import InputError, noisyhead
 from dpjax.noisyhead import Features
 from dpjax.noisyhead.descent import gradient_sum, sensitivity
-from dpjax.noisyhead.layer import LinearAttention, clipped_gradient_sum
 from dpjax.noisyhead.prompts import clip_features, second_moments
 from dpjax.privacy import clip_norm, gaussian_multiplier, seeded_key
 from dpjax.privacy.exact_sum import rounding_allowance
@@ -39,17 +37,14 @@ def statistics(gamma, record):
     gamma, clipped = clip_norm(gamma, R, axis=None), clip_features(one(record), C, G)
     options = SHAPE | {"epsilon": 1, "radius": R}
     plans = [noisyhead.mechanism("noisyhead", **options, **clip).kernel.args[0] for clip in CLIPS]
-    layer = LinearAttention(2)
-    layer.key_query = nnx.Param(gamma.T)
     return [
         *(gradient_sum(plan, clipped)(gamma) for plan in plans),
         *second_moments(clipped),
-        *jax.tree.leaves(clipped_gradient_sum(*nnx.split(layer), one(record), 0.1)),
     ]
 
 
 def shares_of_sensitivity(gamma, first, second):
-    bounds = [*(sensitivity(C, G, R, **clip) for clip in CLIPS), 2**0.5 * G**2, 2 * C * G, 0.2]
+    bounds = [*(sensitivity(C, G, R, **clip) for clip in CLIPS), 2**0.5 * G**2, 2 * C * G]
     pairs = zip(statistics(gamma, first), statistics(gamma, second), strict=True)
     return np.array([np.linalg.norm(np.float64(a) - np.float64(b)) for a, b in pairs]) / bounds
 

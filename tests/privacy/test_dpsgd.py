@@ -9,7 +9,7 @@ import pytest
 import scipy.stats
 from flax import nnx
 
-from dpjax import InputError, privacy
+from dpjax import InputError, privacy, sweep
 from dpjax.privacy import seeded_key
 
 EXACT = {"clip": 100.0, "epsilon": np.inf, "delta": 1e-5}
@@ -147,3 +147,17 @@ def test_bad_input_is_named(change, message):
     data = given.pop("data")
     with pytest.raises(InputError, match=message):
         privacy.dpsgd(**given)(seeded_key(0), data)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_returned_releases_guarantee_reaches_the_sweeps_rows(jit, tmp_path):
+    def trained(key, epsilon=1.0):
+        settings = {"N": 4, "steps": 2, "batch_size": 4, "clip": 1, "delta": 1e-5}
+        train = privacy.dpsgd(linear, np.zeros(2), optax.sgd(1), epsilon=epsilon, **settings)
+        release = train(key, np.ones((4, 2)))
+        return {"size": jnp.linalg.norm(release.value), "model": release}
+
+    results = sweep.run(trained, epsilon=[0.5, np.inf], trials=2, jit=jit, out=tmp_path)
+    points = results.points.sort_values("epsilon")
+    assert points.guarantee.tolist() == ["per record", "not private"]
+    np.testing.assert_allclose(points.epsilon_certified, [0.5, np.nan], rtol=1e-5)

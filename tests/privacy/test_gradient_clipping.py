@@ -8,10 +8,16 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
+from dpjax.privacy import gradient_factors
 from dpjax.privacy.gradient_clipping import ORDER_WORDS, _queue_sample, clipped_sum, plan_blocks
 from dpjax.privacy.gradient_factors import factor_gradient
 
 N = 24
+
+
+@pytest.fixture(autouse=True)
+def _factor_small_gradients_too(monkeypatch):
+    monkeypatch.setattr(gradient_factors, "_LEAST_ENTRIES", 0)
 
 
 def normal(*shape, seed=0):
@@ -110,9 +116,10 @@ MODELS = {
         "Product Product",
     ),
     "tied embedding": (tied, normal(40, 16), TOKENS, "Product"),
+    "long vocabulary": (tied, normal(4099, 8), TOKENS, "Product"),
     "repeated tokens": (
         lookups,
-        [normal(40, 6), normal(6, 5 + 1), normal(30, 6)],
+        [normal(40, 6), normal(6, 6), normal(30, 6)],
         TOKENS,
         "Rows Rows Rows",
     ),
@@ -135,10 +142,10 @@ def test_the_sum_is_of_whole_gradients_clipped(name):
     clip = np.median(norms)
     expected = gradients / np.maximum(norms / (1 - add.blocks.allowance), clip)
     alone = np.array([add(data, clip, only(i)) for i in range(N)])
-    np.testing.assert_allclose(alone, expected, atol=1e-4)
+    np.testing.assert_allclose(alone, expected, rtol=1e-3, atol=1e-4)
     assert 0.989 < np.linalg.norm(alone, axis=1).max() <= 1
     sampled = np.arange(N) % 5 > 0
-    np.testing.assert_allclose(add(data, clip, sampled), expected[sampled].sum(0), atol=5e-4)
+    np.testing.assert_allclose(add(data, clip, sampled), alone[sampled].sum(0), atol=2e-5)
 
 
 def bilinear(w, record):

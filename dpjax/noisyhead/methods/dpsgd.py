@@ -1,21 +1,19 @@
-"""The method `dpsgd`: what a user would otherwise do, with Flax and optax."""
+"""The method `dpsgd`: what a user would otherwise do, which is DP-SGD on the head itself."""
 
-from typing import Any
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
-from jax.typing import ArrayLike
 
 from dpjax.noisyhead.head import Head
 from dpjax.noisyhead.neighbours import neighbours
 from dpjax.noisyhead.problem import Problem, checked_count, checked_scale, penalty
-from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
-from dpjax.privacy import Mechanism, calibrate
-from dpjax.privacy.exact_sum import rounding_allowance
+from dpjax.noisyhead.prompts import Features, Prompts, featurize
+from dpjax.noisyhead.training import cosine_adam, train_on_prompts
+from dpjax.privacy import Mechanism
+from dpjax.privacy.arrays import matmul
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.noise import noisy_sums
-from dpjax.privacy.release import EXACT
 
 
 @with_neighbours(neighbours, "opposite targets")
@@ -47,50 +45,28 @@ def dpsgd(
     clip = checked_scale("gradient_bound", gradient_bound) or C * G / 3
     # Adam moves an entry by about this a step; the optimum's entries are below C/G or CG/λ.
     rate = checked_scale("step_size", step_size) or 10 / T * C * G / (G**2 + lam)
-    # Replacing a prompt removes one clipped gradient and adds another.
-    bound = 2 * clip * rounding_allowance(problem.N)
-    std, guarantee = calibrate(bound, problem.epsilon, problem.delta, unit=problem.unit, steps=T)
+    made = train_on_prompts(
+        problem,
+        half_squared_error,
+        jnp.zeros((problem.D, problem.D)),
+        records=Partial(featurize),
+        release=Partial(Head),
+        optimizer=cosine_adam(rate, T, eps=1e-20, penalty=lam),
+        T=T,
+        batch_size=problem.N,
+        gradient_bound=clip,
+    )
     settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G}
     settings |= {"gradient_bound": clip, "step_size": rate}
-    return Mechanism(
-        Partial(_train, problem.shape, lam, T, clip, rate, std), guarantee, settings, noise=EXACT
-    )
+    return dataclasses.replace(made, kernel=Partial(_fit, made.kernel), settings=settings)
 
 
 @jax.jit
-def _train(
-    shape: Shape,
-    lam: ArrayLike,
-    T: ArrayLike,
-    clip: ArrayLike,
-    rate: ArrayLike,
-    std: ArrayLike,
-    key: jax.Array,
-    prompts: Prompts | Features,
-) -> Head:
-    # Flax and optax take a second to import, which the other methods need not pay.
-    import optax
-    from flax import nnx
+def _fit(train: Partial, key: jax.Array, prompts: Prompts | Features) -> Head:
+    """Return the trained head, in the prompts' own dtype."""
+    return Head(train(key, prompts).gamma.astype(featurize(prompts).query.dtype))
 
-    from dpjax.noisyhead.layer import LinearAttention, clipped_gradient_sum
 
-    features = training_features(prompts, shape)
-    (N, D), dtype = features.query.shape, features.query.dtype
-    graph, params = nnx.split(LinearAttention(D, dtype))
-    optimizer = optax.chain(
-        optax.add_decayed_weights(lam),
-        optax.scale_by_adam(eps=1e-20),
-        optax.scale_by_schedule(lambda t: -(1 + jnp.cos(jnp.pi * t / T)) / 2 * rate),
-    )
-
-    def step(_: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        key, params, optimizer_state = state
-        key, noise_key = jax.random.split(key)
-        # optax's own private aggregate draws its noise from `jax.random.normal`.
-        total = noisy_sums(noise_key, clipped_gradient_sum(graph, params, features, clip), std)
-        mean = jax.tree.map(lambda leaf: leaf / N, total)
-        updates, optimizer_state = optimizer.update(mean, optimizer_state, params)
-        return key, optax.apply_updates(params, updates), optimizer_state
-
-    _, params, _ = jax.lax.fori_loop(0, T, step, (key, params, optimizer.init(params)))
-    return Head(nnx.merge(graph, params).gamma())
+def half_squared_error(gamma: jax.Array, prompt: Features) -> jax.Array:
+    """Return the loss of the answer ⟨Γ, Z⟩ to one prompt."""
+    return (jnp.sum(matmul(prompt.query, gamma) * prompt.context) - prompt.target) ** 2 / 2

@@ -2,18 +2,17 @@
 
 import dataclasses
 import math
-from typing import Any
 
-import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from dpjax.errors import unknown
 from dpjax.noisyhead import network
 from dpjax.noisyhead.detail import EXAMPLES, GRAM
 from dpjax.noisyhead.neighbours import canary
-from dpjax.noisyhead.network import LINEAR, SOFTMAX, Transformer
+from dpjax.noisyhead.network import LINEAR, SOFTMAX, Transformer, Weights
 from dpjax.noisyhead.problem import Problem, checked_count, checked_scale
-from dpjax.noisyhead.training import Learner, train_learner
+from dpjax.noisyhead.training import train_on_prompts
 from dpjax.privacy import Mechanism
 from dpjax.privacy.family import with_neighbours
 
@@ -54,13 +53,16 @@ def transformer(
         raise unknown("attention", attention, (LINEAR, SOFTMAX))
     C, _ = problem.bounds(label_bound)
     units = np.float32([problem.input_norm / math.sqrt(D)] * D + [C / 3])  # type: ignore[arg-type]
-    blank: Any = np.zeros((layers, heads, D + 1, D + 1), np.float32)
-    made = train_learner(
+    weights = _initial_weights(layers, heads, D + 1)
+    start = Transformer(*weights, units, attention)  # type: ignore[arg-type]
+    made = train_on_prompts(
         problem,
-        _LEARNER,
-        Transformer(blank, blank, units, attention),  # type: ignore[arg-type]
-        GRAM if attention == LINEAR else EXAMPLES,
-        0.1 / math.sqrt(D + 1),
+        network.squared_error,
+        weights,
+        records=Partial(network.records, start),
+        release=Partial(_with_weights, start),
+        reads=GRAM if attention == LINEAR else EXAMPLES,
+        usual_rate=0.1 / math.sqrt(D + 1),
         T=T,
         batch_size=checked_count("batch_size", batch_size),
         gradient_bound=checked_scale("gradient_bound", gradient_bound) or 0.3,
@@ -71,16 +73,12 @@ def transformer(
     return dataclasses.replace(made, settings={**made.settings, **own})
 
 
-def _start(blank: Transformer, key: jax.Array) -> Any:
-    """Near P = −Q ∝ I. From a start that is all random, one run in five learns a wrong sign."""
-    _, heads, width, _ = shape = blank.values.shape
-    P, Q = 0.03 * jax.random.normal(key, (2, *shape), blank.values.dtype)
+def _initial_weights(layers: int, heads: int, width: int) -> Weights:
+    """Return a fixed start near P = −Q ∝ I. From a random one, one run in five has a wrong sign."""
+    P, Q = 0.03 * np.random.default_rng(0).standard_normal((2, layers, heads, width, width), "f")
     diagonal = np.eye(width, dtype=P.dtype) * (0.3 / math.sqrt(heads))
     return P - diagonal, Q + diagonal
 
 
-def _release(blank: Transformer, weights: Any) -> Transformer:
-    return Transformer(weights[0], weights[1], blank.units, blank.attention)
-
-
-_LEARNER = Learner(_start, network.records, network.gradients, _release)
+def _with_weights(start: Transformer, weights: Weights) -> Transformer:
+    return Transformer(*weights, start.units, start.attention)

@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from dpjax.lm.decoder import Decoder, Linear, reply_log_probs
+from dpjax.lm.decoder import Decoder, reply_log_probs
 
 _LARGEST_LOG_RATIO = 20.0  # a log-ratio is cut here, so that its exponential stays finite
 _ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.99))
@@ -60,10 +60,7 @@ class Learner:
     def __init__(
         self, decoder: Decoder, objective: Objective, rank: int, rng: np.random.Generator
     ) -> None:
-        decoder = nnx.clone(decoder)
-        for _, module in list(nnx.iter_modules(decoder.layers)) if rank else ():
-            if isinstance(module, Linear):
-                module.adapt(rng, rank)
+        decoder = decoder.with_adapters(rank, rng) if rank else nnx.clone(decoder)
         devices = jax.local_devices()[: objective.micro_batch]
         mesh = Mesh(np.array(devices), ("batch",))
         self.sharding = NamedSharding(mesh, PartitionSpec("batch"))
