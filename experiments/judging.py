@@ -115,7 +115,8 @@ def draw_audit(figure: Figure, results: sweep.Results) -> None:
     """Draw the mildest trial's trade-off curve, on linear and on logarithmic axes."""
     row = _mildest(results)
     false_alarms, misses = results.arrays(results.points.index[0])["curve"][row.trial]
-    found: Any = types.SimpleNamespace(**row, false_alarms=false_alarms, misses=misses)
+    curve = {"false_alarms": false_alarms, "misses": misses, "counted": row.runs}
+    found: Any = types.SimpleNamespace(**row, **curve)  # what Audit.draw reads, from the stored row
     for axes, log in zip(figure.subplots(1, 2), (False, True), strict=True):
         Audit.draw(found, axes, log=log)
 
