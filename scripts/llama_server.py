@@ -70,6 +70,17 @@ def converted(model: str = DEFAULT_MODEL) -> Path:
     return draft.replace(path)
 
 
+def quantised(model: str) -> Path:
+    """Return the model as a GGUF file of 8 bits a weight, which runs faster on a CPU."""
+    whole = converted(model)
+    path, draft = whole.with_suffix(".q8_0.gguf"), whole.with_suffix(".draft")
+    if not path.exists():
+        command = [str(program("llama-quantize")), whole, draft, "Q8_0"]
+        subprocess.run(command, check=True, capture_output=True)
+        draft.replace(path)
+    return path
+
+
 @contextlib.contextmanager
 def serving(
     model: str = DEFAULT_MODEL, port: int = 0, context: int = 8192, threads: int = -1
@@ -81,7 +92,7 @@ def serving(
         port = probe.getsockname()[1]
     options = ["--host", "127.0.0.1", "--port", str(port), "--log-disable"]
     options += ["--ctx-size", str(context), "--threads", str(threads)]
-    with subprocess.Popen([server, "--model", converted(model), *options]) as process:
+    with subprocess.Popen([server, "--model", quantised(model), *options]) as process:
         try:
             while not _is_ready(port):
                 if process.poll() is not None:

@@ -24,8 +24,8 @@ from dpjax import cli, text
 from dpjax.io.documents import read_text
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-MOST_WORDS = 100  # in a paragraph
-REPLY_TOKENS = 96
+MOST_WORDS = 75  # in a paragraph
+REPLY_TOKENS = 64
 
 
 class Question(NamedTuple):
@@ -84,7 +84,7 @@ def ask_plainly(url: str, hidden: text.Protected) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--questions", type=int, default=60)
+    parser.add_argument("--questions", type=int, default=50)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
