@@ -35,6 +35,12 @@ def as_path(name: str, value: object) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111  (Path's own fails on an unknown ~user)
 
 
+def check_type(name: str, value: object, kind: type, source: str) -> None:
+    """Refuse a value that is not of `kind`. `source` is the function that makes one."""
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must come from {source}, got {type(value).__name__}")
+
+
 def real(name: str, value: Any) -> float:
     """Return `value` as a host float."""
     try:

@@ -18,7 +18,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, QuotedString
 from hydra.errors import HydraException
 
-from dpjax.errors import InputError, unknown
+from dpjax.errors import InputError, as_path, unknown
+from dpjax.limits import check_yaml
 
 _KINDS = {
     int: "a whole number",
@@ -117,6 +118,8 @@ def parse_values(key: str, text: str | list[Any], kind: type) -> list[Any]:
             return [Interval(span.start, span.end, "log" in span.tags, whole).checked(key)]
         if override.is_sweep_override():
             values = list(override.sweep_iterator())
+    except RecursionError:
+        raise InputError(f"{key} is nested too deeply") from None
     except HydraException as error:
         if _TOO_MANY in str(error):
             raise InputError(f"{key}={text} lists {_TOO_MANY}") from None
@@ -131,10 +134,9 @@ def structure(key: str, text: str | None) -> Any:
     """Return a list or mapping that is written in YAML or JSON, with every scalar as text."""
     if text is None or not text.startswith(("[", "{")):
         return text
+    check_yaml(key, text)
     try:
         return yaml.load(text, yaml.BaseLoader)
-    except RecursionError:
-        raise InputError(f"{key} is nested too deeply") from None
     except yaml.YAMLError:
         raise InputError(f"cannot read {key}={text}; write [a, b] or {{a: [0, 1]}}") from None
 
@@ -164,7 +166,7 @@ def coerce(key: str, value: Any, kind: type, optional: bool = False) -> Any:
         if kind is str and isinstance(value, (list, dict)):
             return json.dumps(value, ensure_ascii=False)
         if kind in (str, Path) and value not in (None, ""):
-            return str(value) if kind is str else Path(str(value)).expanduser()
+            return str(value) if kind is str else as_path(key, value)
         if kind is float and not isinstance(value, bool):
             return float(fractions.Fraction(value) if "/" in str(value) else value) + 0.0
         if kind is int and (number := fractions.Fraction(str(value))).denominator == 1:

@@ -16,7 +16,7 @@ from dpjax.attention.blocks import check_size, fold_rows, grid_step, to_grid
 from dpjax.attention.budgeting import Noise, spread
 from dpjax.attention.domains import Box, as_domain
 from dpjax.attention.spec import checked_budget
-from dpjax.errors import InputError, count, positive
+from dpjax.errors import InputError, check_type, count, positive
 from dpjax.privacy import Mechanism, clip_value
 from dpjax.privacy.arrays import Sizes, as_float, as_pair
 from dpjax.privacy.release import EXACT, Release
@@ -85,7 +85,6 @@ def distance_mechanism(
     return Mechanism(Partial(_build, Static((cells, box, bound)), plan), guarantee, noise=EXACT)
 
 
-@jax.jit
 def distance_query(release: Distances, y: ArrayLike) -> jax.Array:
     """Estimate the weighted distance from each query to the points, at no further cost in privacy.
 
@@ -96,6 +95,12 @@ def distance_query(release: Distances, y: ArrayLike) -> jax.Array:
     Returns:
         The noisy Σ w_i‖y − x_i‖_p^p for each y, (...).
     """
+    check_type("release", release, Distances, "distance_mechanism")
+    return _distance_query(release, y)
+
+
+@jax.jit
+def _distance_query(release: Distances, y: ArrayLike) -> jax.Array:
     _, D, moments, _ = release.nodes.shape
     y = Sizes(D=D).check("y", y, "... D", allow_empty=True)
     box = release.points

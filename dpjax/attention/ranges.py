@@ -13,7 +13,7 @@ from dpjax.attention import factorisation, tree
 from dpjax.attention.blocks import check_size, grid_step, to_grid
 from dpjax.attention.budgeting import Noise, spread
 from dpjax.attention.spec import Budget, checked_budget
-from dpjax.errors import InputError, count, positive, unknown
+from dpjax.errors import InputError, check_type, count, positive, unknown
 from dpjax.privacy import Guarantee, Mechanism, calibrate, clip_value
 from dpjax.privacy.arrays import Sizes, as_array, as_float, as_pair
 from dpjax.privacy.exact_sum import from_grid
@@ -87,7 +87,6 @@ def range_mechanism(
     return Mechanism(kernel, guarantee, {"variance": float(plan.variance) * bound**2}, noise=EXACT)
 
 
-@jax.jit
 def range_query(release: Ranges, start: ArrayLike, stop: ArrayLike) -> jax.Array:
     """Estimate the total weight in cells start..stop − 1, at no further cost in privacy.
 
@@ -102,6 +101,12 @@ def range_query(release: Ranges, start: ArrayLike, stop: ArrayLike) -> jax.Array
     Returns:
         The noisy weights, in the ends' broadcast shape.
     """
+    check_type("release", release, Ranges, "range_mechanism")
+    return _range_query(release, start, stop)
+
+
+@jax.jit
+def _range_query(release: Ranges, start: ArrayLike, stop: ArrayLike) -> jax.Array:
     ends = [as_array("start", start), as_array("stop", stop)]
     try:
         ends = list(jnp.broadcast_arrays(*ends))

@@ -40,7 +40,7 @@ from dpjax.audit.script import write_script
 from dpjax.audit.sequential import Plan, Pool, SequentialTests, run_tests
 from dpjax.audit.space import Pair, Space, describe, space_of
 from dpjax.audit.workers import Job, run_jobs
-from dpjax.errors import InputError, count, positive
+from dpjax.errors import InputError, as_path, count, positive
 from dpjax.io.atomic import check_writable
 from dpjax.privacy import Mechanism
 from dpjax.privacy.guarantee import METRIC
@@ -149,7 +149,7 @@ def search(
         progress=progress,
     )
     name = folder_name(getattr(mechanism, "__name__", "mechanism"))
-    folder = None if out is None else Path(os.fspath(out).replace("{name}", name))
+    folder = None if out is None else Path(str(as_path("out", out)).replace("{name}", name))
     if folder:
         check_writable(folder / "reproduce.py")
     found = search_space(plan, space_of(example, adjacency, bounds, outside))

@@ -12,6 +12,7 @@ import yaml
 from dpjax.cli.flags import SWEEPS
 from dpjax.errors import InputError
 from dpjax.io.code import function_named, looking_in
+from dpjax.limits import check_yaml
 from dpjax.sweep.experiment import CONF, experiment_files
 
 _YOURS = "Your own"
@@ -35,8 +36,9 @@ def describe(name: str | None, config_dir: Path | None) -> str:
 def _description(path: Path) -> str:
     """Return the description in an experiment's YAML file."""
     try:
+        check_yaml(str(path), path.read_bytes())
         content = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError:
+    except (yaml.YAMLError, InputError):
         return "(not valid YAML)"
     return str(content.get("description", "")) if isinstance(content, dict) else ""
 

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, as_path
 from dpjax.io.atomic import new_folder
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,7 +41,7 @@ class Files:
 
     @classmethod
     def of(cls, name: str | os.PathLike[str]) -> "Files":
-        return cls(os.fspath(name))
+        return cls(name if isinstance(name, str) else str(as_path("the model", name)))
 
     def find(self, file: str, needed: bool = False) -> Path | None:
         """Return the file's path, or None if the model has no such file.

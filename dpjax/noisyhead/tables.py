@@ -185,6 +185,8 @@ def predict_table(
         A prediction for each row, (rows,), in the target's units. It is NaN for a row with a gap
         in a feature, a summary row, and a row whose task has no other row with a target.
     """
+    if not hasattr(head, "columns"):
+        raise InputError(f"head must come from fit_table or load, got {type(head).__name__}")
     columns = head.columns
     if columns is None:
         raise InputError("this head was not fitted on a table; use predict")

@@ -17,6 +17,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from dpjax.errors import InputError
+from dpjax.pytrees import is_known
 
 # GPUs and TPUs round a product's inputs by default, which could push a record past its bound.
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
@@ -68,14 +69,19 @@ def as_array(name: str, value: Any) -> Any:
 
 
 def as_scale(name: str, value: ArrayLike, x: jax.Array) -> jax.Array:
-    """Return a bound or a noise scale for `x`, in its dtype."""
-    with contextlib.suppress(TypeError, ValueError):
+    """Return a bound or a noise scale for `x`, in its dtype. One that is traced goes unchecked."""
+    try:
         scale = jnp.asarray(value, x.dtype)
         np.broadcast_shapes(scale.shape, x.shape)
-        return scale
-    raise InputError(
-        f"{name} must be a number, or broadcast with shape {x.shape}, got {_described(value)}"
-    )
+    except (TypeError, ValueError):
+        scale = None
+    if scale is None:
+        raise InputError(
+            f"{name} must be a number, or broadcast with shape {x.shape}, got {_described(value)}"
+        )
+    if all(map(is_known, jax.tree.leaves(value))) and not (np.asarray(value, float) >= 0).all():
+        raise InputError(f"{name} must be at least 0, and not NaN")
+    return scale
 
 
 def as_pair(data: Any, form: str, *, or_more: bool = False) -> Any:

@@ -6,7 +6,7 @@ import decimal
 import math
 from typing import Any
 
-from dpjax.errors import InputError, count, real
+from dpjax.errors import InputError, check_type, count, real
 from dpjax.privacy.accounting import epsilon_of, gaussian_epsilon
 from dpjax.privacy.sampling import REPLACE, Steps
 
@@ -116,6 +116,8 @@ def compose(*guarantees: Guarantee | None) -> Guarantee | None:
     if not guarantees:
         raise InputError("compose needs at least one guarantee")
     parts = [part for part in guarantees if part is not None]
+    for part in parts:
+        check_type("a guarantee", part, Guarantee, "a release or a mechanism, as its .guarantee")
     if len(parts) < len(guarantees):
         return None
     kinds = sorted({f"{part.unit} ({part.adjacency})" for part in parts})

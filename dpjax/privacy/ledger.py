@@ -20,7 +20,7 @@ from typing import Any
 import filelock
 import numpy as np
 
-from dpjax.errors import InputError, positive
+from dpjax.errors import InputError, as_path, positive
 from dpjax.io.atomic import refuse_existing, sync_folder, write_atomic
 from dpjax.privacy.guarantee import METRIC, Guarantee, compose
 from dpjax.privacy.sampling import REPLACE
@@ -264,7 +264,7 @@ def origin_of(file: str | os.PathLike[str] | None, dataset: str | None) -> Origi
         if dataset is None:
             raise InputError("data that is not in a file needs dataset=NAME to be charged to")
         return Origin(dataset, None)
-    path = Path(file).expanduser().resolve()
+    path = as_path("file", file).resolve()
     return Origin(dataset, str(path), contents_of(path))
 
 

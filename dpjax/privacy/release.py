@@ -6,7 +6,6 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
@@ -15,7 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, as_path
 from dpjax.io.atomic import write_new
 from dpjax.privacy.guarantee import Guarantee, as_json
 from dpjax.pytrees import static_field
@@ -144,7 +143,7 @@ def save(path: str | os.PathLike[str], release: Release) -> None:
         "public": public,
     }
     content = safetensors.numpy.save(release.saved_arrays, {"dpjax": json.dumps(header)})
-    write_new(Path(path), content)
+    write_new(as_path("path", path), content)
     _warn_if_seeded(path, release.noise, stacklevel=3)
 
 

@@ -14,12 +14,11 @@ import numbers
 import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from dpjax.errors import InputError, count
+from dpjax.errors import InputError, as_path, count
 from dpjax.privacy import discrete_noise
 from dpjax.privacy.accounting import check_budget, check_sampling
 from dpjax.privacy.arrays import Sizes
@@ -102,7 +101,7 @@ class Store(abc.ABC):
         if has_payer:
             set_budget(_origin(path, dataset), budget)  # it holds whatever follows
         given = {name: value for name, value in given.items() if value is not None}
-        file = None if path is None else Path(path).expanduser()
+        file = None if path is None else as_path("path", path)
         missing = [name for name in ("epsilon", "delta", *needed) if name not in given]
         if missing and (file is None or not file.exists()):
             where = "" if path is None else f"{path} does not exist, and "
@@ -271,7 +270,7 @@ def _origin(
     """Describe a store to the ledger. Its bytes change, so its copies are known by `identity`."""
     if dataset is not None or path is None:
         dataset = origin_of(None, dataset).dataset
-    file = None if path is None else str(Path(path).expanduser().resolve())
+    file = None if path is None else str(as_path("path", path).resolve())
     return Origin(dataset, file, () if identity is None else (identity.encode(),))
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, as_path
 from dpjax.io.atomic import sync_folder
 from dpjax.io.cache import clear_embeddings
 from dpjax.privacy import store_file, store_witness
@@ -56,8 +56,8 @@ class Records:
 
     def __init__(self, path: str | os.PathLike[str] | None, terms: dict[str, Any] | None) -> None:
         """Open the file. With `terms`, make it if it is absent. With no path, keep nothing."""
+        self.file = None if path is None else as_path("path", path).resolve()
         self.name = "the store" if path is None else os.fspath(path)
-        self.file = None if path is None else Path(path).expanduser().resolve()
         self._lock, self._process, self._closed = threading.Lock(), os.getpid(), False
         self._live: tuple[int, LiveRecords] | None = None
         self._memory: sqlite3.Connection | None = None

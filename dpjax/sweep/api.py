@@ -6,11 +6,10 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from dpjax import settings
-from dpjax.errors import InputError, real
+from dpjax.errors import InputError, as_path, real
 from dpjax.io.code import PYTHON, Provided, looking_in, providing
 from dpjax.sweep import solving
 from dpjax.sweep.comparison import Comparison, compare_results, two_methods
@@ -66,7 +65,7 @@ def load(folder: Folder) -> Results:
     Returns:
         All its points.
     """
-    return Results(Path(folder).expanduser())
+    return Results(folder)
 
 
 def compare(a: Results | Folder, *others: Any, metric: str | None = None) -> Comparison:
@@ -170,7 +169,7 @@ def _request(
 ) -> Iterator[Request]:
     """Yield the request that a call's arguments make, while its functions can be found by name."""
     folder, jit = arguments.pop("config_dir", None), arguments.pop("jit", None)
-    folder = None if folder is None else Path(folder).expanduser()
+    folder = None if folder is None else as_path("config_dir", folder)
     if not (callable(experiment) or isinstance(experiment, (str, Experiment))):
         raise InputError(
             f"an experiment is a name, an Experiment or a function, got {experiment!r}"

@@ -119,6 +119,8 @@ def composed(overrides: Sequence[str]) -> Iterator[DictConfig]:
         ):
             try:
                 config = hydra.compose("config", list(overrides), return_hydra_config=True)
+            except RecursionError:
+                raise InputError("cannot read the config: it is nested too deeply") from None
             except (OSError, ValueError) as error:  # a YAML file that is a list, or is not UTF-8
                 raise InputError(f"cannot read the config: {error}") from None
             yield config

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpjax.errors import InputError, unknown
 from dpjax.io.code import PACKAGE, import_file, provided
+from dpjax.limits import check_yaml
 
 if TYPE_CHECKING:
     from dpjax.privacy import Family, Guarantee, Mechanism
@@ -222,6 +223,7 @@ def find_yaml(name: str, config_dir: Path | None) -> Path:
     if name not in files:
         error = unknown("experiment", name, files)
         raise InputError(f"{error} (your own is experiment/NAME.yaml, under --config-dir)")
+    check_yaml(str(files[name]), files[name].read_bytes())
     return files[name]
 
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from dpjax import settings
-from dpjax.errors import InputError, unknown
+from dpjax.errors import InputError, as_path, unknown
 from dpjax.io.code import PYTHON, Provided, provided
 from dpjax.privacy import Family, Guarantee, Release, compose
 from dpjax.privacy.family import ANY_OTHER, REQUIRED, Option, options_of
@@ -35,6 +35,8 @@ def flattened(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in arguments.items():
         if value is None and key in ("out", *_GROUPS):
             continue
+        if key == "out":
+            value = as_path("out", value)
         if key in _GROUPS and not isinstance(value, Mapping):
             raise InputError(f"{key} must be a dict from names to values, got {value!r}")
         flat |= {f"{key}.{k}": v for k, v in value.items()} if key in _GROUPS else {key: value}

@@ -12,6 +12,7 @@ from typing import Any
 from dpjax import settings
 from dpjax.errors import InputError, count, unknown
 from dpjax.io.code import PACKAGE, PYTHON, is_users, provided
+from dpjax.limits import host_memory
 from dpjax.privacy.family import ANY_OTHER, Family, Option, options_of
 from dpjax.sweep.engine import ENGINE_KEYS, Engine, read_engine
 from dpjax.sweep.experiment import RUN_KEYS, Config, Experiment, find_yaml, load_experiment
@@ -20,6 +21,7 @@ PREFIX = "options."  # of a setting that goes to the methods which have that opt
 AUTO = "derived"  # stands for a key's value where the user gave none
 _SCALES = ("loglog", "semilogx", "semilogy", "linear")
 _MOST_POINTS = 1_000_000
+_ROW_BYTES = 100  # at the least, in a table of results
 _ANY = Option(None, None, "")  # one that a method takes through **options
 
 
@@ -149,6 +151,8 @@ class Request:
         size = sum(math.prod(map(len, block.values())) for block in blocks)
         if size > _MOST_POINTS:
             raise InputError(f"the grid has {size:,} points, and the most is {_MOST_POINTS:,}")
+        if (rows := size * self.trials) * _ROW_BYTES > host_memory():
+            raise InputError(f"no memory here could hold {rows:,} rows; lower trials or the grid")
         for block in blocks:
             for values in itertools.product(*block.values()):
                 yield dict(zip(block, values, strict=True))

@@ -7,13 +7,12 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, as_path
 from dpjax.io.atomic import write_atomic
 from dpjax.sweep import tables
 from dpjax.sweep.charts import Chart, compares_privacy, grouped, place_of, privacy_caveat
@@ -261,7 +260,7 @@ def _three_digits(value: float) -> str:
 
 def save_table(table: Table, target: Target, width: str | None = None) -> None:
     """Save a table as .tex or .csv. One too long for a page goes on in NAME_2.tex and so on."""
-    path = Path(target)
+    path = as_path("save", target)
     if path.suffix == ".csv":
         return write_atomic(path, tables.to_csv(table.frame))
     if path.suffix != ".tex":
@@ -273,7 +272,7 @@ def save_table(table: Table, target: Target, width: str | None = None) -> None:
 
 def save_plot(figure: Figure, target: Target, chart: Chart) -> None:
     """Save a figure in the format of its suffix, with its data beside it."""
-    path = Path(target)
+    path = as_path("save", target)
     if (kind := path.suffix[1:].lower()) not in ("pdf", "png", "svg", "eps"):
         raise InputError(f"a figure is saved as .pdf, .png, .svg or .eps, got {path}")
     write_atomic(path, figure_bytes(figure, kind))

@@ -2,8 +2,8 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import scipy.special
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, as_path
 from dpjax.sweep import paper, tables
 from dpjax.sweep.charts import build_chart, custom_plot, matched_reference, nameable
 from dpjax.sweep.grid import AUTO, PREFIX, is_option, read_spec
@@ -49,8 +49,8 @@ class Results:
 
     points: pd.DataFrame
 
-    def __init__(self, folder: Path, only: Iterable[str] | None = None) -> None:
-        self.store = Store(folder)
+    def __init__(self, folder: str | os.PathLike[str], only: Iterable[str] | None = None) -> None:
+        self.store = Store(as_path("folder", folder))
         manifest = self.store.manifest()
         if manifest is None:
             raise InputError(f"{folder} is not a sweep's folder: it has no sweep.json")

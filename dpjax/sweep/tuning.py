@@ -12,6 +12,7 @@ import optuna
 
 from dpjax import settings
 from dpjax.errors import InputError, count, unknown
+from dpjax.limits import check_limit
 from dpjax.sweep import search
 from dpjax.sweep.candidates import (
     FAILED,
@@ -125,6 +126,7 @@ def _read_plan(request: Request, plan: Plan) -> tuple[str, int, int | None]:
     if not isinstance(maximize, bool):
         raise InputError(f"maximize must be True or False, got {maximize!r}")
     most = None if plan.candidates is None else count("candidates", plan.candidates)
+    check_limit("sweep", "candidates", most or 1)
     return metric, -1 if maximize else 1, most
 
 

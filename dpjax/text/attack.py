@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, check_type
 from dpjax.lm.heads import DEFAULT_MASKED, Masked, load_masked
 from dpjax.text.calibration import public_prose
 from dpjax.text.family import mechanism
@@ -68,6 +68,7 @@ def leaks(
     Returns:
         The shares recovered.
     """
+    check_type("release", release, Release, "text.sanitize or text.load")
     vocabulary, promise = release.vocabulary, release.guarantee
     clean = vocabulary.encode(document)
     if clean.shape != release.tokens.shape:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
-from dpjax.errors import InputError, real
+from dpjax.errors import InputError, check_type, real
 from dpjax.privacy import Method, seeded_key
 from dpjax.privacy.arrays import einsum
 from dpjax.text import mechanisms
@@ -47,6 +47,7 @@ def epsilon_for(
     Raises:
         InputError: If no ε keeps that share.
     """
+    check_type("vocabulary", vocabulary, Vocabulary, "text.load_vocabulary")
     if not 0.01 <= real("share", share) <= 0.999:
         raise InputError(f"the share to keep must be from 0.01 to 0.999, got {share}")
     build = functools.partial(mechanism, method, embeddings=vocabulary, cap=cap)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, check_type
 from dpjax.privacy import Family, Mechanism, Method
 from dpjax.privacy.arrays import using
 from dpjax.privacy.family import name_of
@@ -109,6 +109,7 @@ def sanitize(
         >>> text.restore("Bob sings", release, "Ann sings " * 20)
         'Ann sings'
     """
+    check_type("vocabulary", vocabulary, Vocabulary, "text.load_vocabulary")
     built = mechanism(method, embeddings=vocabulary, epsilon=epsilon, **options)
     tokens = vocabulary.encode(document) if isinstance(document, str) else document
     return release_by(built, name_of(method), key, tokens, vocabulary, progress)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from dpjax.errors import InputError, count
+from dpjax.errors import InputError, as_path, count
 from dpjax.io.sealed import SUFFIX, read_sealed, write_sealed
 from dpjax.text.readers import ModelReader, best_chunks
 from dpjax.text.release import CHUNK, Release
@@ -108,7 +108,11 @@ def read(
         if answer is not None:
             progress(len(chunks))
             return answer
-    kept = None if journal is None else open_journal(Path(journal), reader.name, question, chunks)
+    kept = (
+        None
+        if journal is None
+        else open_journal(as_path("journal", journal), reader.name, question, chunks)
+    )
     done, memory = 0, reader.start(question)
     if kept and (saved := kept.load()):
         done, memory = saved

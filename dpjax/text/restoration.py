@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, check_type
 from dpjax.privacy.arrays import Sizes
 from dpjax.text.release import Release
 from dpjax.text.scores import normalise
@@ -36,6 +36,7 @@ def restore(answer: str, release: Release, document: str | ArrayLike) -> str:
     Raises:
         InputError: If the document and the release differ in length.
     """
+    check_type("release", release, Release, "text.sanitize or text.load")
     tokens = release.vocabulary.encode(document) if isinstance(document, str) else document
     clean = np.asarray(Sizes().check("document", tokens, "length", allow_empty=True))
     if clean.shape != release.tokens.shape:

@@ -1,6 +1,7 @@
 """What a user chooses: the kinds to replace, terms and patterns to hide, and those to keep."""
 
 import dataclasses
+import io
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -63,6 +64,8 @@ def read_kinds(kinds: str | Iterable[str]) -> frozenset[str]:
 
 def read_rules(terms: Iterable[str | os.PathLike[str]]) -> Rules:
     """Return the rules. Each of `terms` is one, or is a Path to a file with one on each line."""
+    if not isinstance(terms, Iterable) or isinstance(terms, (bytes, io.IOBase)):
+        raise InputError(f"terms must be a list of terms or Paths, got {type(terms).__name__}")
     rules = Rules()
     for source in terms:
         is_file = isinstance(source, os.PathLike)
