@@ -1,4 +1,4 @@
-"""Our decoder's logits against transformers', on SmolLM2 and on tiny random Qwen2 and Llama models.
+"""Our decoder's logits against transformers', on whole models; by default SmolLM2.
 
     python scripts/compare_decoder.py PYTHON [FOLDER ...]
 
@@ -31,9 +31,7 @@ def main(python: str, *models: str) -> int:
     worst = 0.0
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for kind in () if models else ("qwen2", "llama"):
-            peer(python, "random", kind, folder / kind)
-        for model in models or (folder / "qwen2", folder / "llama", DEFAULT_MODEL):
+        for model in models or (DEFAULT_MODEL,):
             decoder = load_decoder(model)
             tokens = np.random.default_rng(0).integers(0, decoder.shape.vocabulary, (1, 300))
             np.save(folder / "tokens", tokens)

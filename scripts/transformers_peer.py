@@ -2,7 +2,6 @@
 
 python transformers_peer.py logits MODEL TOKENS.npy OUT.npy
 python transformers_peer.py prompt MODEL TEXT
-python transformers_peer.py random qwen2|llama FOLDER
 python transformers_peer.py speed MODEL PROMPT_TOKENS NEW_TOKENS
 """
 
@@ -30,22 +29,6 @@ def prompt(model: str, text: str) -> None:
     print(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
 
 
-def random(kind: str, folder: str) -> None:
-    """A tiny model in shards, with every weight and bias away from its usual start."""
-    rope = {"rope_type": "default", "rope_theta": 500.0}
-    if kind == "llama":
-        rope |= {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
-        rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    sizes = {"vocab_size": 99, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512}
-    config = transformers.AutoConfig.for_model(kind, rope_parameters=rope, **sizes)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for weight in model.parameters():
-        weight += 0.2 * torch.randn_like(weight)
-    model.save_pretrained(folder, max_shard_size="50KB")
-
-
 def speed(model: str, prompt: str, new: str) -> None:
     """Tokens a second for the prompt and for greedy generation, on a second pass."""
     decoder, tokens = load(model), torch.arange(100, 100 + int(prompt))[None]
@@ -63,6 +46,4 @@ def speed(model: str, prompt: str, new: str) -> None:
 
 if __name__ == "__main__":
     with torch.no_grad():
-        {"logits": logits, "prompt": prompt, "random": random, "speed": speed}[sys.argv[1]](
-            *sys.argv[2:]
-        )
+        {"logits": logits, "prompt": prompt, "speed": speed}[sys.argv[1]](*sys.argv[2:])

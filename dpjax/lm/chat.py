@@ -100,7 +100,7 @@ def seed_of(prompt: str, attempt: int) -> int:
 
 
 class Local:
-    """A Llama or Qwen2 language model that runs in this process. Weights load at first use.
+    """A Llama, Qwen or Gemma 3 language model that runs in this process. Weights load at first use.
 
     They keep their dtype, and all else is float32. An accelerator rounds a product's inputs, a
     recent NVIDIA GPU to TF32 and a TPU to bfloat16, unless JAX_DEFAULT_MATMUL_PRECISION=highest.

@@ -1,6 +1,7 @@
-"""A Llama or Qwen2 decoder. Weights keep their dtype, often bfloat16, and all else is float32.
+"""A Llama, Qwen2, Qwen3 or Gemma 3 decoder.
 
-Its products are at JAX's default precision, at which an accelerator rounds their inputs.
+Weights keep their dtype, often bfloat16, and all else is float32. Its products are at JAX's
+default precision, at which an accelerator rounds their inputs.
 """
 
 import functools
@@ -17,7 +18,7 @@ from jax.sharding import NamedSharding
 
 from dpjax.errors import InputError, count
 from dpjax.lm.hub import Files
-from dpjax.lm.shapes import Shape, read_shape
+from dpjax.lm.shapes import Shape, read_shape, text_config
 
 _BLOCK = 256  # positions; a long cache's length is a multiple
 _SHORT_CACHE = 64  # positions, up to which a cache is not rounded up
@@ -26,6 +27,7 @@ _RunningSoftmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, wei
 log = logging.getLogger("dpjax")
 
 Weights = Mapping[str, np.ndarray]  # by their names in a Hugging Face checkpoint
+_IMAGE_PARTS = ("vision_tower.", "multi_modal_projector.")  # of the larger Gemma 3 checkpoints
 _FEW_ROWS = 64  # rows, up to which preparing a narrow weight costs more than its product
 
 
@@ -52,12 +54,19 @@ def _cache_maker(size: tuple[int, ...], sharding: NamedSharding | None) -> Calla
 
 
 def attend_cached(
-    q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, start: jax.Array, padding: jax.Array
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    cache: Cache,
+    start: jax.Array,
+    padding: jax.Array,
+    reach: jax.Array | None = None,
 ) -> tuple[jax.Array, Cache]:
     """Write k and v to the cache from slot `start`, and return the attention and the cache.
 
-    q, k and v are (batch, new, heads, depth). Each row's first `padding` slots are hidden. The
-    cache is read in blocks that fit the processor's own, and only as far as it is in use.
+    q, k and v are (batch, new, heads, depth). Each row's first `padding` slots are hidden, and
+    so are those that lie `reach` or more before a token. The cache is read in blocks that fit the
+    processor's own, and only as far as it is in use.
     """
     (B, new, _, depth), groups, size = q.shape, k.shape[2], min(_BLOCK, cache.keys.shape[2])
     cache = Cache(
@@ -74,8 +83,10 @@ def attend_cached(
         keys, values = (jax.lax.dynamic_slice_in_dim(x, block * size, size, 2) for x in cache)
         seen = block * size + jnp.arange(size)
         scores = jnp.einsum("bgqd,bgkd->bgqk", rows, keys)
-        if masked:
+        if masked or reach is not None:
             visible = (seen <= slots[:, None]) & (seen >= padding[:, None, None, None])
+            if reach is not None:
+                visible &= seen > slots[:, None] - reach
             scores = jnp.where(visible, scores, _MASKED)
         top = jnp.maximum(before, scores.max(-1, keepdims=True))
         weights, kept = jnp.exp(scores - top), jnp.exp(before - top)
@@ -134,13 +145,15 @@ class Linear(nnx.Module):
 class Norm(nnx.Module):
     """Root-mean-square normalisation."""
 
-    def __init__(self, weights: Weights, prefix: str, name: str, epsilon: float) -> None:
-        self.name, self.epsilon = f"{name}.weight", epsilon
+    def __init__(self, shape: Shape, weights: Weights, prefix: str, name: str) -> None:
+        self.name, self.epsilon = f"{name}.weight", shape.norm_epsilon
+        self.offset = 1 if shape.gemma else 0  # Gemma stores each scale less one
         self.scale = nnx.Param(jnp.asarray(weights[prefix + self.name]))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         unit = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon)
-        return unit * self.scale[...].astype(x.dtype)
+        scale = self.scale[...].astype(x.dtype)
+        return unit * (scale + self.offset if self.offset else scale)
 
     def named_weights(self) -> Iterator[tuple[str, np.ndarray]]:
         yield self.name, np.asarray(self.scale[...])
@@ -149,36 +162,63 @@ class Norm(nnx.Module):
 class Layer(nnx.Module):
     """One decoder layer: attention, and then a gated MLP."""
 
-    def __init__(self, shape: Shape, weights: Weights, prefix: str) -> None:
-        self.shape = shape
-        self.attention_norm = Norm(weights, prefix, "input_layernorm", shape.norm_epsilon)
+    def __init__(self, shape: Shape, weights: Weights, index: int) -> None:
+        self.shape, prefix = shape, f"model.layers.{index}."
+        norm = functools.partial(Norm, shape, weights, prefix)
+        self.attention_norm = norm("input_layernorm")
         self.qkv = Linear(weights, prefix, *(f"self_attn.{x}_proj" for x in "qkv"))
         self.out = Linear(weights, prefix, "self_attn.o_proj")
-        self.mlp_norm = Norm(weights, prefix, "post_attention_layernorm", shape.norm_epsilon)
         self.gate_up = Linear(weights, prefix, "mlp.gate_proj", "mlp.up_proj")
         self.down = Linear(weights, prefix, "mlp.down_proj")
+        if shape.head_norms:
+            self.query_norm, self.key_norm = norm("self_attn.q_norm"), norm("self_attn.k_norm")
+        if shape.gemma:
+            self.after_attention_norm = norm("post_attention_layernorm")
+            self.mlp_norm = norm("pre_feedforward_layernorm")
+            self.after_mlp_norm = norm("post_feedforward_layernorm")
+            # An array, so that local and global layers share their compiled code.
+            self.is_local = nnx.Variable(jnp.asarray(shape.gemma.local_layers[index]))
+        else:
+            self.mlp_norm = norm("post_attention_layernorm")
+
+    def reach(self) -> jax.Array | None:
+        """Return how many positions a token sees, with its own, or None if no layer limits that."""
+        if self.shape.gemma is None:
+            return None
+        return jnp.where(self.is_local[...], self.shape.gemma.local_window, self.shape.window)
 
     def heads(self, x: jax.Array, turns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Return Q, K and V, each (batch, length, heads, depth)."""
+        """Return Q, K and V, each (batch, length, heads, depth). Scores are Q·K/√depth."""
         shape = self.shape
         joined = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, shape.depth)
         q, k, v = jnp.split(joined, [shape.heads, shape.heads + shape.kv_heads], axis=2)
+        if shape.head_norms:
+            q, k = self.query_norm(q), self.key_norm(k)
+        if shape.gemma:
+            q *= shape.gemma.query_scale
+            turns = jnp.where(self.is_local[...], turns[2:], turns[:2])
         return _rotate(q, turns), _rotate(k, turns), v
 
     def finish(self, x: jax.Array, attended: jax.Array) -> jax.Array:
         """Return the layer's output, from its input and the result of attention."""
-        x = x + self.out(attended.reshape(*x.shape[:2], -1))
+        mixed = self.out(attended.reshape(*x.shape[:2], -1))
+        x = x + (self.after_attention_norm(mixed) if self.shape.gemma else mixed)
         gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
+        if self.shape.gemma:
+            return x + self.after_mlp_norm(self.down(jax.nn.gelu(gate, approximate=True) * up))
         return x + self.down(jax.nn.silu(gate) * up)
 
     def __call__(self, x: jax.Array, turns: jax.Array) -> jax.Array:
-        return self.finish(x, jax.nn.dot_product_attention(*self.heads(x, turns), is_causal=True))
+        places, reach = jnp.arange(x.shape[1]), self.reach()
+        near = None if reach is None else (places > places[:, None] - reach)[None, None]
+        attended = jax.nn.dot_product_attention(*self.heads(x, turns), mask=near, is_causal=True)
+        return self.finish(x, attended)
 
     def extend(
         self, x: jax.Array, turns: jax.Array, cache: Cache, start: jax.Array, padding: jax.Array
     ) -> tuple[jax.Array, Cache]:
         """Return the output for new tokens, and the cache with their keys and values added."""
-        attended, cache = attend_cached(*self.heads(x, turns), cache, start, padding)
+        attended, cache = attend_cached(*self.heads(x, turns), cache, start, padding, self.reach())
         return self.finish(x, attended), cache
 
 
@@ -188,16 +228,21 @@ class Ends(nnx.Module):
     def __init__(self, shape: Shape, weights: Weights, tied: bool) -> None:
         self.shape = shape
         self.table = nnx.Param(jnp.asarray(weights["model.embed_tokens.weight"]))
-        self.norm = Norm(weights, "", "model.norm", shape.norm_epsilon)
+        self.norm = Norm(shape, weights, "", "model.norm")
         self.head = nnx.data(None if tied else Linear(weights, "", "lm_head"))
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return the embeddings, and the cosines and sines that each layer turns its heads by."""
-        angles = positions[..., None, None].astype(jnp.float32) * np.array(
-            self.shape.frequencies, "f"
-        )
-        turns = jnp.stack([jnp.cos(angles), jnp.sin(angles)])
-        return self.table[...][tokens].astype(jnp.float32), turns
+        """Return the embeddings, and the cosines and sines that each layer turns its heads by.
+
+        Gemma's local layers have a second pair of those, after the first.
+        """
+        x, bases = self.table[...][tokens].astype(jnp.float32), [self.shape.frequencies]
+        if self.shape.gemma:
+            x *= self.shape.width**0.5
+            bases.append(self.shape.gemma.local_frequencies)
+        places = positions[..., None, None].astype(jnp.float32)
+        angles = [places * np.array(frequencies, "f") for frequencies in bases]
+        return x, jnp.stack([turn(each) for each in angles for turn in (jnp.cos, jnp.sin)])
 
     def logits(self, x: jax.Array) -> jax.Array:
         x = self.norm(x)
@@ -205,13 +250,11 @@ class Ends(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """A Llama or Qwen2 decoder."""
+    """A Llama, Qwen2, Qwen3 or Gemma 3 decoder."""
 
     def __init__(self, shape: Shape, weights: Weights, *, tied: bool) -> None:
         self.shape, self.ends = shape, Ends(shape, weights, tied)
-        self.layers = nnx.List(
-            [Layer(shape, weights, f"model.layers.{i}.") for i in range(shape.layers)]
-        )
+        self.layers = nnx.List([Layer(shape, weights, i) for i in range(shape.layers)])
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Return the logits at every position of (batch, length) tokens, without a cache."""
@@ -242,8 +285,10 @@ class Decoder(nnx.Module):
 def load_decoder(name: str | os.PathLike[str]) -> Decoder:
     """Load a decoder by its Hugging Face name or folder, from safetensors weights."""
     files = Files.of(name)
-    config = files.json("config.json")
-    shape, weights = read_shape(config, files.name), files.tensors()
+    config = text_config(files.json("config.json"))
+    shape = read_shape(config, files.name)
+    stored = files.tensors(lambda key: not key.startswith(_IMAGE_PARTS))
+    weights = {key.removeprefix("language_model."): array for key, array in stored.items()}
     if jax.default_backend() != "cpu":
         log.info("The decoder's products are %s.", _describe_precision())
     try:

@@ -15,6 +15,7 @@ import safetensors.numpy
 
 from dpjax.errors import InputError, as_path
 from dpjax.io.atomic import new_folder
+from dpjax.lm.shapes import text_config
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """The default reader, whose embeddings are also the default table for the noise."""
@@ -155,7 +156,10 @@ def write_model(
 def documents_of(name: str, changes: Mapping[str, object]) -> dict[str, object]:
     """Return a model's files other than its weights, with these changes to its config."""
     files = Files.of(name)
-    config = files.json("config.json") | {"dtype": "float32", "torch_dtype": "float32"}
+    config = dict(text_config(files.json("config.json"))) | {
+        "dtype": "float32",
+        "torch_dtype": "float32",
+    }
     copied = {file: path for file in _COPIED_FILES if (path := files.find(file))}
     settings = {file: files.json(file) for file in _SETTINGS_FILES if files.find(file)}
     settings["config.json"] = config | dict(changes)

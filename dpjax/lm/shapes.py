@@ -9,6 +9,26 @@ import numpy as np
 
 from dpjax.errors import InputError
 
+_DECODER_KINDS = ("llama", "qwen2", "qwen3", "gemma3_text")
+_GEMMA_DEFAULTS = {  # the larger checkpoints leave these out
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1_000_000,
+    "rope_local_base_freq": 10_000,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+}
+_GEMMA_UNSUPPORTED = (
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+)
 _ENCODER_KINDS = ("bert", "distilbert", "mpnet", "roberta", "xlm-roberta")
 _ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 _DISTILBERT_KEYS = {
@@ -21,8 +41,18 @@ _DISTILBERT_KEYS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Gemma:
+    """What a Gemma 3 decoder has beyond the others. Its local layers see only recent tokens."""
+
+    local_layers: tuple[bool, ...]
+    local_window: int  # positions, with the token's own
+    local_frequencies: tuple[float, ...]
+    query_scale: float  # on top of the usual 1/√depth
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Shape:
-    """The sizes of a Llama or Qwen2 decoder."""
+    """The sizes of a Llama, Qwen2, Qwen3 or Gemma 3 decoder."""
 
     vocabulary: int
     width: int
@@ -34,19 +64,38 @@ class Shape:
     window: int
     norm_epsilon: float
     frequencies: tuple[float, ...]  # of the rotary positions
+    head_norms: bool = False  # whether each head's queries and keys are normalised
+    gemma: Gemma | None = None
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the part of a config.json that describes the language model, with its defaults."""
+    if config.get("model_type") == "gemma3":  # it also holds a model for images
+        whole = {key: config[key] for key in ("quantization_config",) if key in config}
+        config = {**config.get("text_config", {}), **whole, "model_type": "gemma3_text"}
+    return {**_GEMMA_DEFAULTS, **config} if config.get("model_type") == "gemma3_text" else config
 
 
 def read_shape(config: Mapping[str, Any], where: str) -> Shape:
     """Return a decoder's sizes, or refuse one that does not run here. `where` names it."""
-    if (kind := config.get("model_type")) not in ("llama", "qwen2"):
-        raise InputError(f"{where} is a {kind} model; only llama and qwen2 run here. Use a server")
-    if config.get("use_sliding_window") or config.get("hidden_act", "silu") != "silu":
-        raise InputError(f"{where} needs a sliding window or an activation other than silu")
+    config = text_config(config)
+    if (kind := config.get("model_type")) not in _DECODER_KINDS:
+        raise InputError(
+            f"{where} is a {kind} model; only Llama, Qwen2, Qwen3 and Gemma 3 run here. "
+            "Use a server"
+        )
     if config.get("quantization_config"):
         raise InputError(f"{where} is quantised; use its float weights, or a server")
+    is_gemma = kind == "gemma3_text"
+    if not is_gemma and (
+        config.get("use_sliding_window") or config.get("hidden_act", "silu") != "silu"
+    ):
+        raise InputError(f"{where} needs a sliding window or an activation other than silu")
     try:
         heads = config["num_attention_heads"]
         depth = config.get("head_dim") or config["hidden_size"] // heads
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        rope = {"rope_theta": config.get("rope_theta", 10_000), **rope.get("full_attention", rope)}
         return Shape(
             vocabulary=config["vocab_size"],
             width=config["hidden_size"],
@@ -57,17 +106,39 @@ def read_shape(config: Mapping[str, Any], where: str) -> Shape:
             depth=depth,
             window=config["max_position_embeddings"],
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            frequencies=tuple(_rotary_frequencies(config, depth, where).tolist()),
+            frequencies=tuple(_rotary_frequencies(rope, depth, where).tolist()),
+            head_norms=is_gemma or kind == "qwen3",
+            gemma=_read_gemma(config, depth, where) if is_gemma else None,
         )
     except KeyError as error:
         raise InputError(f"the config of {where} lacks {error}") from None
 
 
-def _rotary_frequencies(config: Mapping[str, Any], depth: int, where: str) -> np.ndarray:
+def _read_gemma(config: Mapping[str, Any], depth: int, where: str) -> Gemma:
+    """Return the settings that only Gemma 3 has."""
+    for key in _GEMMA_UNSUPPORTED:
+        if config.get(key):
+            raise InputError(f"{where} sets {key}, which does not run here")
+    if (activation := config["hidden_activation"]) != "gelu_pytorch_tanh":
+        raise InputError(f"{where} needs the activation {activation}, which does not run here")
+    if kinds := config.get("layer_types"):
+        local = [kind == "sliding_attention" for kind in kinds]
+    else:
+        period = config["sliding_window_pattern"]
+        local = [(i + 1) % period != 0 for i in range(config["num_hidden_layers"])]
+    rope = (config.get("rope_parameters") or {}).get("sliding_attention", {})
+    rope = {"rope_theta": config["rope_local_base_freq"], **rope}
+    return Gemma(
+        local_layers=tuple(local),
+        local_window=config["sliding_window"],
+        local_frequencies=tuple(_rotary_frequencies(rope, depth, where).tolist()),
+        query_scale=math.sqrt(depth / config["query_pre_attn_scalar"]),
+    )
+
+
+def _rotary_frequencies(rope: Mapping[str, Any], depth: int, where: str) -> np.ndarray:
     """Return the angle by which each pair of a head's dimensions turns per position."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    base = rope.get("rope_theta") or config.get("rope_theta", 10_000)
-    frequencies = float(base) ** (-np.arange(0, depth, 2) / depth)
+    frequencies = float(rope["rope_theta"]) ** (-np.arange(0, depth, 2) / depth)
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind == "default":
         return frequencies

@@ -125,7 +125,7 @@ def test_a_message_stays_text_inside_the_template(tiny):
 def test_other_models_are_refused(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "other")
     (folder / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    with pytest.raises(InputError, match="only llama and qwen2"):
+    with pytest.raises(InputError, match="only Llama, Qwen2"):
         lm.Local(folder)
     with pytest.raises(InputError, match="not a model's folder"):
         lm.Local(tmp_path / "absent")
