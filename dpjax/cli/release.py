@@ -24,9 +24,8 @@ from dpjax.io.tables.table import listed
 from dpjax.lm.embedding import prompt_to_record
 from dpjax.memory import files as memory_file
 from dpjax.memory.plan import radius
-from dpjax.noisyhead.files import TableKeys
 from dpjax.noisyhead.tables import fit_tasks
-from dpjax.noisyhead.tasks import read_tasks
+from dpjax.noisyhead.tasks import TableKeys, read_tasks
 from dpjax.privacy import Family, Mechanism, Method, fresh_key, save
 from dpjax.privacy.accounting import check_budget
 from dpjax.privacy.ledger import (

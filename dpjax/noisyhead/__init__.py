@@ -3,17 +3,14 @@
 The privacy unit is one training prompt; for a table, one task.
 """
 
-from dpjax.noisyhead.detail import as_prompts
-from dpjax.noisyhead.distributions import TASKS
-from dpjax.noisyhead.family import FAMILY, fit, mechanism
-from dpjax.noisyhead.flax_model import train
-from dpjax.noisyhead.head import Head, load, predict
-from dpjax.noisyhead.network import Transformer
+from dpjax.noisyhead.family import FAMILY, fit, load, mechanism, predict
 from dpjax.noisyhead.problem import Problem
-from dpjax.noisyhead.prompts import Features, Prompts, featurize
-from dpjax.noisyhead.sampling import sample_features, sample_prompts
-from dpjax.noisyhead.slopes import Mixed
+from dpjax.noisyhead.prompts import Features, Head, Prompts, as_prompts, featurize
+from dpjax.noisyhead.shared_slope import Mixed
+from dpjax.noisyhead.synthetic import TASKS, sample_features, sample_prompts
 from dpjax.noisyhead.tables import fit_table, predict_table
+from dpjax.noisyhead.training import train
+from dpjax.noisyhead.transformer import Transformer
 from dpjax.privacy import save
 
 __all__ = [

@@ -1,26 +1,41 @@
-"""The family, and the short ways to use its methods."""
+"""The family's methods by name, and the calls that fit a model, use it and load it."""
 
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from dpjax.errors import InputError
-from dpjax.noisyhead.head import Head
-from dpjax.noisyhead.methods.baselines import least_squares, ridge, zero
-from dpjax.noisyhead.methods.dpsgd import dpsgd
-from dpjax.noisyhead.methods.mixed import mixed, pooled
-from dpjax.noisyhead.methods.noisyhead import noisyhead
-from dpjax.noisyhead.methods.published import published
-from dpjax.noisyhead.methods.scalar import scalar, shrunk
-from dpjax.noisyhead.methods.transformer import transformer
-from dpjax.noisyhead.neighbours import neighbours
-from dpjax.noisyhead.problem import Problem
-from dpjax.noisyhead.prompts import Features, Prompts, checked
+from dpjax.noisyhead.baselines import dpsgd, least_squares, ridge, zero
+from dpjax.noisyhead.gradient_descent import noisyhead, published
+from dpjax.noisyhead.least_squares import scalar, shrunk
+from dpjax.noisyhead.problem import Problem, neighbours
+from dpjax.noisyhead.prompts import (
+    Features,
+    Head,
+    Prompts,
+    check_prompts,
+    featurize_keeping,
+    retry_with_more_detail,
+)
+from dpjax.noisyhead.scaling import Columns
+from dpjax.noisyhead.shared_slope import Mixed, mixed, pooled
+from dpjax.noisyhead.training import is_module, restore_model
+from dpjax.noisyhead.transformer import Transformer, transformer
 from dpjax.privacy import Family, Mechanism, Method
 from dpjax.privacy.ledger import check_delta
 from dpjax.privacy.mechanism import make_release
+from dpjax.privacy.release import Arrays, Facts, OwnRelease, Release, on_device, required_attribute
+from dpjax.privacy.release import load as load_release
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.privacy.secure_keys import is_strong
+from dpjax.pytrees import is_known
 
 _PRIVATE = (shrunk, noisyhead, transformer, mixed, scalar, pooled, dpsgd, published)
 
@@ -31,6 +46,15 @@ FAMILY = Family(
     neighbours=neighbours,
 )
 """Its problem, methods and hardest neighbours."""
+
+log = logging.getLogger("dpjax")
+
+
+_KINDS: dict[str, Callable[..., Release]] = {
+    "head": Head,
+    "mixed": Mixed,
+    "transformer": Transformer,
+}
 
 
 def mechanism(
@@ -121,7 +145,7 @@ def fit(
         >>> abs(head.gamma.item() - 1) < 0.1  # the best head here is Γ = 1
         True
     """
-    prompts, (size, length, D) = checked(prompts)
+    prompts, (size, length, D) = check_prompts(prompts)
     if not (N or size) * D:
         raise InputError(f"prompts is empty: it has N={size} and D={D}")
     L = length if L is None else L
@@ -140,3 +164,76 @@ def check_public_size(built: Mechanism, given: int | None, size: int) -> None:
             raise InputError("add_remove hides how many there are; give N, a public estimate")
     elif built.guarantee and given not in (None, size):
         raise InputError(f"N={given:,} is for adjacency=add_remove; the data has {size:,}")
+
+
+def predict(head: Head | OwnRelease, prompts: Prompts | Features) -> jax.Array:
+    """Predict the label of each prompt's query from that prompt's examples.
+
+    A head answers ⟨Γ, Z⟩, with Z as in `featurize`. It costs the training prompts no more privacy.
+    These prompts are not protected.
+
+    Args:
+        head: From `fit` or `load`. For one from `fit_table`, use `predict_table`.
+        prompts: N prompts in the head's D dimensions. Their targets are not used.
+
+    Returns:
+        The answers, (N,).
+
+    Examples:
+        >>> import numpy as np
+        >>> from dpjax import noisyhead
+        >>> prompts = noisyhead.Prompts(x=[[[1.0], [-1.0]]], y=[[3.0, -3.0]], query=[[2.0]])
+        >>> noisyhead.predict(noisyhead.Head(gamma=np.eye(1)), prompts).tolist()
+        [6.0]
+    """
+    if getattr(head, "columns", None) is not None:
+        raise InputError("this head was fitted on a table and scales its input; use predict_table")
+    warn_if_empty(head)
+    return retry_with_more_detail(
+        lambda reads: predict_without_targets(head, featurize_keeping(prompts, reads))
+    )
+
+
+def warn_if_empty(model: Head | Mixed | Transformer | OwnRelease) -> None:
+    """Tell whoever uses a private model that all its weights are zero."""
+    if not (isinstance(model, Head | Mixed) and model.guarantee):
+        return
+    weights = [model.gamma, model.slope] if isinstance(model, Mixed) else [model.gamma]
+    if all(is_known(each) and not np.any(each) for each in weights):
+        log.warning(
+            "this model learnt nothing, as nothing in its data stood out from the noise; "
+            "it always predicts %s",
+            "each task's own mean" if model.columns else "zero",
+        )
+
+
+def predict_without_targets(release: Any, features: Features) -> jax.Array:
+    """From any release. It is not shown the targets, so no method can score by reading them."""
+    hidden = dataclasses.replace(features, target=jnp.full_like(features.target, jnp.nan))
+    predicted, wanted = required_attribute(release, "predict")(hidden), features.target.shape
+    if jnp.shape(predicted) != wanted:
+        raise InputError(f"predict must return shape {wanted}, got {jnp.shape(predicted)}")
+    return predicted
+
+
+def load(path: str | os.PathLike[str], *, into: Callable[..., Any] | None = None) -> Any:
+    """Read the head that `save` or `dpjax release noisyhead` wrote.
+
+    Args:
+        path: The safetensors file.
+        into: Only for a release of your own type: that type, or a function that takes the saved
+            arrays by name. For a model from `train`, a Flax model of the same build.
+
+    Returns:
+        The `Head`, `Mixed` or `Transformer`, or an `OwnRelease` if `into` is given.
+    """
+    if into is not None and is_module(into):
+        into = functools.partial(restore_model, into)
+    return load_release(path, Head.family, _restore, into=into, read_columns=Columns.from_json)
+
+
+def _restore(arrays: Arrays, public: Facts) -> Release:
+    """Return the model that a file holds. One that names no kind is a head."""
+    model = {name: value for name, value in public.get("model", {}).items() if name != "format"}
+    kind = _KINDS[model.pop("kind", "head")]
+    return kind(**on_device(arrays), **model, columns=public.get("columns"))

@@ -1,19 +1,35 @@
-"""Prompts, and the rank-one feature Z that the head sees of each."""
+"""Prompts, the rank-one feature Z of each, and the head that answers from Z.
+
+A method reads Z alone, the examples' Gram matrix, or the examples themselves. Keeping less is far
+faster, so experiments and tables keep what a mechanism's `settings["reads"]` names.
+"""
 
 import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, unknown
+from dpjax.privacy import Mechanism
 from dpjax.privacy.arrays import Sizes, as_float, einsum, matmul
 from dpjax.privacy.clipping import clip_value, polar
 from dpjax.privacy.exact_sum import in_blocks, sum_of_products
+from dpjax.privacy.release import Release
 from dpjax.pytrees import static_field
+
+if TYPE_CHECKING:
+    from dpjax.noisyhead.scaling import Columns
 
 _AXES = {"x": "N L D", "y": "N L", "query": "N D", "context": "N D"}
 _OPTIONAL = {"target": "N", "mask": "N L", "clipped": "N D"}
+
+GRAM, EXAMPLES = "gram", "examples"
+UNSCALED = "unscaled"  # the Gram matrix, and a table's columns in units that all tasks share
+
+T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
@@ -102,7 +118,7 @@ def featurize(prompts: Prompts | Features, label_bound: ArrayLike | None = None)
         >>> noisyhead.featurize(prompts).context.tolist()
         [[3.0]]
     """
-    prompts, (N, L, _) = checked(prompts)
+    prompts, (N, L, _) = check_prompts(prompts)
     if isinstance(prompts, Features):
         prompts = dataclasses.replace(prompts, gram=None, examples=None, count=None)
         if label_bound is not None and prompts.clipped is not None:
@@ -135,7 +151,9 @@ def training_features(
     return jax.tree.map(lambda leaf: leaf.astype(dtype), features)
 
 
-def checked(prompts: Prompts | Features) -> tuple[Prompts | Features, tuple[int, int | None, int]]:
+def check_prompts(
+    prompts: Prompts | Features,
+) -> tuple[Prompts | Features, tuple[int, int | None, int]]:
     """The prompts as arrays whose shapes agree, and their N, L and D."""
     if not isinstance(prompts, (Prompts, Features)):
         raise InputError(f"prompts must be Prompts or Features, got {type(prompts).__name__}")
@@ -167,12 +185,12 @@ def clip_features(
     return Features(query, context * clipped, clip_value(target, label_bound), features.L)
 
 
-def apply(gamma: jax.Array, features: Features) -> jax.Array:
+def apply_head(gamma: jax.Array, features: Features) -> jax.Array:
     """⟨Γ, Z⟩ for each prompt."""
     return jnp.sum(matmul(features.query, gamma) * features.context, axis=-1)
 
 
-def flatten(features: Features) -> jax.Array:
+def flat_features(features: Features) -> jax.Array:
     """Z, of shape (N, D²)."""
     products = features.query[:, :, None] * features.context[:, None, :]
     return products.reshape(len(products), -1)
@@ -180,6 +198,135 @@ def flatten(features: Features) -> jax.Array:
 
 def second_moments(clipped: Features) -> tuple[jax.Array, jax.Array]:
     """ZᵀZ, (D², D²), and Zᵀy, (D, D), with rounding that `rounding_allowance` covers."""
-    z = in_blocks(flatten(clipped))
+    z = in_blocks(flat_features(clipped))
     cross = sum_of_products(z, in_blocks(clipped.target[:, None]))
     return sum_of_products(z, z), cross.reshape(2 * clipped.query.shape[1:])
+
+
+class DetailMissing(InputError):
+    def __init__(self, reads: str) -> None:
+        super().__init__(
+            f"this method reads more of a prompt than these Features hold; give it Prompts, "
+            f"or in an experiment say reads={reads}"
+        )
+        self.reads = reads
+
+
+def detail_needed(mechanism: Mechanism, given: str | None = None) -> str | None:
+    reads = given or mechanism.settings.get("reads")
+    if reads not in (None, GRAM, EXAMPLES, UNSCALED):
+        raise unknown("reads", reads, (GRAM, EXAMPLES, UNSCALED))
+    return reads
+
+
+def as_prompts(prompts: Prompts | Features) -> Prompts:
+    """Get the whole prompts, in a method of your own or in its release's `predict`.
+
+    Give its mechanism the setting `{"reads": "examples"}`, so that experiments keep them.
+
+    Args:
+        prompts: What the kernel or `predict` was given.
+
+    Returns:
+        The prompts as arrays, with a mask. Examples that are absent are zero.
+
+    Raises:
+        InputError: For `Features` that have not kept their examples.
+    """
+    if isinstance(prompts, Features):
+        if prompts.examples is None:
+            raise DetailMissing(EXAMPLES)
+        prompts = dataclasses.replace(prompts.examples, target=prompts.target)
+    whole, _ = check_prompts(prompts)
+    assert isinstance(whole, Prompts)
+    x, y = as_float(whole.x), as_float(whole.y)
+    mask = jnp.ones(y.shape, bool) if whole.mask is None else jnp.asarray(whole.mask, bool)
+    target = None if whole.target is None else as_float(whole.target)
+    x, y = jnp.where(mask[..., None], x, 0), jnp.where(mask, y, 0)
+    return Prompts(x, y, as_float(whole.query), target, mask)
+
+
+def gram_matrices(prompts: Prompts | Features) -> jax.Array:
+    """The mean of (x, y)(x, y)ᵀ over each prompt's examples."""
+    if isinstance(prompts, Features) and prompts.examples is None:
+        if prompts.gram is None:
+            raise DetailMissing(GRAM)
+        return as_float(prompts.gram)
+    whole = as_prompts(prompts)
+    tokens = jnp.concatenate([jnp.asarray(whole.x), jnp.asarray(whole.y)[..., None]], axis=-1)
+    size = jnp.maximum(jnp.asarray(whole.mask).sum(1), 1).astype(tokens.dtype)
+    return einsum("nli,nlj->nij", tokens, tokens) / size[:, None, None]
+
+
+def count_examples(prompts: Prompts | Features) -> jax.Array:
+    """The number of examples in each prompt."""
+    if isinstance(prompts, Features) and prompts.examples is None:
+        known = prompts.count
+        return as_float(jnp.full(len(prompts.query), prompts.L or 1) if known is None else known)
+    return as_float(jnp.asarray(as_prompts(prompts).mask).sum(1))
+
+
+def featurize_keeping(prompts: Prompts | Features, reads: str | None = EXAMPLES) -> Features:
+    """`featurize`, keeping what `reads` names. Features keep what they have."""
+    features = featurize(prompts)
+    if isinstance(prompts, Features):
+        return dataclasses.replace(
+            features, gram=prompts.gram, examples=prompts.examples, count=prompts.count
+        )
+    if reads == EXAMPLES:
+        return dataclasses.replace(features, examples=dataclasses.replace(prompts, target=None))
+    more = {"gram": gram_matrices(prompts), "count": count_examples(prompts)} if reads else {}
+    return dataclasses.replace(features, **more)  # type: ignore[arg-type]
+
+
+def retry_with_more_detail(run: Callable[[str | None], T], reads: str | None = None) -> T:
+    """`run(reads)`, and again with more for as long as it lacks something."""
+    try:
+        return run(reads)
+    except DetailMissing as lack:
+        if reads in (lack.reads, EXAMPLES):
+            raise
+        return retry_with_more_detail(run, lack.reads)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Head(Release):
+    """A trained linear attention head. Under a guarantee, all of it may be published.
+
+    Attributes:
+        gamma: Its weights Γ, of shape (D, D).
+        gram: The noisy ZᵀZ/N, (D², D²), only in a head that 0.1.0's `moments` saved.
+        cross: The noisy Zᵀy/N, (D, D), likewise.
+        columns: The names and bounds of the table that it was fitted on, if any.
+        guarantee: None if the head is not private.
+        noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
+    """
+
+    family = "noisyhead"
+
+    gamma: jax.Array
+    gram: jax.Array | None = None
+    cross: jax.Array | None = None
+    columns: "Columns | None" = static_field(None)
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it holds several draws from vmap."""
+        return jnp.ndim(self.gamma) != 2
+
+    def predict(self, prompts: Prompts | Features) -> jax.Array:
+        """Answer each prompt's query with ⟨Γ, Z⟩.
+
+        Args:
+            prompts: N prompts in the head's D dimensions. They are not protected.
+
+        Returns:
+            The answers, (N,).
+        """
+        features = featurize(prompts)
+        if self.gamma.shape != 2 * features.query.shape[1:]:
+            raise InputError(
+                f"the head is {self.gamma.shape}, but the prompts have D={features.query.shape[1]}"
+            )
+        return apply_head(self.gamma, features)

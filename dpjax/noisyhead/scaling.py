@@ -9,8 +9,7 @@ import numpy as np
 
 from dpjax.errors import InputError
 from dpjax.limits import memory_limit
-from dpjax.noisyhead.detail import EXAMPLES
-from dpjax.noisyhead.prompts import Features, Prompts
+from dpjax.noisyhead.prompts import EXAMPLES, Features, Prompts
 
 _EXAMPLES = 32
 _REACH = 4.0  # scaled values stop here, or a task with almost no spread would give huge ones
@@ -135,7 +134,7 @@ def scale_rows(
         held += [x] if reads else []
     more: dict[str, Any] = {}
     if reads == EXAMPLES:
-        where, mask = _others(task, known, np.arange(len(task))[rows], L or _EXAMPLES)
+        where, mask = _other_rows(task, known, np.arange(len(task))[rows], L or _EXAMPLES)
         tokens = [(c.shifted[where] - c.mean[:, None]) * c.inverse[:, None] for c in (*held, y)]
         tokens = [np.where(mask, each, 0) for each in tokens]  # the rest are other tasks' rows
         more["examples"] = Prompts(np.stack(tokens[:-1], -1), tokens[-1], query, None, mask)
@@ -149,7 +148,7 @@ def scale_rows(
     return Scaled(features, np.where(examples > 0, y.centre, np.nan), y.unit)
 
 
-def _others(
+def _other_rows(
     task: np.ndarray, known: np.ndarray, rows: np.ndarray, L: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each of `rows`, the first L other known rows of its task, and which of them exist."""

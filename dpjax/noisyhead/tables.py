@@ -14,10 +14,9 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.io.tables.read import Source, read_table
 from dpjax.io.tables.table import Options, ReadingKeys
-from dpjax.noisyhead.detail import UNSCALED, reads_of, with_enough
-from dpjax.noisyhead.family import FAMILY, check_public_size
-from dpjax.noisyhead.head import Head, answers, warn_if_empty
+from dpjax.noisyhead.family import FAMILY, check_public_size, predict_without_targets, warn_if_empty
 from dpjax.noisyhead.problem import Problem
+from dpjax.noisyhead.prompts import UNSCALED, Head, detail_needed, retry_with_more_detail
 from dpjax.noisyhead.scaling import Columns, scale_rows
 from dpjax.noisyhead.tasks import Tasks, groups_of, read_tasks, task_rows, values_of
 from dpjax.privacy import Method, OwnRelease
@@ -146,10 +145,10 @@ def fit_tasks(
         with jax.enable_x64(jax.default_backend() != "tpu" and not reads):
             queries = np.asarray(pick_queries(query_key, jnp.asarray(tasks.sizes)))
             prompts = jax.device_put(scale_rows(columns, *tasks[1:], queries, L, reads).features)
-            head = jax.tree.map(_narrowed, make_release(private, noise_key, prompts, FAMILY.name))
+            head = jax.tree.map(_as_float32, make_release(private, noise_key, prompts, FAMILY.name))
         return dataclasses.replace(head, columns=columns)
 
-    head = with_enough(fit, reads_of(private))
+    head = retry_with_more_detail(fit, detail_needed(private))
     warn_if_empty(head)
     return head
 
@@ -211,13 +210,13 @@ def predict_table(
     def predict(reads: str | None) -> np.ndarray:
         scaled = scale_rows(columns, values, groups, reads=reads)
         with jax.enable_x64(jax.default_backend() != "tpu" and not reads):
-            predicted = np.asarray(answers(head, jax.device_put(scaled.features)))
+            predicted = np.asarray(predict_without_targets(head, jax.device_put(scaled.features)))
         if alone := int(np.isnan(scaled.centre[~gaps]).sum()):
             log.warning("%d rows get NaN: their task has no other row with a target", alone)
         return scaled.centre + scaled.scale * predicted
 
     result = np.full(len(rows), np.nan)
-    result[used] = np.where(gaps, np.nan, with_enough(predict))
+    result[used] = np.where(gaps, np.nan, retry_with_more_detail(predict))
     return result
 
 
@@ -233,5 +232,5 @@ def pick_queries(key: jax.Array, sizes: jax.Array) -> jax.Array:
     return jnp.cumsum(sizes) - sizes + jax.random.randint(key, sizes.shape, 0, sizes)
 
 
-def _narrowed(leaf: Any) -> Any:
+def _as_float32(leaf: Any) -> Any:
     return leaf.astype(jnp.float32) if getattr(leaf, "dtype", None) == np.float64 else leaf

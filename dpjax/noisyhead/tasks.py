@@ -1,21 +1,33 @@
 """Reading a table of tasks: which columns, within which bounds, and which rows go together."""
 
+import dataclasses
 import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from dpjax import settings
 from dpjax.errors import InputError, count, unknown
 from dpjax.io.tables.columns import choose, count_owners, reasons
 from dpjax.io.tables.layout import repeated_headers
 from dpjax.io.tables.numbers import census, read_numbers
 from dpjax.io.tables.read import Source, read_table
 from dpjax.io.tables.summaries import closing_rows, find_summaries
-from dpjax.io.tables.table import FILLER, MISSING, Options, Table, label, labels, listed
+from dpjax.io.tables.table import (
+    FILLER,
+    MISSING,
+    Options,
+    ReadingKeys,
+    Table,
+    label,
+    labels,
+    listed,
+)
 from dpjax.limits import check_limit
 from dpjax.noisyhead.scaling import Columns
 
@@ -301,3 +313,26 @@ def _pair(name: str, pair: Any) -> tuple[float, float]:
         shown = str(pair).replace("'", "")
         raise InputError(f"the bounds of {name!r} must be [low, high] with low < high, got {shown}")
     return low, high
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableKeys(ReadingKeys):
+    """The keys that name a table and describe its columns."""
+
+    data: Path
+    task: str
+    target: str
+    features: str | None = None  # [age, dose]
+    bounds: str | None = None  # {age: [0, 100]}
+    categories: str | None = None  # {arm: [drug, placebo]}
+    ids: str | None = None  # "number" if 007 is 7, and else "text"
+
+    def table_arguments(self) -> dict[str, Any]:
+        """Return these keys as the arguments of `read_tasks`."""
+        features = settings.structure("features", self.features)
+        bounds = settings.structure("bounds", self.bounds)
+        categories = settings.structure("categories", self.categories)
+        if isinstance(features, dict):
+            raise InputError(f"features must look like [age, dose], got {self.features}")
+        names = {"task": self.task, "target": self.target, "ids": self.ids} | self.reading()
+        return names | {"features": features, "bounds": bounds, "categories": categories}

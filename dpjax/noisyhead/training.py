@@ -1,6 +1,7 @@
-"""`privacy.dpsgd` on prompts, with defaults that follow from a problem's sizes and budget."""
+"""DP-SGD on prompts, for our own models and for a user's Flax model."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,13 +12,20 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax import privacy
-from dpjax.errors import positive
+from dpjax.errors import InputError, positive
 from dpjax.noisyhead.problem import Problem, checked_count, checked_scale
-from dpjax.noisyhead.prompts import Features, Prompts, Shape, training_features
+from dpjax.noisyhead.prompts import (
+    EXAMPLES,
+    Features,
+    Prompts,
+    Shape,
+    as_prompts,
+    training_features,
+)
 from dpjax.privacy import Mechanism
 from dpjax.privacy.dpsgd import split_model
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
-from dpjax.pytrees import Static
+from dpjax.pytrees import Static, static_field
 
 if TYPE_CHECKING:
     import optax
@@ -119,3 +127,185 @@ def _train(
     N = len(prompts.query) if takes_any_number and hasattr(prompts, "query") else shape.N  # type: ignore[arg-type]
     training_features(prompts, Shape(N, shape.D))  # for its checks
     return release(train(key, records(prompts)).value)
+
+
+def train(
+    problem: Problem,
+    model: Any,
+    *,
+    optimizer: Any = None,
+    loss: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+    T: int | None = None,
+    batch_size: int | None = None,
+    gradient_bound: float | None = None,
+    step_size: float | None = None,
+    adjacency: str | None = None,
+) -> Mechanism:
+    """Make a method's mechanism from a Flax NNX model, which it trains by DP-SGD.
+
+    Each step takes every prompt with the chance batch_size/N, clips each one's gradient, and adds
+    Gaussian noise to their sum. Only the model's `nnx.Param`s are trained and released. An option
+    left out follows from the problem's sizes and budget.
+
+    Args:
+        problem: The public sizes and budget.
+        model: Called as `model(x, y, query, mask)` on one prompt, with shapes (L, D), (L,), (D,)
+            and (L,). It returns the prediction. Its initial state must be public.
+        optimizer: Any from optax that needs only gradients; by default Adam, with a cosine decay.
+        loss: Of a prediction and its target; by default their squared difference.
+        T: The steps.
+        batch_size: The prompts in a step, on average.
+        gradient_bound: Each prompt's gradient is clipped to this norm; 1 by default.
+        step_size: The default optimiser's first learning rate.
+        adjacency: "replace-one", the default, or "add_remove". Then the problem's N is a public
+            estimate, and the mechanism takes any number of prompts.
+
+    Returns:
+        A mechanism whose release has `params` and `predict`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from dpjax import noisyhead, privacy
+        >>> class Scale(nnx.Module):
+        ...     def __init__(self):
+        ...         self.c = nnx.Param(jnp.zeros(()))
+        ...     def __call__(self, x, y, query, mask):
+        ...         return self.c[...] * jnp.mean(y * (x @ query), where=mask)
+        >>> def scale(problem):
+        ...     return noisyhead.train(problem, Scale(), T=100, step_size=0.1)
+        >>> prompts = noisyhead.sample_prompts(privacy.seeded_key(0), N=2000, L=10, D=1)
+        >>> key = privacy.seeded_key(1)
+        >>> made = noisyhead.fit(key, prompts, epsilon=1, delta=1e-5, method=scale)
+        >>> abs(float(made.params["c"]) - 1) < 0.1
+        True
+    """
+    if not is_module(model):
+        raise InputError(f"model must be an nnx.Module, got {type(model).__name__}")
+    if optimizer is not None and step_size is not None:
+        raise InputError("step_size is for the default optimiser; give yours its own")
+    start = _split(model)
+    _check_call(start, problem)
+    return train_on_prompts(
+        problem,
+        Partial(_prompt_loss, Static(loss or _squared)),
+        model,
+        records=Partial(_pad_to_length, Static(problem.L)),
+        release=Partial(_as_release, Static(start.frame)),
+        reads=EXAMPLES,
+        usual_rate=0.01,
+        optimizer=optimizer,
+        T=T,
+        batch_size=batch_size,
+        gradient_bound=gradient_bound,
+        step_size=step_size,
+        adjacency=adjacency,
+    )
+
+
+def is_module(value: Any) -> bool:
+    from flax import nnx
+
+    return isinstance(value, nnx.Module)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Structure:
+    """All of a user's model but the values of its parameters."""
+
+    graph: Any
+    params: Any
+    rest: Any
+
+    def module(self, params: Any) -> Any:
+        from flax import nnx
+
+        state = jax.tree.map(lambda x: x, self.params)
+        nnx.replace_by_pure_dict(state, params)
+        return nnx.merge(self.graph, state, self.rest, copy=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A user's model, trained. `params` is a nested dict of arrays."""
+
+    params: Any
+    frame: Structure = static_field()
+
+    def module(self) -> Any:
+        """Return a copy of the Flax model with these parameters, in evaluation mode."""
+        module = self.frame.module(self.params)
+        module.eval()
+        return module
+
+    def predict(self, prompts: Prompts | Features) -> jax.Array:
+        return _predict(self, as_prompts(prompts))
+
+
+@jax.jit
+def _predict(model: Model, prompts: Prompts) -> jax.Array:
+    return jax.lax.map(lambda prompt: _answer(model.module(), prompt), prompts, batch_size=256)
+
+
+def restore_model(model: Any, **arrays: jax.Array) -> Model:
+    """Return `model` with the parameters in a saved release of it."""
+    leaves, tree = jax.tree.flatten_with_path(_split(model))
+    name = functools.partial(jax.tree_util.keystr, simple=True, separator="_")
+    shapes = {name(place): leaf.shape for place, leaf in leaves}
+    if shapes != {key: array.shape for key, array in arrays.items()}:
+        raise TypeError(f"its parameters are {shapes}")
+    return jax.tree.unflatten(tree, [arrays[key] for key in shapes])
+
+
+def _check_call(start: Model, problem: Problem) -> None:
+    """Try the model on shapes alone, so that a mistake gets a plain message."""
+    L, D = problem.L or 2, problem.D
+    prompt = Prompts(jnp.zeros((L, D)), jnp.zeros(L), jnp.zeros(D), None, jnp.ones(L, bool))
+    try:
+        jax.eval_shape(lambda params: _answer(start.frame.module(params), prompt), start.params)
+    except (AttributeError, TypeError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"model(x, y, query, mask) fails at L={L} and D={D}: {cause}") from error
+
+
+def _split(model: Any) -> Model:
+    from flax import nnx
+
+    graph, params, *rest = nnx.split(nnx.clone(model), nnx.Param, ...)
+    return Model(nnx.to_pure_dict(params), Structure(graph, params, rest[0]))
+
+
+def _answer(model: Any, prompt: Prompts) -> jax.Array:
+    answer = model(prompt.x, prompt.y, prompt.query, prompt.mask)
+    if jnp.size(answer) != 1:
+        raise InputError(
+            f"model must return one number for a prompt, got {jnp.shape(answer)}; "
+            "privacy.dpsgd trains any other"
+        )
+    return jnp.reshape(answer, ())
+
+
+def _squared(predicted: jax.Array, target: jax.Array) -> jax.Array:
+    return (predicted - target) ** 2
+
+
+def _prompt_loss(loss: Static, model: Any, prompt: Prompts) -> jax.Array:
+    return jnp.sum(loss.value(_answer(model, prompt), prompt.target))
+
+
+def _pad_to_length(length: Static, prompts: Prompts | Features) -> Prompts:
+    """Return the prompts padded to a public length, since a model can see how far that is."""
+    L = length.value
+    whole: Any = as_prompts(prompts)
+    if not isinstance(prompts, Prompts) or prompts.mask is None:
+        return whole
+    if L is None or whole.mask.shape[1] > L:
+        raise InputError("prompts with a mask need a public L, at least as long as they are")
+    more = [(0, 0), (0, L - whole.mask.shape[1]), (0, 0)]
+    x, y, mask = (jnp.pad(part, more[: part.ndim]) for part in (whole.x, whole.y, whole.mask))
+    return Prompts(x, y, whole.query, whole.target, mask)
+
+
+def _as_release(frame: Static, model: Any) -> Model:
+    return Model(_split(model).params, frame.value)

@@ -15,7 +15,7 @@ from dpjax.experiments import judging
 from dpjax.experiments.noisyhead import synthetic
 from dpjax.experiments.noisyhead.rate_claims import head_learns
 from dpjax.falsify.claim import Measured
-from dpjax.noisyhead.methods.published import paper_label_bound
+from dpjax.noisyhead.gradient_descent import paper_label_bound
 from dpjax.privacy.secure_keys import numpy_generator
 
 if TYPE_CHECKING:

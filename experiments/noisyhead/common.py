@@ -6,7 +6,7 @@ from typing import Any
 
 from dpjax import noisyhead, sweep
 from dpjax.experiments.common import setup_of
-from dpjax.noisyhead.detail import reads_of
+from dpjax.noisyhead.prompts import detail_needed
 from dpjax.privacy import Family
 
 
@@ -58,7 +58,7 @@ def setup_for(
 ) -> sweep.Setup:
     """Set up the point's method, with `defaults` for the options that the point leaves open."""
     mechanism = sweep.mechanism_for(family, config, problem, defaults=defaults)
-    made = setup_of(family, config, mechanism, reads=reads_of(mechanism, config.reads))
+    made = setup_of(family, config, mechanism, reads=detail_needed(mechanism, config.reads))
     # A method may fix what the point asked for, and the rows must say what ran.
     fixed = {k: v for k, v in made.derived.items() if None not in (v, getattr(config, k))}
     return dataclasses.replace(

@@ -16,8 +16,8 @@ from dpjax.errors import InputError
 from dpjax.experiments.common import Kernel, load_mnist, with_baselines
 from dpjax.experiments.noisyhead import common
 from dpjax.noisyhead import Features, Prompts
-from dpjax.noisyhead.detail import kept
-from dpjax.noisyhead.head import answers
+from dpjax.noisyhead.family import predict_without_targets
+from dpjax.noisyhead.prompts import featurize_keeping
 from dpjax.privacy import Mechanism
 from dpjax.privacy.arrays import matmul
 
@@ -102,7 +102,7 @@ def data(key: jax.Array, config: Config, images: jax.Array) -> Data:
     if config.reads:
         shown = jnp.argsort(ranks, axis=1)[:, : config.L][choice]
         whole = Prompts(x[shown], jnp.take_along_axis(images, shown, 1), x[query], prompts.target)
-        prompts = kept(whole, config.reads)
+        prompts = featurize_keeping(whole, config.reads)
     test = slice(-TEST_IMAGES, None)
     own_mean = examples[test].sum(1, keepdims=True)
     return Data(
@@ -122,7 +122,9 @@ def trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
         each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (M, *leaf.shape)), prompt)
         examples = each.examples and dataclasses.replace(each.examples, query=queries)
         parts = vars(each) | {"query": queries, "examples": examples}
-        return answers(release, Pixels(**parts, own_mean=jnp.broadcast_to(own_mean, M)))
+        return predict_without_targets(
+            release, Pixels(**parts, own_mean=jnp.broadcast_to(own_mean, M))
+        )
 
     if data.test.examples is not None:
         scores = jax.random.uniform(jax.random.key(0), images.shape) + held_out

@@ -15,8 +15,8 @@ from dpjax import falsify, noisyhead, sweep
 from dpjax.experiments import judging
 from dpjax.experiments.common import Kernel
 from dpjax.experiments.noisyhead import synthetic
-from dpjax.noisyhead.head import answers
-from dpjax.noisyhead.prompts import apply
+from dpjax.noisyhead.family import predict_without_targets
+from dpjax.noisyhead.prompts import apply_head
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -100,7 +100,7 @@ def _ratio_trial(
         "excess_risk": risks["excess_risk"],
         "ratio": risks["excess_risk"] / bound,
         "clipped": clipped,
-        "zero_excess_risk": jnp.mean(apply(data.reference, data.test) ** 2),
+        "zero_excess_risk": jnp.mean(apply_head(data.reference, data.test) ** 2),
         "over_zero": synthetic.over_zero(risks["test_risk"], data),
     }
 
@@ -328,7 +328,9 @@ def softmax_rate_trial(
     key: jax.Array, data: synthetic.Data, kernels: tuple[Kernel, Kernel]
 ) -> dict[str, jax.Array]:
     """Return the mean squared gap between the two runs, and what was learnt."""
-    private, clean = (answers(kernel(key, data.train), data.test) for kernel in kernels)
+    private, clean = (
+        predict_without_targets(kernel(key, data.train), data.test) for kernel in kernels
+    )
     risk = synthetic.risk_of(private, data.test.target)
     return {
         "excess_risk": jnp.mean((private - clean) ** 2),

@@ -16,13 +16,11 @@ from dpjax.experiments.common import Kernel
 from dpjax.experiments.noisyhead import common
 from dpjax.limits import check_limit
 from dpjax.noisyhead import Features, Prompts
-from dpjax.noisyhead.detail import kept
-from dpjax.noisyhead.distributions import distribution, draw_tasks
-from dpjax.noisyhead.head import answers
-from dpjax.noisyhead.methods.baselines import solve_ridge
-from dpjax.noisyhead.methods.published import paper_label_bound
-from dpjax.noisyhead.prompts import apply, featurize
-from dpjax.noisyhead.sampling import sample_clipped, sample_prompts
+from dpjax.noisyhead.baselines import solve_ridge
+from dpjax.noisyhead.family import predict_without_targets
+from dpjax.noisyhead.gradient_descent import paper_label_bound
+from dpjax.noisyhead.prompts import apply_head, featurize, featurize_keeping
+from dpjax.noisyhead.synthetic import draw_tasks, find_distribution, sample_clipped, sample_prompts
 from dpjax.privacy.family import options_of
 from dpjax.sweep.experiment import own_options
 
@@ -75,7 +73,7 @@ def setup(config: Config, shared: Mapping[str, Any], paper: Mapping[str, Any]) -
         defaults = {**defaults, "lam": values["lam"]}
     made = common.setup(config, defaults=defaults, **shape)
     for name in (config.tasks, config.test_tasks or config.tasks):
-        distribution(name)
+        find_distribution(name)
     count("test_L", shape["L"] if config.test_L is None else config.test_L)
     bound = config.label_bound or paper_label_bound(shape["N"], shape["L"])
     if not values.setdefault("context_bound", bound) > 0:
@@ -119,7 +117,7 @@ def _draw(tasks: str, key: jax.Array, N: int, L: int, config: Config) -> Feature
         return dataclasses.replace(raw, clipped=clipped.context)
     prompts = prompts_of(tasks, key, *sizes)
     return dataclasses.replace(
-        kept(prompts, config.reads), clipped=featurize(prompts, bound).context
+        featurize_keeping(prompts, config.reads), clipped=featurize(prompts, bound).context
     )
 
 
@@ -136,7 +134,10 @@ def over_zero(test_risk: jax.Array, data: Data) -> jax.Array:
 
 def trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
     """Return the excess risk over ridge, and the test risk."""
-    predicted, best = answers(kernel(key, data.train), data.test), apply(data.reference, data.test)
+    predicted, best = (
+        predict_without_targets(kernel(key, data.train), data.test),
+        apply_head(data.reference, data.test),
+    )
     excess = jnp.mean((predicted - best) ** 2)
     return {
         # Ridge's own rounding is no excess, and would stretch every logarithmic axis.
@@ -218,7 +219,7 @@ def prepare_transformer(config: TransformerConfig) -> sweep.Setup:
 
 def transformer_trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
     """Return the test risk."""
-    predicted = answers(kernel(key, data.train), data.test)
+    predicted = predict_without_targets(kernel(key, data.train), data.test)
     return {"test_risk": risk_of(predicted, data.test.target)}
 
 
@@ -287,9 +288,9 @@ def poisoning_trial(key: jax.Array, drawn: Poisoned, attack: Attack) -> dict[str
 
     def fit(key: jax.Array, prompt: Prompts) -> jax.Array:
         clipped = noisyhead.featurize(prompt, attack.context_bound).context
-        one = dataclasses.replace(kept(prompt, attack.reads), clipped=clipped)
+        one = dataclasses.replace(featurize_keeping(prompt, attack.reads), clipped=clipped)
         together = jax.tree.map(lambda *parts: jnp.concatenate(parts), one, others)
-        return answers(attack.kernel(key, together), prompts.test)
+        return predict_without_targets(attack.kernel(key, together), prompts.test)
 
     # The clean fit, the poisoned one with fresh noise, and the poisoned one with the same noise.
     keys = jax.vmap(lambda i: jax.random.fold_in(key, i))(jnp.array([0, 1, 0]))

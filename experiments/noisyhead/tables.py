@@ -20,12 +20,11 @@ from dpjax.experiments.noisyhead import common
 from dpjax.io.cache import file_states
 from dpjax.io.tables.table import READING_KEYS
 from dpjax.noisyhead import FAMILY, Features
-from dpjax.noisyhead.detail import UNSCALED
-from dpjax.noisyhead.files import TableKeys
-from dpjax.noisyhead.head import answers
+from dpjax.noisyhead.family import predict_without_targets
+from dpjax.noisyhead.prompts import UNSCALED
 from dpjax.noisyhead.scaling import scale_rows
 from dpjax.noisyhead.tables import pick_queries, table_problem
-from dpjax.noisyhead.tasks import Tasks, read_tasks
+from dpjax.noisyhead.tasks import TableKeys, Tasks, read_tasks
 
 log = logging.getLogger("dpjax")
 
@@ -91,7 +90,7 @@ def trial(
 ) -> dict[str, jax.Array]:
     """Return the test risk, and that risk over predicting each task's own mean."""
     train, rows, weights = drawn
-    error = rows.error + rows.scale * answers(kernel(key, train), rows.features)
+    error = rows.error + rows.scale * predict_without_targets(kernel(key, train), rows.features)
     risk, own = (jnp.sum(weights * x**2, where=weights > 0) for x in (error, rows.error))
     return {"test_risk": risk, "over_own_mean": jnp.where(risk == own, 1, risk / own)}
 

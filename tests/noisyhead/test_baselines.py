@@ -9,7 +9,7 @@ import pytest
 from support import assert_refused, rows_of, visits
 
 from dpjax import noisyhead
-from dpjax.noisyhead.detail import gram_of
+from dpjax.noisyhead.prompts import gram_matrices
 from dpjax.noisyhead.scaling import Columns, scale_rows
 from dpjax.privacy import seeded_key
 
@@ -50,7 +50,7 @@ def test_a_rows_examples_are_the_other_known_rows_of_its_task(reads):
     columns = Columns("t", "y", ("a", "b"), (None,) * 3, unscaled=True)
     features = scale_rows(columns, values, task, reads=reads).features
     assert reads == "gram" or not features.examples.x[~features.examples.mask].any()
-    for row, gram in enumerate(gram_of(features)):
+    for row, gram in enumerate(gram_matrices(features)):
         others = values[(task == task[row]) & (np.arange(9) != row) & (np.arange(9) != 2)]
         np.testing.assert_allclose(gram, np.cov(others.T, bias=True), atol=1e-6)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dpjax import InputError, noisyhead
-from dpjax.noisyhead.methods.dpsgd import half_squared_error
+from dpjax.noisyhead.baselines import half_squared_error
 from dpjax.privacy import seeded_key
 from dpjax.privacy.family import options_for
 

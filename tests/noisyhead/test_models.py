@@ -12,8 +12,8 @@ from support import assert_refused, visits
 
 from dpjax import InputError, noisyhead
 from dpjax.audit import check_method
-from dpjax.noisyhead import network
-from dpjax.noisyhead.neighbours import canary
+from dpjax.noisyhead import transformer as network
+from dpjax.noisyhead.problem import canary_neighbours
 from dpjax.privacy import fresh_key, seeded_key
 from dpjax.privacy.dpsgd import Plan
 
@@ -50,7 +50,7 @@ def test_answers_and_gradients_are_those_of_attention_over_tokens(attention, L, 
     gradients, answers = each((P, Q), whole.x, whole.y, whole.query, whole.target)
     np.testing.assert_allclose(noisyhead.predict(model, prompts), answers, atol=1e-5)
     ours = jax.jit(jax.vmap(jax.grad(network.squared_error), (None, 0)))
-    found = ours((P, Q), network.records(model, prompts))
+    found = ours((P, Q), network.training_rows(model, prompts))
     np.testing.assert_allclose(np.array(found), gradients, atol=1e-4)
 
 
@@ -150,7 +150,7 @@ def test_a_canary_shows_half_the_noise():
         )
         return dataclasses.replace(built, kernel=kernel)
 
-    halved.neighbours = canary
+    halved.neighbours = canary_neighbours
     assert check_method("transformer", noisyhead.FAMILY, delta=0.01, runs=2**19)
     with pytest.raises(AssertionError, match="violated"):
         check_method(halved, noisyhead.FAMILY, delta=0.01, runs=2**19)

@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 
 from dpjax import InputError, noisyhead
 from dpjax.noisyhead import Features
-from dpjax.noisyhead.descent import gradient_sum, sensitivity
+from dpjax.noisyhead.gradient_descent import gradient_sum, sensitivity
 from dpjax.noisyhead.prompts import clip_features, second_moments
 from dpjax.privacy import clip_norm, gaussian_multiplier, seeded_key
 from dpjax.privacy.exact_sum import rounding_allowance

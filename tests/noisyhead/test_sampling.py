@@ -6,7 +6,7 @@ import scipy.stats
 
 from dpjax import InputError, noisyhead
 from dpjax.noisyhead.normals import normal_pair
-from dpjax.noisyhead.sampling import sample_clipped
+from dpjax.noisyhead.synthetic import sample_clipped
 from dpjax.privacy import seeded_key
 
 

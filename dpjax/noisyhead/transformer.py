@@ -7,17 +7,31 @@ once, and one backward pass gives each prompt's own gradient.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
 
-from dpjax.errors import InputError
-from dpjax.noisyhead.detail import as_prompts, gram_of
-from dpjax.noisyhead.prompts import Features, Prompts, featurize
+from dpjax.errors import InputError, unknown
+from dpjax.noisyhead.problem import Problem, canary_neighbours, checked_count, checked_scale
+from dpjax.noisyhead.prompts import (
+    EXAMPLES,
+    GRAM,
+    Features,
+    Prompts,
+    as_prompts,
+    featurize,
+    gram_matrices,
+)
 from dpjax.noisyhead.scaling import Columns
+from dpjax.noisyhead.training import train_on_prompts
+from dpjax.privacy import Mechanism
 from dpjax.privacy.arrays import matmul
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.release import LAYOUT, Facts, Release
 from dpjax.pytrees import static_field
 
@@ -73,15 +87,15 @@ class Transformer(Release):
         """
         if (D := featurize(prompts).query.shape[1]) != len(self.units) - 1:
             raise InputError(f"the model has D={len(self.units) - 1}, but the prompts have D={D}")
-        return _predict(self, records(self, prompts))
+        return _predict(self, training_rows(self, prompts))
 
 
-def records(model: Transformer, prompts: Prompts | Features) -> tuple[Any, ...]:
+def training_rows(model: Transformer, prompts: Prompts | Features) -> tuple[Any, ...]:
     """Return the queries, the targets, and the Gram matrices or examples, in the model's units."""
     features, units = featurize(prompts), model.units
     query = jnp.pad(features.query, ((0, 0), (0, 1))) / units
     if model.attention == LINEAR:
-        return query, features.target / units[-1], gram_of(prompts) / units / units[:, None]
+        return query, features.target / units[-1], gram_matrices(prompts) / units / units[:, None]
     whole: Any = as_prompts(prompts)
     tokens = jnp.concatenate([whole.x, whole.y[..., None]], axis=-1) / units
     return query, features.target / units[-1], tokens, whole.mask
@@ -181,3 +195,70 @@ def _product(left: jax.Array, right: jax.Array) -> jax.Array:
     if min(*left.shape[:2], right.shape[1]) < _WIDE:
         return jnp.sum(left[:, :, None] * right[None], axis=1)
     return jnp.moveaxis(matmul(jnp.moveaxis(left, -1, 0), jnp.moveaxis(right, -1, 0)), 0, -1)
+
+
+@with_neighbours(canary_neighbours)
+def transformer(
+    problem: Problem,
+    *,
+    layers: int | None = None,
+    heads: int | None = None,
+    attention: str | None = None,
+    T: int | None = None,
+    batch_size: int | None = None,
+    gradient_bound: float | None = None,
+    step_size: float | None = None,
+    label_bound: float | None = None,
+    adjacency: str | None = None,
+) -> Mechanism:
+    """A transformer of attention layers alone, trained by DP-SGD with Adam.
+
+    A linear layer sees a prompt only through its Gram matrix, so L does not slow a step.
+
+    Args:
+        problem: The public sizes and budget.
+        layers: 3 by default.
+        heads: In each layer; 1 by default.
+        attention: "linear", the default, or "softmax".
+        T: The steps; 600 by default.
+        batch_size: The prompts in a step, on average; by default enough for about 20 passes.
+        gradient_bound: Each prompt's gradient is clipped to this norm; 0.3 by default.
+        step_size: Adam's first learning rate, which falls along a cosine.
+        label_bound: Three times the labels' usual size. It sets their unit, and clips nothing.
+        adjacency: "replace-one", the default, or "add_remove".
+    """
+    layers, heads = checked_count("layers", layers) or 3, checked_count("heads", heads) or 1
+    attention, D = LINEAR if attention is None else attention, problem.D
+    if attention not in (LINEAR, SOFTMAX):
+        raise unknown("attention", attention, (LINEAR, SOFTMAX))
+    C, _ = problem.bounds(label_bound)
+    units = np.float32([problem.input_norm / math.sqrt(D)] * D + [C / 3])  # type: ignore[arg-type]
+    weights = _initial_weights(layers, heads, D + 1)
+    start = Transformer(*weights, units, attention)  # type: ignore[arg-type]
+    made = train_on_prompts(
+        problem,
+        squared_error,
+        weights,
+        records=Partial(training_rows, start),
+        release=Partial(_with_weights, start),
+        reads=GRAM if attention == LINEAR else EXAMPLES,
+        usual_rate=0.1 / math.sqrt(D + 1),
+        T=T,
+        batch_size=checked_count("batch_size", batch_size),
+        gradient_bound=checked_scale("gradient_bound", gradient_bound) or 0.3,
+        step_size=checked_scale("step_size", step_size),
+        adjacency=adjacency,
+    )
+    own = {"layers": layers, "heads": heads, "attention": attention, "label_bound": C}
+    return dataclasses.replace(made, settings={**made.settings, **own})
+
+
+def _initial_weights(layers: int, heads: int, width: int) -> Weights:
+    """Return a fixed start near P = −Q ∝ I. From a random one, one run in five has a wrong sign."""
+    P, Q = 0.03 * np.random.default_rng(0).standard_normal((2, layers, heads, width, width), "f")
+    diagonal = np.eye(width, dtype=P.dtype) * (0.3 / math.sqrt(heads))
+    return P - diagonal, Q + diagonal
+
+
+def _with_weights(start: Transformer, weights: Weights) -> Transformer:
+    return Transformer(*weights, start.units, start.attention)

@@ -1,4 +1,7 @@
-"""The methods `ridge`, `least_squares` and `zero`, which have no guarantee."""
+"""What a new method has to beat: `dpsgd`, and `ridge`, `least_squares` and `zero`.
+
+Only `dpsgd` has a guarantee.
+"""
 
 import dataclasses
 import math
@@ -9,25 +12,88 @@ import jax.scipy.sparse.linalg
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.noisyhead.detail import GRAM, gram_of
-from dpjax.noisyhead.head import Head
-from dpjax.noisyhead.neighbours import neighbours
-from dpjax.noisyhead.problem import Problem, checked_scale, penalty
+from dpjax.noisyhead.problem import (
+    Problem,
+    checked_count,
+    checked_scale,
+    default_penalty,
+    neighbours,
+)
 from dpjax.noisyhead.prompts import (
+    GRAM,
     Features,
+    Head,
     Prompts,
     Shape,
-    apply,
+    apply_head,
     featurize,
-    flatten,
+    flat_features,
+    gram_matrices,
     training_features,
 )
+from dpjax.noisyhead.training import cosine_adam, train_on_prompts
 from dpjax.privacy import Mechanism
 from dpjax.privacy.arrays import einsum, matmul
 from dpjax.privacy.clipping import polar
 from dpjax.privacy.family import with_neighbours
 
 _DIRECT_UP_TO = 12  # dimensions
+
+
+@with_neighbours(neighbours, "opposite targets")
+def dpsgd(
+    problem: Problem,
+    *,
+    lam: float | None = None,
+    T: int | None = None,
+    label_bound: float | None = None,
+    feature_bound: float | None = None,
+    gradient_bound: float | None = None,
+    step_size: float | None = None,
+) -> Mechanism:
+    """Full-batch Adam on a linear-attention layer, with clipped and noised gradients.
+
+    Args:
+        problem: The public sizes and budget.
+        lam: The ridge penalty λ; by default the size of the noise.
+        T: The steps; 100 by default.
+        label_bound: The targets' scale C, which only sets other defaults.
+        feature_bound: The scale G of ‖Z‖, likewise.
+        gradient_bound: Each prompt's gradient is clipped to this norm; CG/3 by default.
+        step_size: Adam's first learning rate, which falls along a cosine.
+    """
+    C, G = problem.bounds(label_bound, feature_bound)
+    lam = checked_scale("lam", lam) or default_penalty(problem, G)
+    T = checked_count("T", T) or 100
+    # By default, twice a typical gradient at the start.
+    clip = checked_scale("gradient_bound", gradient_bound) or C * G / 3
+    # Adam moves an entry by about this a step; the optimum's entries are below C/G or CG/λ.
+    rate = checked_scale("step_size", step_size) or 10 / T * C * G / (G**2 + lam)
+    made = train_on_prompts(
+        problem,
+        half_squared_error,
+        jnp.zeros((problem.D, problem.D)),
+        records=Partial(featurize),
+        release=Partial(Head),
+        optimizer=cosine_adam(rate, T, eps=1e-20, penalty=lam),
+        T=T,
+        batch_size=problem.N,
+        gradient_bound=clip,
+    )
+    settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G}
+    settings |= {"gradient_bound": clip, "step_size": rate}
+    return dataclasses.replace(made, kernel=Partial(_fit, made.kernel), settings=settings)
+
+
+@jax.jit
+def _fit(train: Partial, key: jax.Array, prompts: Prompts | Features) -> Head:
+    """Return the trained head, in the prompts' own dtype."""
+    return Head(train(key, prompts).gamma.astype(featurize(prompts).query.dtype))
+
+
+def half_squared_error(gamma: jax.Array, prompt: Features) -> jax.Array:
+    """Return the loss of the answer ⟨Γ, Z⟩ to one prompt."""
+    return (jnp.sum(matmul(prompt.query, gamma) * prompt.context) - prompt.target) ** 2 / 2
 
 
 @with_neighbours(neighbours, "opposite targets")
@@ -39,7 +105,7 @@ def ridge(problem: Problem, *, lam: float | None = None) -> Mechanism:
         lam: The ridge penalty λ; by default next to none.
     """
     noiseless = Problem(N=problem.N, L=problem.L, D=problem.D, epsilon=math.inf, delta=0.5)
-    lam = checked_scale("lam", lam) or penalty(noiseless, noiseless.bounds()[1])
+    lam = checked_scale("lam", lam) or default_penalty(noiseless, noiseless.bounds()[1])
     return Mechanism(Partial(_ridge, problem.shape, lam), None, {"lam": lam})
 
 
@@ -61,7 +127,7 @@ class _LeastSquares:
     ridge: jax.Array  # of the trace; it picks the shortest slope where examples are few
 
     def predict(self, prompts: Prompts | Features) -> jax.Array:
-        gram, query = gram_of(prompts), featurize(prompts).query
+        gram, query = gram_matrices(prompts), featurize(prompts).query
         second = gram[:, :-1, :-1]
         level = self.ridge * jnp.trace(second, axis1=1, axis2=2)[:, None, None] + 1e-30
         slope = jnp.linalg.solve(second + level * jnp.eye(query.shape[1]), gram[:, :-1, -1:])
@@ -77,12 +143,12 @@ def solve_ridge(features: Features, lam: ArrayLike, right: jax.Array | None = No
     N, D = features.query.shape
     right = _weighted_sum(features.target, features) if right is None else right
     if D <= _DIRECT_UP_TO:
-        z = flatten(features)
+        z = flat_features(features)
         matrix = einsum("ni,nj->ij", z, z) + N * lam * jnp.eye(D * D, dtype=right.dtype)
         return jnp.linalg.solve(matrix, right.ravel()).reshape(D, D)
 
     def product(gamma: jax.Array) -> jax.Array:
-        return _weighted_sum(apply(gamma, features), features) + N * lam * gamma
+        return _weighted_sum(apply_head(gamma, features), features) + N * lam * gamma
 
     return jax.scipy.sparse.linalg.cg(product, right, tol=10 * float(jnp.finfo(right.dtype).eps))[0]
 

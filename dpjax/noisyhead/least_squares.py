@@ -1,7 +1,7 @@
-"""Private least squares in a few Newton steps, shrunk so that noise cannot do harm.
+"""Private least squares in a few shrunk Newton steps: the methods `scalar` and `shrunk`.
 
-`scalar`, `shrunk`, `pooled` and `mixed` are built from these parts. Each noised sum adds one term
-a prompt, of norm at most 1. What it is scaled by is public, or was released before it.
+`pooled` and `mixed` are built from the same parts. Each noised sum adds one term a prompt, of norm
+at most 1. What it is scaled by is public, or was released before it.
 """
 
 import math
@@ -10,14 +10,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.noisyhead.problem import Problem
-from dpjax.privacy import Guarantee, clip_norm, compose, gaussian_multiplier
+from dpjax.noisyhead.problem import Problem, crowded_neighbours
+from dpjax.noisyhead.prompts import Features, Head, Prompts, Shape, training_features
+from dpjax.privacy import Guarantee, Mechanism, clip_norm, compose, gaussian_multiplier
 from dpjax.privacy.arrays import matmul
 from dpjax.privacy.exact_sum import in_blocks, rounding_allowance, sum_of_products
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import certify
 from dpjax.privacy.noise import noisy_sums
+from dpjax.privacy.release import EXACT
+from dpjax.privacy.secure_keys import for_one_run
+
+_UNITS = np.array([2, 3, 2.5, 2.5], np.float32)  # usual sizes; longer tails need more room
+
+_LEAST, _OCTAVES = -32, 80  # sizes from 2⁻³² to 2⁴⁸ can be found
+_BUMP = np.array([1, 2, 3, 2, 1])  # what a task adds to the octaves about its own
+_BUMPS = np.array([np.convolve(row, _BUMP, "same") for row in np.eye(_OCTAVES)], np.int32)
 
 _STEPS = 4
 _TALLY = 0.3  # the weight of two counts, in [0, 1] a prompt, that are released with each gradient
@@ -26,6 +38,99 @@ _CUT = 0.3  # the mean share of a gradient that clipping aims to cut, where ther
 Part = tuple[float, int]  # a sensitivity, and how many releases have it
 SQUARES: Part = (math.sqrt(2), 1)  # ‖A − B‖² ≤ ‖A‖² + ‖B‖² for positive semidefinite A and B
 GRADIENTS: Part = (math.sqrt(4 + 2 * _TALLY**2), _STEPS)
+
+
+@with_neighbours(crowded_neighbours)
+def scalar(
+    problem: Problem, *, label_bound: float | None = None, feature_bound: float | None = None
+) -> Mechanism:
+    """The head Γ = cI, with c from one noisy 2×2 matrix: the baseline that a head has to beat.
+
+    Args:
+        problem: The public sizes and budget.
+        label_bound: C, three times the targets' usual size; by default the problem's.
+        feature_bound: G, twice the usual ‖Z‖; by default the problem's.
+    """
+    C, G = problem.bounds(label_bound, feature_bound)
+    (std,), guarantee = share_budget(problem, [(SQUARES, 1)])
+    kernel = Partial(_scalar, problem.shape, G / math.sqrt(problem.D), C / 1.5, std)
+    return Mechanism(kernel, guarantee, {"label_bound": C, "feature_bound": G}, noise=EXACT)
+
+
+@with_neighbours(crowded_neighbours)
+def shrunk(
+    problem: Problem, *, label_bound: float | None = None, feature_bound: float | None = None
+) -> Mechanism:
+    """A full head that departs from `scalar` only as far as the data outweigh the noise.
+
+    It has nothing to tune, and suits any N. It finds the data's scale itself, and falls back on the
+    bounds where the noise hides that.
+
+    Args:
+        problem: The public sizes and budget.
+        label_bound: C, three times the targets' usual size; by default the problem's.
+        feature_bound: G, twice the usual ‖Z‖; by default the problem's.
+    """
+    C, G = problem.bounds(label_bound, feature_bound)
+    first = sizes_share(problem, 4)
+    stds, guarantee = share_budget(problem, [first, *head_shares(problem, 1 - first[1])])
+    norm = problem.input_norm
+    units = np.float32([norm, G / 2 / norm, G / 2 / math.sqrt(problem.D), C / 3])  # type: ignore[arg-type]
+    kernel = Partial(_shrunk, problem.shape, units, stds)
+    return Mechanism(kernel, guarantee, {"label_bound": C, "feature_bound": G}, noise=EXACT)
+
+
+@for_one_run
+def _scalar(
+    shape: Shape,
+    score_unit: ArrayLike,
+    unit: ArrayLike,
+    std: ArrayLike,
+    key: jax.Array,
+    prompts: Prompts | Features,
+) -> Head:
+    features = training_features(prompts, shape)
+    score = jnp.sum(features.query * features.context, axis=1)
+    c, _ = fit_scalar(key, score / score_unit, features.target / unit, std)
+    return Head(c * unit / score_unit * jnp.eye(shape.D, dtype=c.dtype))
+
+
+@for_one_run
+def _shrunk(
+    shape: Shape,
+    usual: ArrayLike,
+    stds: Sequence[ArrayLike],
+    key: jax.Array,
+    prompts: Prompts | Features,
+) -> Head:
+    features, (sizes_key, key) = training_features(prompts, shape), jax.random.split(key)
+    q, c, y = features.query, features.context, features.target
+    squares = jnp.stack([jnp.sum(q * q, 1), jnp.sum(c * c, 1), jnp.sum(q * c, 1) ** 2, y * y], 1)
+    query, context, score, target = find_sizes(sizes_key, squares, usual, stds[0]) * _UNITS
+    gamma = fit_head(key, q / query, c / context, y / target, score / query / context, stds[1:])
+    return Head(gamma * target / query / context)
+
+
+def sizes_share(problem: Problem, columns: int) -> tuple[Part, float]:
+    """The part of the budget for `find_sizes`: enough for a peak of about ten deviations."""
+    # Bumps are never negative, so two prompts' differ by at most √2 times the norm of one's.
+    bound = math.sqrt(2 * columns)
+    noise = gaussian_multiplier(problem.epsilon, problem.delta) * bound / problem.N
+    return (bound * float(np.linalg.norm(_BUMP)), 1), min(max((12 * noise) ** 2, 0.03), 0.3)
+
+
+def find_sizes(key: jax.Array, squares: jax.Array, usual: ArrayLike, std: ArrayLike) -> jax.Array:
+    """The peak of a noisy histogram of each column's size in octaves, or else `usual`."""
+    octave = jnp.round(jnp.log2(squares) / 2) - _LEAST
+    octave = jnp.where((octave >= 0) & (octave < _OCTAVES), octave, _OCTAVES).astype(jnp.int32)
+    counts = jax.vmap(lambda x: jnp.bincount(x, length=_OCTAVES), in_axes=1)(octave)
+    noisy = noisy_sums(key, (counts @ _BUMPS).astype(squares.dtype), std)
+    match = matmul(noisy, _BUMPS.astype(noisy.dtype)) / np.float32(np.linalg.norm(_BUMP))
+    top, octaves = match.max(1, keepdims=True), jnp.arange(_OCTAVES, dtype=noisy.dtype)
+    near = jnp.abs(octaves - match.argmax(1, keepdims=True)) <= 3
+    weights = jnp.maximum(match - top / 2, 0) * near
+    centre = matmul(weights, octaves) / weights.sum(1)
+    return jnp.where(top[:, 0] > 4 * std, 2 ** (centre + _LEAST), usual)
 
 
 def share_budget(
@@ -69,7 +174,7 @@ def whitening(second: jax.Array, std: ArrayLike) -> tuple[jax.Array, jax.Array]:
     return vectors, jnp.sqrt(jnp.maximum(values, 0) + floor)
 
 
-def solve(
+def newton_solve(
     key: jax.Array,
     descent: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
     groups: jax.Array,
@@ -168,7 +273,9 @@ def fit_head(
         return query * residual[:, None], context
 
     # In the queries' eigenvectors the best head is about diagonal.
-    theta = solve(keys[3], descent, jnp.eye(D, dtype=bool), 0.5 * spread * D, spread, stds[3])
+    theta = newton_solve(
+        keys[3], descent, jnp.eye(D, dtype=bool), 0.5 * spread * D, spread, stds[3]
+    )
     return c / unit * jnp.eye(D, dtype=c.dtype) + matmul(matmul(first, theta), second.T)
 
 

@@ -1,0 +1,265 @@
+"""Noisy projected gradient descent on the ridge objective: `noisyhead` and `published`."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from dpjax.errors import InputError
+from dpjax.noisyhead.problem import (
+    Problem,
+    checked_count,
+    checked_scale,
+    default_penalty,
+    neighbours,
+    one_step_neighbours,
+)
+from dpjax.noisyhead.prompts import (
+    Features,
+    Head,
+    Prompts,
+    Shape,
+    clip_features,
+    second_moments,
+    training_features,
+)
+from dpjax.privacy import Mechanism, calibrate, clip_norm, clip_value
+from dpjax.privacy.arrays import einsum, matmul, norm_margin
+from dpjax.privacy.exact_sum import in_blocks, rounding_allowance, sum_of_products
+from dpjax.privacy.family import with_neighbours
+from dpjax.privacy.mechanism import certify
+from dpjax.privacy.noise import noisy_sums
+from dpjax.privacy.release import EXACT
+from dpjax.pytrees import static_field
+
+_MOST_DERIVED_STEPS = 1000
+
+_MOST_PAPER_STEPS = 100_000
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    """One descent's public values. The numbers are traced, so they never recompile."""
+
+    shape: Shape
+
+    label_bound: ArrayLike  # C
+    feature_bound: ArrayLike  # G
+    radius: ArrayLike  # R
+    step_size: ArrayLike  # η
+    penalty: ArrayLike  # its gradient is penalty·Γ
+    steps: ArrayLike
+    noise_std: ArrayLike  # on the sum of the gradients
+    residual_bound: ArrayLike | None = None
+    gradient_bound: ArrayLike | None = None
+    as_published: bool = static_field(False)
+    use_gram: bool = static_field(False)
+
+
+def sensitivity(
+    C: float,
+    G: float,
+    R: float,
+    residual_bound: float | None = None,
+    gradient_bound: float | None = None,
+) -> float:
+    """How far replacing one prompt can move the sum of the gradients, while ‖Γ‖ ≤ R."""
+    gradient = G * min(C + R * G, residual_bound or float("inf"))
+    return 2 * min(gradient, gradient_bound or float("inf"))
+
+
+def prefers_gram(shape: Shape, T: int) -> bool:
+    """Whether ZᵀZ once is cheaper than a pass over the prompts at each step, and rounds little."""
+    return max(T, 36) >= shape.D**2 and rounding_factor(shape, use_gram=True) < 1.01
+
+
+def rounding_factor(shape: Shape, use_gram: bool) -> float:
+    """The factor on the sensitivity for rounding. ZᵀZ·Γ is D² more operations on the total."""
+    return rounding_allowance(shape.N, shape.D**2 + 1 if use_gram else 0)
+
+
+@jax.jit
+def descend(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> Head:
+    """Γ ← Proj_R(Γ − η[(Σ(⟨Γ,Z⟩ − y)Z + noise)/N + penalty·Γ]), T times."""
+    features = training_features(
+        prompts, plan.shape, plan.label_bound if plan.as_published else None
+    )
+    features = clip_features(features, plan.label_bound, plan.feature_bound, not plan.as_published)
+    (N, D), dtype = features.query.shape, features.query.dtype
+    total = gradient_sum(plan, features)
+
+    def step(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        key, gamma = state
+        key, noise_key = jax.random.split(key)
+        noisy = noisy_sums(noise_key, total(gamma), plan.noise_std)
+        gradient = noisy / N + plan.penalty * gamma
+        moved = (gamma - plan.step_size * gradient).astype(dtype)
+        return key, clip_norm(moved, plan.radius, axis=None)
+
+    key, start_key = jax.random.split(key)
+    start = jnp.zeros((D, D), dtype)
+    if plan.as_published:
+        start = clip_norm(0.1 * jax.random.normal(start_key, (D, D), dtype), plan.radius, axis=None)
+    return Head(jax.lax.fori_loop(0, plan.steps, step, (key, start))[1])
+
+
+def gradient_sum(plan: Descent, clipped: Features) -> Callable[[jax.Array], jax.Array]:
+    """Γ ↦ Σ(⟨Γ,Z⟩ − y)Z, with each residual or each gradient clipped if the plan says so."""
+    if plan.use_gram:
+        second, cross = second_moments(clipped)
+        return lambda gamma: matmul(second, gamma.ravel()).reshape(gamma.shape) - cross
+
+    # With the prompt index last, a step on a CPU is two to three times as fast.
+    query, context, target = map(
+        in_blocks, (clipped.query, clipped.context, clipped.target[:, None])
+    )
+    limit = plan.residual_bound
+    if plan.gradient_bound is not None:
+        norm = jnp.maximum(jnp.linalg.norm(context, axis=1, keepdims=True), 1e-15)  # ‖query‖ ≤ 1
+        own = plan.gradient_bound * norm_margin(plan.shape.D, norm.dtype) / norm
+        limit = own if limit is None else jnp.minimum(own, limit)
+
+    def total(gamma: jax.Array) -> jax.Array:
+        moved = einsum("bij,bjn->bin", jnp.broadcast_to(gamma, (len(query), *gamma.shape)), context)
+        residual = jnp.sum(moved * query, axis=1, keepdims=True) - target
+        if limit is not None:
+            residual = clip_value(residual, limit)
+        return sum_of_products(query * residual, context)
+
+    return total
+
+
+@with_neighbours(neighbours, "opposite targets", "clipped residuals")
+def noisyhead(
+    problem: Problem,
+    *,
+    lam: float | None = None,
+    T: int | None = None,
+    label_bound: float | None = None,
+    feature_bound: float | None = None,
+    radius: float | None = None,
+    step_size: float | None = None,
+    residual_bound: float | None = None,
+    gradient_bound: float | None = None,
+) -> Mechanism:
+    """Noisy gradient descent on the ridge objective, with no more noise than the budget needs.
+
+    Γ ← Proj_R(Γ − η[(Σ(⟨Γ, Z⟩ − y)Z + noise)/N + λΓ]), T times from Γ = 0. It is the algorithm of
+    arXiv 2504.16000, with the steps' Gaussian noise composed exactly.
+
+    Args:
+        problem: The public sizes and budget.
+        lam: The ridge penalty λ; by default the size of the noise.
+        T: The steps; by default enough to forget the start, up to 1,000.
+        label_bound: Targets are clipped to ±C; by default the problem's.
+        feature_bound: Each ‖Z‖ is clipped to G; by default the problem's.
+        radius: Γ is projected to this norm R; by default the least that holds the optimum.
+        step_size: η; by default 1/(λ + G²).
+        residual_bound: Each residual is clipped to this; by default C/2 where λ is small.
+        gradient_bound: Each prompt's gradient is clipped to this norm.
+    """
+    C, G = problem.bounds(label_bound, feature_bound)
+    lam = checked_scale("lam", lam) or default_penalty(problem, G)
+    # Both of these radii hold the optimum.
+    R = checked_scale("radius", radius) or min(C * G / lam, C / math.sqrt(lam))
+    eta = checked_scale("step_size", step_size) or 1 / (lam + G**2)
+    T = checked_count("T", T)
+    residual_bound = checked_scale("residual_bound", residual_bound)
+    gradient_bound = checked_scale("gradient_bound", gradient_bound)
+    if T is None:
+        # Until the start is forgotten to 1/√N, if ‖Z‖ ≈ G/2 spreads over all D² directions.
+        curvature = lam + (G / 2 / problem.D) ** 2
+        T = math.ceil(min(0.5 * math.log(problem.N + 1) / (eta * curvature), _MOST_DERIVED_STEPS))
+    if residual_bound is None and gradient_bound is None and R * G > C:
+        # At a small λ the radius would set the noise, though real residuals are below C.
+        residual_bound = C / 2
+
+    use_gram = residual_bound is None and gradient_bound is None and prefers_gram(problem.shape, T)
+    bound = sensitivity(C, G, R, residual_bound, gradient_bound) * rounding_factor(
+        problem.shape, use_gram
+    )
+    std, guarantee = calibrate(bound, problem.epsilon, problem.delta, unit=problem.unit, steps=T)
+    plan = Descent(
+        problem.shape, C, G, R, eta, lam, T, std, residual_bound, gradient_bound, use_gram=use_gram
+    )
+    settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G, "radius": R}
+    clips = {"residual_bound": residual_bound, "gradient_bound": gradient_bound}
+    derived = settings | {"step_size": eta} | clips
+    return Mechanism(Partial(descend, plan), guarantee, derived, noise=EXACT)
+
+
+def paper_label_bound(N: int, L: int) -> float:
+    """C = √(2 ln NL)."""
+    return math.sqrt(2 * math.log(max(N * L, 2)))
+
+
+@with_neighbours(one_step_neighbours)
+def published(
+    problem: Problem,
+    *,
+    lam: float | None = None,
+    T: int | None = None,
+    label_bound: float | None = None,
+    feature_bound: float | None = None,
+    radius: float | None = None,
+    step_size: float | None = None,
+    step_factor: float | None = None,
+) -> Mechanism:
+    """The descent of arXiv 2504.16000, with the noise and the constants that its authors ran.
+
+    Its guarantee is what that noise really gives, which is usually far below the asked ε. An
+    option that is left out follows the paper's rule.
+
+    Args:
+        problem: The public sizes and budget.
+        lam: The ridge penalty λ; 5 by default.
+        T: The steps; by default 2.5·ln N/−ln(1 − ηλ).
+        label_bound: All labels are clipped to ±C; by default √(2 ln NL).
+        feature_bound: Each ‖Z‖ is clipped to G; by default (C/√L)(1 + (ln N/D²)^¼).
+        radius: Γ is projected to this norm R; by default C²√(N/L)/λ.
+        step_size: η; by default f·2λ/(3(λ + G²)²).
+        step_factor: That f; 0.95 by default.
+    """
+    N, L, D = problem.N, problem.L, problem.D
+    if L is None:
+        raise InputError("method published takes its constants from a public length; give L")
+    lam = checked_scale("lam", lam) or 5.0
+    f = checked_scale("step_factor", step_factor) or 0.95
+    C = checked_scale("label_bound", label_bound) or paper_label_bound(N, L)
+    usual_G = C / math.sqrt(L) * (1 + (math.log(N) / D**2) ** 0.25)
+    G = checked_scale("feature_bound", feature_bound) or usual_G
+    R = checked_scale("radius", radius) or C**2 * math.sqrt(N / L) / lam
+    eta = checked_scale("step_size", step_size) or f * 2 * lam / (3 * (lam + G**2) ** 2)
+    T = checked_count("T", T) or _paper_steps(N, eta * lam)
+
+    multiplier = T * math.sqrt(2 * math.log(1.25 * T / problem.delta)) / problem.epsilon
+    use_gram = prefers_gram(problem.shape, T)
+    # The noise is the paper's, so the allowance for rounding comes out of the guarantee.
+    margin = rounding_factor(problem.shape, use_gram)
+    std, guarantee = certify(
+        sensitivity(C, G, R) * margin,
+        multiplier / margin,
+        problem.delta,
+        unit=problem.unit,
+        steps=T,
+    )
+    plan = Descent(
+        problem.shape, C, G, R, eta, 2 * lam, T, std, as_published=True, use_gram=use_gram
+    )
+    settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G, "radius": R}
+    settings |= {"step_size": eta, "step_factor": f}
+    return Mechanism(Partial(descend, plan), guarantee, settings, noise=EXACT)
+
+
+def _paper_steps(N: int, contraction: float) -> int:
+    if contraction >= 1:
+        raise InputError(f"the paper's T needs step_size·lam < 1, got {contraction:g}; give T")
+    steps = 2.5 * math.log(N) / -math.log1p(-contraction)
+    if steps > _MOST_PAPER_STEPS:
+        raise InputError(f"at this lam the paper's rule asks for {steps:.2g} steps; give T")
+    return max(1, math.floor(steps))
