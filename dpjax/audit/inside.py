@@ -235,10 +235,13 @@ class Trial:
         elif not self.stated or fault == CALLS:
             # An excess may leave one side NaN. A threshold hides values on only one side.
             enough = any if fault == EXCESS else all
-            if not enough(self._shows_noise(data, found) for data in (self.first, self.second)):
+            if not enough(
+                all(self._shows_noise(data, found, push) for push in (_PUSH, -_PUSH))
+                for data in (self.first, self.second)
+            ):
                 raise Undecided(
-                    "its release hides some noisy values, as a noisy max or a threshold does. If "
-                    f"they all counted: {inside.finding}"
+                    "its release hides or forgets some noisy values, as a noisy max does. If they "
+                    f"all counted: {inside.finding}"
                 )
         if self.stated and fault == EXCESS and not has_other_draws:
             return
@@ -292,7 +295,10 @@ class Trial:
 
     def _rule_out_unused_noise(self, first: Tape) -> None:
         """Raise `Undecided` if the release is only a choice, or ignores a site or the last call."""
-        if not _fractions(first.output).any() and not _fractions(self._pushed(1).output).any():
+        if (
+            not _fractions(first.output).any()
+            and not _fractions(self.run(self.first, push=_PUSH).output).any()
+        ):
             raise Undecided("its release is a choice, as that of a noisy max is")
         groups = collections.defaultdict(set, last={next(reversed(first.calls))})
         for name, call in first.calls.items():
@@ -302,42 +308,38 @@ class Trial:
             if np.isfinite(moved).all() and np.array_equal(moved, first.output):
                 raise Undecided("its release ignores some of its noise calls")
 
-    def _pushed(self, side: int, data: Any = None, names: Collection[bytes] = ()) -> Tape:
-        data = self.first if data is None else data
-        return self.run(data, push=side * _PUSH, nudged=names, nudge=_NUDGE)
+    def _shows_noise(self, data: Any, found: Finding, push: float) -> bool:
+        """Return whether the release follows all its noisy values, with those far out in a tail.
 
-    def _shows_noise(self, data: Any, found: Finding) -> bool:
-        """Return whether the release follows all its noisy values, far out in both tails.
-
-        It does if it has as many numbers that move with the noise as got noise. So does a loop
-        whose steps all read the record, and whose early noise moves the result as the late does.
+        It does if as many of its numbers move with the noise as got noise. So does a loop whose
+        steps read the record, unless it forgets enough of its early steps to explain the excess.
         """
-        for side in (1, -1):
-            still = self._pushed(side, data)
-            names, calls = list(still.calls), still.calls.values()
+        still = self.run(data, push=push)
+        names, sizes = list(still.calls), [call.value.size for call in still.calls.values()]
 
-            def moves(names: list[bytes], side: int = side, still: Tape = still) -> np.ndarray:
-                output = self._pushed(side, data, set(names)).output
-                if output.shape != still.output.shape:
-                    return np.zeros(0)
+        def changes(nudged: list[bytes], alike: bool) -> np.ndarray:
+            how = {"push": push, "nudged": set(nudged), "nudge": _NUDGE, "nudges_alike": alike}
+            output = self.run(data, **how).output
+            if output.shape != still.output.shape:
+                return np.zeros(0)
+            with np.errstate(invalid="ignore"):
                 change = (output - still.output)[_fractions(output) | _fractions(still.output)]
-                return change[np.isfinite(change) & (change != 0)]
+            return change[np.isfinite(change) & (change != 0)]
 
-            moved, sizes = moves(names), [call.value.size for call in calls]
-            # Copies of a few numbers change alike. Of many, rounding makes some changes equal too.
-            if len(np.unique(moved)) < min(max(sizes, default=1), 16):
-                return False
-            if len(moved) >= sum(sizes) and len(np.unique(moved)) >= min(sum(sizes), 16):
-                continue
-            spending = sum(gap.shifts.any() for gap in found.second.gaps.values())
-            is_loop = len({call.site for call in calls}) == 1 and 2 * spending > len(names) >= 4
-            if not (is_loop and len(moved) >= 0.99 * max(sizes)):
-                return False
-            half = len(names) // 2
-            early, late = (np.linalg.norm(moves(part)) for part in (names[:half], names[-half:]))
-            if not early > late / 2 > 0:
-                return False
-        return True
+        moved = changes(names, alike=False)
+        # Copies of one number change alike. Among many, rounding makes some changes equal too.
+        kinds = len(np.unique(moved))
+        if len(moved) >= sum(sizes) and kinds >= min(sum(sizes), 16):
+            return bool(names)
+        spending = sum(gap.shifts.any() for gap in found.second.gaps.values())
+        sites = {call.site for call in still.calls.values()}
+        if len(sites) > 1 or not 2 * spending > len(names) >= 4:
+            return False
+        if len(moved) < 0.99 * max(sizes) or kinds < min(max(sizes), 16):
+            return False
+        halves = names[: len(names) // 2], names[-(len(names) // 2) :]
+        least, most = sorted(float(np.linalg.norm(changes(half, alike=True))) for half in halves)
+        return least > 0 and found.inside.share * least / most > _TOLERANCE
 
 
 def _are_close(a: np.ndarray, b: np.ndarray) -> bool:

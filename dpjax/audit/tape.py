@@ -50,6 +50,7 @@ class Tape:
     push: float = 0  # moves all noise this many scales from zero, or if negative across it
     nudged: Collection[bytes] = ()  # the calls whose noise then moves a little more
     nudge: float = 0
+    nudges_alike: bool = False  # whether those calls all move in one direction
 
     calls: dict[bytes, Call] = dataclasses.field(default_factory=dict)  # if it has no leader
     gaps: dict[bytes, Gap] = dataclasses.field(default_factory=dict)  # if it has one
@@ -117,6 +118,7 @@ class Tape:
         if self.push:
             noise += self.push * np.sign(noise)
         if name in self.nudged:
+            rng = _generator(b"") if self.nudges_alike else rng
             noise += self.nudge * rng.uniform(0.5, 1, size) * rng.choice([-1, 1], size)
         return noise
 

@@ -172,6 +172,7 @@ CORRECT = {
     "its own sample": (own_sample, A, B),
     "a discarded call": (privacy.Mechanism(discards_a_call, STATED), A, B),
     "a descent that forgets": (descent(STD, pull=10), A, B),
+    "a descent that forgets a little": (descent(STD * 8**0.5 / 1.01, pull=1), A, B),
     "noise on a constant": (lambda key, x: x[2] / 9 + add_laplace_noise(key, 0.0, 2.0), A, B),
     "many small Laplace calls": (
         lambda k, x: add_laplace_noise(k, x, 50.0),
@@ -185,6 +186,10 @@ def test_no_correct_mechanism_is_accused(name):
     found = [inside(*CORRECT[name], seed=seed) for seed in range(12 if "sample" in name else 2)]
     assert not any(each.violated for each in found)
     assert any(each.inside.verdict == "left to the statistical audit" for each in found)
+
+
+def test_forgetting_does_not_excuse_a_loop_without_composition():
+    assert inside(descent(STD, pull=1)).violated
 
 
 def test_laplace_calls_that_delta_cannot_pay_for():
