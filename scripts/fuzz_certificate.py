@@ -16,9 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpjax import memory
-from dpjax.memory import certificate, kernel, walk
-from dpjax.memory.blocks import in_blocks
-from dpjax.memory.gate import gate
+from dpjax.memory import sensitivity, walk
+from dpjax.memory.gate import gate, in_blocks
 
 T = 4
 # N, D and γ. A large γ leaves the bound on one level exposed, and a small one the deep levels.
@@ -80,7 +79,7 @@ def steps_of(propose: Any, plan: Any, case: tuple[jax.Array, ...]) -> Any:
         def step(reference: Any, now: Any) -> Any:
             reference, made = propose(plan, blocks, query, reference, *now)
             here = gate(blocks, now[0], r)
-            bounds = certificate.level_bounds(plan, query, reference[1], now[0], here)
+            bounds = sensitivity.level_bounds(plan, query, reference[1], now[0], here)
             return reference, (made, bounds)
 
         blocks, times = in_blocks(bank), jnp.arange(1.0, T + 1, dtype=query.dtype)
@@ -94,7 +93,7 @@ def search(
 ) -> tuple[dict[str, float], Counter[str]]:
     """The largest of each ratio that must stay at or under 1, and the kinds of step met."""
     options = {"r": 1, "T": T, "kappa": 0, "gamma": gamma, "epsilon": 1, "delta": 1e-5}
-    plan = kernel.plan_of(memory.mechanism("published", N=N, D=D, **options).kernel)
+    plan = walk.require_walk_plan(memory.mechanism("published", N=N, D=D, **options).kernel)
     cases = [
         np.stack(part) for part in zip(*(draw_case(rng, N, D) for _ in range(pairs)), strict=True)
     ]

@@ -3,17 +3,14 @@
 The privacy unit is one row of K and V together. The Flax layer is in `dpjax.attention.layer`.
 """
 
-from dpjax.attention.distance import distance_mechanism, distance_query
-from dpjax.attention.domains import Ball, Box
-from dpjax.attention.family import FAMILY, attend, mechanism
-from dpjax.attention.methods.causal import append, open_stream
-from dpjax.attention.methods.per_query import Session
-from dpjax.attention.once import release
-from dpjax.attention.problem import Problem
+from dpjax.attention.api import FAMILY, attend, load, mechanism, release
+from dpjax.attention.causal import append, open_stream
+from dpjax.attention.per_query import Session
+from dpjax.attention.problem import Ball, Box, Problem
 from dpjax.attention.ranges import range_mechanism, range_query
-from dpjax.attention.short import Slots
-from dpjax.attention.storage import load
+from dpjax.attention.slots import Slots
 from dpjax.attention.store import Store
+from dpjax.attention.sums import distance_mechanism, distance_query
 from dpjax.privacy import save
 
 __all__ = [

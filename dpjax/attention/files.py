@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dpjax import lm, settings
-from dpjax.attention.domains import Ball, Domain, as_domain
-from dpjax.attention.labels import spelt
-from dpjax.attention.problem import check_precision
+from dpjax.attention.labels import labels_as_strings
+from dpjax.attention.problem import Ball, Domain, as_domain, check_precision
 from dpjax.errors import InputError
 from dpjax.io.tables.matrix import Matrix, Wanted, matrices_in, read_matrices, usable_rows
 from dpjax.io.tables.read import read_table
@@ -157,4 +156,4 @@ class Layout(ReadingKeys):
 
 def cells(table: Table, name: str) -> list[str]:
     """Return a column as text, with no space around it."""
-    return spelt(name, table.columns[table.find(name)])
+    return labels_as_strings(name, table.columns[table.find(name)])

@@ -25,7 +25,7 @@ _TRUTHS = {"true": "1", "false": "0"}  # a column of nothing else is read as num
 _SHARE = 0.1  # of μ², for releasing the set
 
 
-def spelt(name: str, labels: Any) -> list[str]:
+def labels_as_strings(name: str, labels: Any) -> list[str]:
     """A column of labels as text. A gap is empty."""
     if hasattr(labels, "to_pylist"):
         labels = labels.to_pylist()
@@ -34,41 +34,41 @@ def spelt(name: str, labels: Any) -> list[str]:
     cells = np.asarray(labels if hasattr(labels, "shape") else list(labels), object)
     if cells.ndim != 1:
         raise InputError(f"{name} must be a list of labels, got the shape {cells.shape}")
-    return list(map(_spelling, cells))
+    return list(map(_as_string, cells))
 
 
-def _spelling(cell: Any) -> str:
+def _as_string(cell: Any) -> str:
     """One cell of 2.5 turns a column's 1 into 1.0, which must not show."""
     text = "" if cell is None else str(cell).strip()
     text = "" if text in ("nan", "<NA>") else text
     return sys.intern(re.sub(r"^(-?\d+)\.0$", r"\1", text) if text.endswith(".0") else text)
 
 
-def _same(name: str) -> str:
+def _canonical(name: str) -> str:
     return _TRUTHS.get(folded := label(name), folded)
 
 
-def public_set(labels: Any) -> tuple[str, ...]:
-    names = spelt("labels", labels)
+def public_label_set(labels: Any) -> tuple[str, ...]:
+    names = labels_as_strings("labels", labels)
     if len(names) < 2 or not all(names):
         raise InputError("labels must name at least two labels, and none that is empty")
-    folded = list(map(_same, names))
+    folded = list(map(_canonical, names))
     if len(set(folded)) < len(names):
         twice = next(x for x, same in zip(names, folded, strict=True) if folded.count(same) > 1)
         raise InputError(f"labels names {twice!r} twice; case and spacing do not count")
     return tuple(names)
 
 
-def unused(cells: Sequence[str], names: Sequence[str]) -> list[str]:
+def unused_labels(cells: Sequence[str], names: Sequence[str]) -> list[str]:
     """The names that no row has."""
-    found = set(map(_same, set(cells)))
-    return [name for name in names if _same(name) not in found]
+    found = set(map(_canonical, set(cells)))
+    return [name for name in names if _canonical(name) not in found]
 
 
-def numbers_of(cells: Sequence[str], names: Sequence[str]) -> np.ndarray:
+def label_numbers(cells: Sequence[str], names: Sequence[str]) -> np.ndarray:
     """Each row's place in `names`, or −1. The owner is told of those."""
-    places = {_same(name): i for i, name in enumerate(names)}
-    known = {cell: places.get(_same(cell), -1) for cell in dict.fromkeys(cells)}
+    places = {_canonical(name): i for i, name in enumerate(names)}
+    known = {cell: places.get(_canonical(cell), -1) for cell in dict.fromkeys(cells)}
     numbers = np.array([known[cell] for cell in cells], np.int32)
     if others := [repr(cell) for cell, place in known.items() if place < 0]:
         message = "%s of %s rows are not used, as their labels are not in the set: %s"
@@ -76,7 +76,7 @@ def numbers_of(cells: Sequence[str], names: Sequence[str]) -> np.ndarray:
     return numbers
 
 
-def released_set(
+def release_label_set(
     key: jax.Array, cells: Sequence[str], like: Guarantee, group: int
 ) -> tuple[tuple[str, ...], list[Guarantee], tuple[float, float]]:
     """The labels whose noisy counts pass a threshold, their guarantees, and the (ε, δ) left.
@@ -97,7 +97,7 @@ def released_set(
     names, counts = np.unique(np.array(given, object), return_counts=True)
     noisy = np.asarray(add_gaussian_noise(key, counts.astype(float), std))
     threshold = group - 1.001 * float(std) * scipy.special.ndtri(delta / group)
-    kept = {_same(name): name for name in names[noisy > threshold]}
+    kept = {_canonical(name): name for name in names[noisy > threshold]}
     if len(kept) < 2:
         message = "%d labels have the %.0f rows or so that they need, so this release is useless"
         log.warning(message, len(kept), threshold)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from dpjax.attention import family, once
-from dpjax.attention.methods.sketch import Sketch
-from dpjax.attention.short import Slots
+from dpjax.attention.api import attend, release
+from dpjax.attention.sketch import Sketch
+from dpjax.attention.slots import Slots
 from dpjax.errors import InputError, count
 from dpjax.privacy import Method
 from dpjax.privacy.arrays import Sizes, as_array
@@ -105,7 +105,7 @@ class PrivateCrossAttention(nnx.Module):
         options |= {"scale": self.scale, "degree": self.degree, "group": group, "mask": mask}
         K, V = self.key(context), self.value(context)
         options |= {"heads": K.shape[-2], "method": method}
-        return once.release(key, K, V, epsilon=epsilon, delta=delta, **options)  # type: ignore[return-value]
+        return release(key, K, V, epsilon=epsilon, delta=delta, **options)  # type: ignore[return-value]
 
     def __call__(self, inputs_q: jax.Array, release: Sketch | Slots) -> jax.Array:
         """Attend to a released context, at no further cost in privacy.
@@ -119,4 +119,4 @@ class PrivateCrossAttention(nnx.Module):
         """
         sizes = Sizes(features=self.query.in_features[0])
         inputs_q = sizes.check("inputs_q", inputs_q, "... length features", allow_empty=True)
-        return self.out(family.attend(release, self.query(inputs_q), outside=self.outside))
+        return self.out(attend(release, self.query(inputs_q), outside=self.outside))

@@ -1,6 +1,8 @@
 """Private range sums over weighted cells: the paper's DPTree, and the matrix mechanism."""
 
 import dataclasses
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,19 +11,223 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention import factorisation, tree
 from dpjax.attention.blocks import check_size, grid_step, to_grid
-from dpjax.attention.budgeting import Noise, spread
-from dpjax.attention.spec import Budget, checked_budget
+from dpjax.attention.problem import Budget, checked_budget
 from dpjax.errors import InputError, check_type, count, positive, unknown
-from dpjax.privacy import Guarantee, Mechanism, calibrate, clip_value
+from dpjax.privacy import Guarantee, Mechanism, calibrate, clip_value, discrete_noise, secure_keys
 from dpjax.privacy.arrays import Sizes, as_array, as_float, as_pair
+from dpjax.privacy.discrete_noise import LAPLACE
 from dpjax.privacy.exact_sum import from_grid
 from dpjax.privacy.exactness import mark_exact
-from dpjax.privacy.noise import with_noise
+from dpjax.privacy.noise import (
+    standard_normal,
+    truncated_laplace,
+    with_exact_noise,
+    with_gaussian_noise,
+    with_noise,
+)
 from dpjax.privacy.release import EXACT, Release
 from dpjax.privacy.secure_keys import is_strong
 from dpjax.pytrees import Static, static_field
+
+# A binary tree of sums as one flat array, level by level from the leaves. The root is left out: its
+# two children answer for it, and it would take a share of the budget.
+
+
+def level_sizes(cells: int) -> list[int]:
+    return [-(-cells // 2**level) for level in range(max(1, (cells - 1).bit_length()))]
+
+
+def build_tree(leaves: jax.Array) -> jax.Array:
+    """Every node's sum, along the first axis."""
+    levels = [leaves]
+    for _ in level_sizes(len(leaves))[1:]:
+        below = levels[-1]
+        even = jnp.concatenate([below, jnp.zeros_like(below[: len(below) % 2])])
+        levels.append(even[0::2] + even[1::2])
+    return jnp.concatenate(levels)
+
+
+def cover(cells: int, start: jax.Array, stop: jax.Array) -> Iterator[tuple[jax.Array, jax.Array]]:
+    """The nodes that tile the leaves start..stop − 1: two a level, each used or not."""
+    sizes, first = level_sizes(cells), 0
+    for level, size in enumerate(sizes):
+        low, high, top = -(-start >> level), stop >> level, level == len(sizes) - 1
+        yield first + low, (low < high) & (top | (low & 1 == 1))
+        yield first + high - 1, high - low == 2 if top else (low < high) & (high & 1 == 1)
+        first += size
+
+
+def range_sum(nodes: jax.Array, cells: int, start: jax.Array, stop: jax.Array) -> jax.Array:
+    """For ends from 0 to `cells`. Level by level, which XLA fuses into one pass over the ranges."""
+    total = jnp.zeros((), nodes.dtype)
+    for index, used in cover(cells, start, stop):
+        node = nodes.at[index * used].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        total += node * jnp.expand_dims(used, range(used.ndim, node.ndim))
+    return total
+
+
+# One budget spread over many sums, each noised with Laplace or Gaussian noise.
+#
+# A seeded key draws the paper's truncated Laplace noise. In floats its tails have gaps, which cost
+# far more than δ. So a fresh key draws exact Laplace noise of the same scale, which needs no δ.
+
+
+_KINDS = ("laplace", "gaussian")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SumNoise:
+    """For sums of terms within ±1. Truncated Laplace stops at `cut` scales; Gaussian has no cut."""
+
+    scale: np.ndarray
+    cut: np.ndarray | None
+
+    def __getitem__(self, index: object) -> "SumNoise":
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+    def add(self, key: jax.Array, steps: jax.Array, step: float) -> jax.Array:
+        """To sums that are held as whole steps."""
+        total = from_grid(steps, step)
+        if self.cut is None:
+            return with_gaussian_noise(key, total, self.scale)
+        if is_strong(key):
+            return with_exact_noise(LAPLACE, key, total, self.scale)
+        return with_noise(
+            total, truncated_laplace(key, steps.shape, jnp.float32, self.cut), self.scale
+        )
+
+    @property
+    def variance(self) -> np.ndarray:
+        square = np.asarray(self.scale, float) ** 2
+        if self.cut is None:
+            return square
+        cut = np.asarray(self.cut, float)
+        return square * (2 - cut * (cut + 2) * np.exp(-cut) / -np.expm1(-cut))
+
+
+def share_budget(
+    kind: str, budget: Budget, importance: np.ndarray, levels: np.ndarray | int
+) -> tuple[SumNoise, Guarantee | None]:
+    """Noise for sums that are each released `levels` times, and that use the whole budget.
+
+    A replaced row takes up to 1 from one node of a level and adds up to 1 to another, so a level's
+    sensitivity is 2. The shares minimise Σ (importance·noise)². A sum of importance 0 gets no
+    noise, and then there is no guarantee.
+    """
+    if kind not in _KINDS:
+        raise unknown("noise", kind, _KINDS)
+    levels = np.broadcast_to(levels, importance.shape)
+    noised, sensitivity = importance > 0, 2.0 * budget.group
+    # A floor on the shares keeps every scale within float32.
+    weight = np.maximum(importance / importance.max(), 1e-9)
+    share = noised * (
+        weight * np.sqrt(levels) if kind == "gaussian" else (weight * levels) ** (2 / 3)
+    )
+    share = np.where(noised, share / share.sum(), 1) / levels  # of one level
+
+    if kind == "gaussian":
+        std, guarantee = calibrate(sensitivity, *budget[:2], unit=budget.unit)
+        scale, cut = float(std) / np.sqrt(share), None
+    elif budget.epsilon == math.inf:
+        scale, cut, guarantee = 0 * share, np.ones_like(share), None
+    else:
+        # A level is (ε_i, δ_i)-private at the cut ln(1 + (e^{ε_i} − 1)/(2δ_i)), and the levels add.
+        epsilon, delta = budget.epsilon * share, budget.delta * share
+        scale = sensitivity / epsilon
+        cut = np.logaddexp(0, epsilon + np.log(-np.expm1(-epsilon)) - np.log(2 * delta))
+        guarantee = Guarantee(budget.epsilon, budget.delta, budget.unit)
+        if not (scale.min() > 1e-30 and scale.max() < 1e30 and cut.max() < 1e30):
+            raise InputError(f"the noise for epsilon={budget.epsilon:g} does not fit float32")
+    noise = SumNoise(_round_up(scale * noised), None if cut is None else _round_up(cut))
+    return noise, guarantee if noised.all() else None
+
+
+def _round_up(x: np.ndarray) -> np.ndarray:
+    return np.asarray(x * (1 + 2.0**-22), np.float32)
+
+
+# The matrix mechanism for prefix sums, by the square-root factorisation.
+#
+# The prefix-sum matrix is C·C, with C lower-triangular Toeplitz and c_k = binom(2k, k)/4^k. So
+# C(Cx + z) = cumsum(x) + Cz, and it is as private as Cx + z.
+
+
+def matrix_coefficients(length: int) -> np.ndarray:
+    return np.cumprod(np.r_[1, 1 - 0.5 / np.arange(1, length)])
+
+
+def matrix_gain(length: int) -> float:
+    """The factor on a record's L2 sensitivity: C's largest column norm, √Σc_k²."""
+    return math.sqrt(np.sum(matrix_coefficients(length) ** 2))
+
+
+def prefix_noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Cz for standard normal z, along the first axis. The padding stops the FFT wrapping."""
+    length = shape[0]
+    z = standard_normal(key, (*shape[1:], length), jnp.float32)
+    spectrum = jnp.fft.rfft(jnp.asarray(matrix_coefficients(length), jnp.float32), 2 * length)
+    filtered = jnp.fft.irfft(jnp.fft.rfft(z, 2 * length) * spectrum, 2 * length)
+    return jnp.moveaxis(filtered[..., :length], -1, 0)
+
+
+def exact_prefix_sums(
+    key: jax.Array,
+    steps: jax.Array,
+    noisy: jax.Array,
+    start: ArrayLike,
+    new: int,
+    step: float,
+    std: ArrayLike,
+) -> tuple[jax.Array, jax.Array]:
+    """With a strong key, `new` more rows of Cx + z, and their prefix sums. NaN past the last row.
+
+    Exact noise cannot be drawn ahead of its value. `steps` is x in whole steps, and `noisy` holds
+    Cx + z for the rows before `start`.
+    """
+    like = jax.ShapeDtypeStruct((new, *steps.shape[1:]), jnp.float32)
+    words = jax.random.key_data(jax.random.fold_in(key, start))
+    arrays = (words, steps, noisy, jnp.asarray(start), jnp.asarray(std))
+    rows, sums = secure_keys.on_host(
+        _draw_prefix_sums, (like, like), *arrays, each=True, new=new, step=step
+    )
+    return rows, sums
+
+
+def _draw_prefix_sums(
+    words: np.ndarray,
+    steps: np.ndarray,
+    noisy: np.ndarray,
+    start: np.ndarray,
+    std: np.ndarray,
+    new: int,
+    step: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    first, (rows, sums) = int(start), np.full((2, new, *steps.shape[1:]), np.nan, np.float32)
+    known = steps[: first + new]
+    if (size := len(known) - first) > 0:
+        seeds, exact = (
+            secure_keys.claim(words, [known, std], "prefix"),
+            _times_c(known * step)[first:],
+        )
+        # A column's steps add up within an int32, which bounds what the FFT rounds in float64.
+        scale = np.full((1, exact.size), float(std) * (1 + 2.0**-14 * step * math.sqrt(steps.size)))
+        drawn = discrete_noise.add(
+            discrete_noise.GAUSSIAN, seeds, exact.reshape(1, -1), scale, None, __name__
+        )
+        rows[:size] = drawn = drawn.reshape(exact.shape)
+        sums[:size] = _times_c(np.concatenate([noisy[:first], drawn]))[first:]
+    return rows, sums
+
+
+def _times_c(x: np.ndarray) -> np.ndarray:
+    padded = 2 ** (2 * len(x) - 1).bit_length()
+    spectrum = np.fft.rfft(x.T, padded) * np.fft.rfft(matrix_coefficients(len(x)), padded)
+    return np.fft.irfft(spectrum, padded).T[: len(x)]
+
+
+# Range sums, by either structure.
 
 
 @jax.tree_util.register_dataclass
@@ -119,26 +325,28 @@ def _range_query(release: Ranges, start: ArrayLike, stop: ArrayLike) -> jax.Arra
     stop = jnp.maximum(start, stop)
     if not release.is_tree:
         return release.sums[stop] - release.sums[start]
-    return tree.range_sum(release.sums, release.cells, start, stop)
+    return range_sum(release.sums, release.cells, start, stop)
 
 
-def _tree_noise(cells: int, budget: Budget, noise: str | None) -> tuple[Noise, Guarantee | None]:
-    return spread(noise or "laplace", budget, np.ones(()), len(tree.level_sizes(cells)))
+def _tree_noise(cells: int, budget: Budget, noise: str | None) -> tuple[SumNoise, Guarantee | None]:
+    return share_budget(noise or "laplace", budget, np.ones(()), len(level_sizes(cells)))
 
 
-def _matrix_noise(cells: int, budget: Budget, noise: str | None) -> tuple[Noise, Guarantee | None]:
+def _matrix_noise(
+    cells: int, budget: Budget, noise: str | None
+) -> tuple[SumNoise, Guarantee | None]:
     if noise not in (None, "gaussian"):
         raise InputError(f"the matrix mechanism takes Gaussian noise only, got noise={noise}")
-    bound = 2 * budget.group * factorisation.gain(cells)
+    bound = 2 * budget.group * matrix_gain(cells)
     std, guarantee = calibrate(bound, *budget[:2], unit=budget.unit)
-    return Noise(np.asarray(std), None), guarantee
+    return SumNoise(np.asarray(std), None), guarantee
 
 
 _NOISES = {"tree": _tree_noise, "matrix": _matrix_noise}
 
 
 @jax.jit
-def _build(layout: Static, bound: ArrayLike, noise: Noise, key: jax.Array, data: Any) -> Ranges:
+def _build(layout: Static, bound: ArrayLike, noise: SumNoise, key: jax.Array, data: Any) -> Ranges:
     (cells, is_tree), (cell, weight), sizes = layout.value, as_pair(data, "(cell, weight)"), Sizes()
     cell, weight = sizes.check("cell", cell, "N"), sizes.check("weight", weight, "N")
     if not jnp.issubdtype(cell.dtype, jnp.integer):
@@ -147,14 +355,12 @@ def _build(layout: Static, bound: ArrayLike, noise: Noise, key: jax.Array, data:
     steps = to_grid(clip_value(as_float(weight) / bound, 1.0), step)
     leaves = jnp.zeros(cells, jnp.int32).at[jnp.clip(cell.astype(int), 0, cells - 1)].add(steps)
     if is_tree:
-        sums = noise.add(key, tree.build_tree(leaves), step)
+        sums = noise.add(key, build_tree(leaves), step)
     elif is_strong(key):
         unused = jnp.zeros(cells, jnp.float32)
-        _, sums = factorisation.extend(key, leaves, unused, 0, cells, step, noise.scale)
+        _, sums = exact_prefix_sums(key, leaves, unused, 0, cells, step, noise.scale)
         sums = jnp.pad(mark_exact(sums, key, noise.scale, leaves), (1, 0))
     else:
         exact = from_grid(jnp.cumsum(leaves, dtype=jnp.int32), step)
-        sums = jnp.pad(
-            with_noise(exact, factorisation.prefix_noise(key, (cells,)), noise.scale), (1, 0)
-        )
+        sums = jnp.pad(with_noise(exact, prefix_noise(key, (cells,)), noise.scale), (1, 0))
     return Ranges(sums * bound, cells, is_tree)

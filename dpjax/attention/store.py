@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.attention.domains import Box, Domain, as_domain
-from dpjax.attention.labels import numbers_of, public_set, spelt
-from dpjax.attention.problem import Bound
+from dpjax.attention.labels import label_numbers, labels_as_strings, public_label_set
+from dpjax.attention.problem import Bound, Box, Domain, as_domain
 from dpjax.errors import InputError, count, real
 from dpjax.io.tables.matrix import from_python
 from dpjax.privacy import store
@@ -101,9 +100,9 @@ class Store(store.Store):
         names = store.names_of(ids)
         keys = _directions(self._rows("K", K, "D", from_python, len(names)))
         if self.labels:
-            if len(cells := spelt("V", V)) != len(names):
+            if len(cells := labels_as_strings("V", V)) != len(names):
                 raise InputError(f"there are {len(names)} ids and {len(cells)} labels")
-            values = numbers_of(cells, self.labels)[:, None]
+            values = label_numbers(cells, self.labels)[:, None]
         else:
             domain = as_domain("values", self.settings["values"])
             given = self._rows("V", V, "Dv", from_python, len(names))
@@ -183,7 +182,7 @@ def _terms(
     if not -1 <= real("threshold", threshold) <= 0.999:
         raise InputError(f"threshold is a cosine, from -1 to 0.999, got {threshold}")
     if labels is not None:
-        labels = list(public_set(labels))
+        labels = list(public_label_set(labels))
         if values is not None or Dv not in (None, len(labels)):
             raise InputError("labels set the values; leave out Dv and values")
         Dv = len(labels)

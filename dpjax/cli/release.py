@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from dpjax import attention, lm, memory, noisyhead, settings
-from dpjax.attention.family import default_method
+from dpjax.attention.api import default_method
 from dpjax.attention.files import FileKeys, Layout, note_clipping
-from dpjax.attention.labels import PRIVATE, public_set, unused
-from dpjax.attention.methods.sketch import Sketch
+from dpjax.attention.labels import PRIVATE, public_label_set, unused_labels
+from dpjax.attention.sketch import Sketch
 from dpjax.cli.budget import summary
 from dpjax.cli.point import read_point
 from dpjax.errors import InputError, unknown
@@ -23,7 +23,7 @@ from dpjax.io.documents import read_text
 from dpjax.io.tables.table import listed
 from dpjax.lm.embedding import prompt_to_record
 from dpjax.memory import files as memory_file
-from dpjax.memory.plan import radius
+from dpjax.memory.problem import radius
 from dpjax.noisyhead.tables import fit_tasks
 from dpjax.noisyhead.tasks import TableKeys, read_tasks
 from dpjax.privacy import Family, Mechanism, Method, fresh_key, save
@@ -221,7 +221,7 @@ def _attention(config: _Attention, method: Method) -> tuple[Any, str]:
         note_clipping("values", np.asarray(V), bounds["values"])
     else:
         del bounds["values"]
-    if isinstance(labels, tuple) and (absent := unused(list(V), labels)):
+    if isinstance(labels, tuple) and (absent := unused_labels(list(V), labels)):
         if len(absent) == len(labels):
             raise InputError(f"no row's {config.label} is one of the labels {listed(labels)}")
         log.warning("no row has the labels %s", listed(absent))
@@ -268,12 +268,12 @@ def _labels(config: _Attention) -> Any:
     if config.labels is None or config.labels == PRIVATE:
         return config.labels
     if config.labels.startswith("["):
-        return public_set(settings.names("labels", config.labels))
+        return public_label_set(settings.names("labels", config.labels))
     if not (path := Path(config.labels).expanduser()).is_file():
         raise InputError(f"there is no file {path}; give {_LABELS}")
     if path.samefile(config.data):
         raise InputError("the labels in the data are private; to release them, give labels=private")
-    return public_set([line for line in read_text(path).splitlines() if line.strip()])
+    return public_label_set([line for line in read_text(path).splitlines() if line.strip()])
 
 
 def _public_name(model: str) -> str:

@@ -3,13 +3,12 @@
 The bank is private, and the privacy unit is one memory. Queries are public, and each spends budget.
 """
 
-from dpjax.memory.family import FAMILY, mechanism, retrieve
-from dpjax.memory.kernel import diagnose
+from dpjax.memory.api import FAMILY, mechanism, retrieve
 from dpjax.memory.limit_law import limit_regions
-from dpjax.memory.methods.ratio import error_bars
-from dpjax.memory.plan import Retrieval, load
-from dpjax.memory.problem import Problem
+from dpjax.memory.problem import Problem, Retrieval, load
+from dpjax.memory.ratio import error_bars
 from dpjax.memory.store import Store
+from dpjax.memory.walk import diagnose
 from dpjax.privacy import save
 
 __all__ = [

@@ -15,8 +15,8 @@ import scipy.special
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, fraction
-from dpjax.memory import kernel
-from dpjax.memory.plan import Plan
+from dpjax.memory.problem import Plan
+from dpjax.memory.walk import inspect_call, trace
 from dpjax.privacy import Mechanism
 from dpjax.privacy.arrays import as_float, einsum, matmul
 
@@ -63,14 +63,14 @@ def limit_regions(mechanism: Mechanism, key: jax.Array, data: Any) -> Regions:
         An ellipsoid round each query's `states`, (M, T, D), with the covariances `sampling` and
         `noise`, (M, T·D, T·D). Its `contains(path, level)` and `distance(path)` test a path.
     """
-    return kernel.looked_into(regions, mechanism, key, data)
+    return inspect_call(regions, mechanism, key, data)
 
 
 @jax.jit
 def regions(plan: Plan, key: jax.Array, data: Any) -> Regions:
     if plan.T * plan.D > _MOST_COORDINATES:
         raise InputError(f"the joint region needs T·D ≤ {_MOST_COORDINATES}, got {plan.T * plan.D}")
-    seen, bank = kernel.trace(plan, key, data), as_float(data[0])
+    seen, bank = trace(plan, key, data), as_float(data[0])
     covariances = jax.lax.map(
         functools.partial(_covariances, plan, bank), (seen.clean, seen.noise_std, seen.fired)
     )

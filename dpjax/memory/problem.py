@@ -1,15 +1,116 @@
-"""What a method is told about a retrieval."""
+"""The public facts of a retrieval, its plan, its release and its hardest neighbours."""
 
 import dataclasses
+import math
+import os
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
-from dpjax.errors import InputError, count
+from dpjax.errors import InputError, count, positive
 from dpjax.limits import check_limit
 from dpjax.memory.gate import MOST_DIMENSIONS, MOST_MEMORIES
-from dpjax.memory.plan import UNIT, Plan, radius
+from dpjax.privacy import Neighbours
 from dpjax.privacy.accounting import check_budget
+from dpjax.privacy.release import Arrays, Facts, Release, on_device
+from dpjax.privacy.release import load as load_release
+from dpjax.pytrees import static_field
+
+UNIT = "memory"
+_ZERO = np.float32(0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Its numbers are traced, so that sweeps over β, ε and κ share compiled code."""
+
+    method: str = static_field()  # the name that its releases carry
+    run: Callable[..., Any] = static_field()  # (plan, key, bank, queries) to states and extras
+    N: int = static_field()
+    D: int = static_field()
+    M: int = static_field()
+    T: int = static_field()
+    r: np.float32
+    noise: np.float32 = _ZERO  # z where Δ depends on the bank, and else the standard deviation
+
+    # For BRACE's walk alone.
+    bound: Callable[..., Any] | None = static_field(None)  # Δ, from the plan and the gate's count
+    corrects: bool = static_field(False)  # whether the correction can fire at any step
+    K: int = static_field(0)  # the certificate's levels, where it can
+    tau: np.float32 = _ZERO
+    decay: np.float32 = _ZERO  # γ, less a margin for rounding
+    floor: np.float32 = _ZERO  # the least Δ
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Retrieval(Release):
+    """The result of a retrieval. Under a guarantee, all of it may be published.
+
+    Attributes:
+        trajectory: (M, T + 1, D): each query, and its state after each step. `endpoint` has only
+            the query and the last state.
+        r: The gate's radius.
+        sums: `ratio` only: each step's noisy Σ(x − y), (M, T, D).
+        counts: `ratio` only: each step's noisy count, (M, T).
+        std: `ratio` only: the standard deviation of the noise on a sum.
+        method: The name of the method that made it.
+        guarantee: For all M queries together, or None if it is not private.
+        noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
+    """
+
+    family = "memory"
+
+    trajectory: jax.Array
+    r: jax.Array
+    sums: jax.Array | None = None
+    counts: jax.Array | None = None
+    std: jax.Array | None = None
+    method: str = static_field("")
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it holds several draws from vmap."""
+        return self.trajectory.ndim != 3
+
+    @property
+    def answers(self) -> jax.Array:
+        """The last states, (M, D)."""
+        return self.trajectory[..., -1, :]
+
+
+def load(path: str | os.PathLike[str], *, into: Callable[..., Any] | None = None) -> Any:
+    """Read the retrieval that `save` or `dpjax release memory` wrote.
+
+    Args:
+        path: The safetensors file.
+        into: Only for a release of your own type: that type, or a function that takes the saved
+            arrays by name.
+
+    Returns:
+        The `Retrieval` with its guarantee, or an `OwnRelease` if `into` is given.
+    """
+    return load_release(path, Retrieval.family, _restore, into=into)
+
+
+def _restore(arrays: Arrays, public: Facts) -> Retrieval:
+    """Return the retrieval that a file holds. JAX would round float64, so that stays in NumPy."""
+    is_wide = arrays["trajectory"].dtype == np.float64
+    fields: dict[str, Any] = arrays if is_wide else on_device(arrays)
+    return Retrieval(**fields, method=public["method"])
+
+
+def radius(beta: float | None, r: float | None) -> float:
+    """The gate's radius, r = √(2/β), from whichever is given."""
+    if (beta is None) == (r is None):
+        raise InputError("give one of beta and r, which are tied by r = sqrt(2/beta)")
+    value = positive("r", r) if beta is None else math.sqrt(2 / positive("beta", beta))
+    if not 1e-12 <= value <= 1e12:
+        raise InputError(f"r = sqrt(2/beta) must be from 1e-12 to 1e12, got {value:g}; rescale")
+    return value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,3 +165,35 @@ def budget_of(problem: Problem) -> tuple[float, float, int]:
 def plan_for(problem: Problem, **more: Any) -> Plan:
     sizes = {name: getattr(problem, name) for name in "NDMT"}
     return Plan(**sizes, r=np.float32(problem.r), **more)
+
+
+# The hardest neighbours: a memory on the gate's edge, at r=1 from a query at 0.
+
+
+PAIRS_FOR_ALL = ("across a full gate", "a gate that empties")
+SMALL_GATES = ("a gate of two, or one", "a small gate, three steps")  # where Δ changes most
+FIRES, LONE_GATE = "the correction fires", "across a lone gate"
+_OUT = 50.0
+
+
+def neighbours(
+    epsilon: float, delta: float, N: int = 256, D: int = 2, M: int = 1, T: int | None = None
+) -> dict[str, Neighbours]:
+    """Return pairs in which the memory on the edge crosses the gate, or leaves it."""
+
+    def pair(others: int, moved_to: float, steps: int, **options: float) -> Neighbours:
+        """Return a pair with `others` memories at the query, and one that moves along its axis."""
+        problem = Problem(N=N, D=D, M=M, r=1, T=T or steps, epsilon=epsilon, delta=delta)
+        banks, query = np.zeros((2, N, D)), np.zeros((M, D))
+        banks[:, 1 + others :, -1], banks[:, 0, 0] = _OUT, [1, moved_to]
+        return Neighbours(problem, (banks[0], query), (banks[1], query), options=options)
+
+    return {
+        PAIRS_FOR_ALL[0]: pair(N - 1, -1, steps=1),
+        PAIRS_FOR_ALL[1]: pair(0, _OUT, steps=1),
+        SMALL_GATES[0]: pair(1, _OUT, steps=1),
+        SMALL_GATES[1]: pair(9, _OUT, steps=3),
+        FIRES: pair(N - 1, -1, steps=2, kappa=0),
+        LONE_GATE: pair(0, -1, steps=1),
+        f"{LONE_GATE}, three steps": pair(0, -1, steps=3),
+    }

@@ -7,16 +7,22 @@ is that of half the bins. Each centre is first rounded to whole steps. Its gate 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from dpjax.memory import sieve
-from dpjax.memory.blocks import BLOCK
-from dpjax.memory.gate import Gate, as_lengths, nearest_whole, step_of
-from dpjax.memory.sieve import TEAM
+from dpjax.memory.gate import (
+    BLOCK,
+    ROUNDOFF,
+    Gate,
+    as_lengths,
+    nearest_whole,
+    squared_distances,
+    step_of,
+)
 from dpjax.privacy import exact_sum
+from dpjax.privacy.arrays import einsum
 from dpjax.privacy.exact_sum import sums_of
 
 SPAN = 4 * BLOCK  # rows in a product: enough that handing it to other threads pays
@@ -42,16 +48,16 @@ def shared_gates(bank: jax.Array, near: jax.Array, r: jax.Array) -> Callable[[ja
     spans = jax.lax.map(survey, jnp.arange(0, len(bank), SPAN, dtype=jnp.int32))
 
     def one_pass(teams: jax.Array) -> Gate:
-        aim, columns, own = sieve.aim_at(teams - origin, r), teams.T, _whole_steps(teams * scale)
+        aim, columns, own = prepare_centres(teams - origin, r), teams.T, _whole_steps(teams * scale)
 
         def add_span(carry: Any, span: tuple[jax.Array, jax.Array]) -> Any:
             start, squares = span
             rows = _rows(bank, start, SPAN)
-            marks, steps = sieve.sift(rows - origin, squares, aim), _whole_steps(rows * scale)
+            marks, steps = sift(rows - origin, squares, aim), _whole_steps(rows * scale)
 
             def block(first: jax.Array) -> tuple[jax.Array, jax.Array]:
                 part = jax.lax.dynamic_slice_in_dim(marks, first, BLOCK, 1)
-                verdicts = sieve.settle(part, bank, start + first, columns, r)
+                verdicts = settle(part, bank, start + first, columns, r)
                 return verdicts, _sums(verdicts, _rows(steps, first, BLOCK))
 
             verdicts, sums = jax.lax.map(block, jnp.arange(0, SPAN, BLOCK, dtype=jnp.int32))
@@ -122,3 +128,80 @@ def _sums(verdicts: jax.Array, steps: jax.Array) -> jax.Array:
 def _total(terms: Sequence[jax.Array]) -> jax.Array:
     """Term by term, which vectorises on a CPU where a reduction does not."""
     return functools.reduce(jnp.add, terms)
+
+
+# Who is in each of many gates: the direct routine's verdicts, at the price of a matrix product.
+#
+# The product settles a pair only if it is further from the edge than both routines can round. The
+# direct routine takes the rest. So a verdict still depends on the memory and the centre alone.
+#
+# Centres come in teams. Bit i of team t's number is the verdict for centre i·teams + t.
+
+
+TEAM = 6
+_ALL = 2**TEAM - 1
+_FAR = 1e37  # a squared length past which the product could overflow
+
+
+class Centres(NamedTuple):
+    """The centres y, as the product needs them. ‖y‖² − r² is between `least` and `most`."""
+
+    factors: jax.Array
+    least: jax.Array
+    most: jax.Array
+
+
+def prepare_centres(centres: jax.Array, r: jax.Array) -> Centres:
+    """For whole teams of centres, less an origin that is near them."""
+    D = centres.shape[1]
+    squares = _usable(jnp.square(centres).sum(1)).reshape(TEAM, -1, 1)
+    doubt = _slack(D) * squares + _slack(D / 2) * r * r
+    return Centres(-2 * centres, squares - r * r - doubt, squares - r * r + doubt)
+
+
+def sift(rows: jax.Array, squares: jax.Array, aim: Centres) -> jax.Array:
+    """(teams, rows), with a bit for "surely inside" and, TEAM places up, one for "surely outside".
+
+    The rows are less the same origin. One whose square is NaN is outside every gate.
+    """
+    products = einsum("md,nd->mn", aim.factors, rows).reshape(TEAM, -1, len(rows))
+    least, most = (_usable(squares) * (1 + side * _slack(rows.shape[1])) for side in (-1, 1))
+    marks = sum(
+        jnp.where(products[i] + aim.most[i] < -most, jnp.int32(1 << i), 0)
+        + jnp.where(products[i] + aim.least[i] > -least, jnp.int32(1 << TEAM + i), 0)
+        for i in range(TEAM)
+    )
+    return jnp.where(jnp.isnan(squares), _ALL << TEAM, marks)
+
+
+def settle(
+    marks: jax.Array, bank: jax.Array, start: jax.Array, columns: jax.Array, r: jax.Array
+) -> jax.Array:
+    """The verdicts on the marked rows, from `start` on. `columns` has the centres themselves."""
+    size = marks.shape[1]
+    sure = jax.lax.reduce(marks | marks >> TEAM, jnp.int32(_ALL), jax.lax.bitwise_and, (0,))
+    unsure = jnp.where(sure == _ALL, size, jnp.arange(size, dtype=jnp.int32))
+
+    def directly(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        verdicts, row = carry
+        inside = (squared_distances(columns, bank[start + row]) <= r * r).reshape(TEAM, -1)
+        bits = sum(inside[i].astype(jnp.int32) << i for i in range(TEAM))
+        verdicts = jax.lax.dynamic_update_index_in_dim(verdicts, bits, row, 1)
+        return verdicts, jnp.where(unsure > row, unsure, size).min()
+
+    first = marks & _ALL, unsure.min()
+    return jax.lax.while_loop(lambda carry: carry[1] < size, directly, first)[0]
+
+
+def _slack(D: float) -> float:
+    """Covers the rounding, as a share of S = ‖x‖² + ‖y‖².
+
+    In roundoffs, moving the origin costs 4S, the squares D·S, the product D·S, and the sums here
+    under 8(S + r²). At the edge, the direct routine costs (D + 3)·r².
+    """
+    return 1.01 * (2 * D + 16) * ROUNDOFF
+
+
+def _usable(squares: jax.Array) -> jax.Array:
+    """NaN is neither surely inside nor surely outside."""
+    return jnp.where(squares < _FAR, squares, jnp.nan)

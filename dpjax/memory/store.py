@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from dpjax.errors import InputError, count
 from dpjax.io.tables.matrix import from_python
 from dpjax.limits import check_limit
-from dpjax.memory.plan import UNIT as MEMORY
-from dpjax.memory.plan import radius
+from dpjax.memory.problem import UNIT as MEMORY
+from dpjax.memory.problem import radius
 from dpjax.privacy import store
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.mechanism import low_signal_warning

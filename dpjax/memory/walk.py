@@ -1,17 +1,150 @@
-"""One query's path: without noise, and by BRACE (arXiv 2610.11218) for any bound Δ."""
+"""Running a plan: each query's path, without noise or by BRACE's steps, and its diagnostics."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
-from dpjax.memory import certificate
-from dpjax.memory.gate import gate
-from dpjax.memory.plan import Plan
-from dpjax.privacy import clip_norm
+from dpjax.errors import InputError
+from dpjax.limits import memory_limit
+from dpjax.memory import sensitivity
+from dpjax.memory.gate import gate, in_blocks, working_size
+from dpjax.memory.problem import Plan, Retrieval
+from dpjax.privacy import Guarantee, Mechanism, clip_norm
+from dpjax.privacy.arrays import Sizes, as_float, as_pair, using
 from dpjax.privacy.discrete_noise import GAUSSIAN
-from dpjax.privacy.noise import snap, with_exact_noise
-from dpjax.privacy.secure_keys import is_strong
+from dpjax.privacy.mechanism import key_for
+from dpjax.privacy.noise import draws, snap, with_exact_noise
+from dpjax.privacy.release import EXACT
+from dpjax.privacy.secure_keys import is_strong, settled
+
+Seen = TypeVar("Seen")
+
+_HELD = 2**23  # numbers, over the queries that run at once
+
+
+class Diagnostics(NamedTuple):
+    """Not private. The paths are (M, T + 1, D), and the rest (M, T).
+
+    Attributes:
+        trajectory: What the same key releases.
+        clean: The noiseless path.
+        gate_count: The memories in each step's gate.
+        effective_count: 2r/Δ.
+        noise_std: z·Δ.
+        fired: Whether the correction fired.
+        displacement: How far it moved the step.
+    """
+
+    trajectory: jax.Array
+    clean: jax.Array
+    gate_count: jax.Array
+    effective_count: jax.Array
+    noise_std: jax.Array
+    fired: jax.Array
+    displacement: jax.Array
+
+
+@jax.jit
+def run_plan(plan: Plan, key: jax.Array, data: Any) -> Retrieval:
+    """`data` is the bank and the queries."""
+    bank, queries = _inputs(plan, data)
+    states, extras = plan.run(plan, key, bank, queries)
+    return Retrieval(_path(queries, states), jnp.asarray(plan.r), method=plan.method, **extras)
+
+
+def mechanism_of(plan: Plan, guarantee: Guarantee | None, **settings: Any) -> Mechanism:
+    r = float(plan.r)
+    settings = {"beta": 2 / r**2, "r": r} | settings
+    return Mechanism(Partial(run_plan, plan), guarantee, settings, noise=EXACT, private=bank_of)
+
+
+def bank_of(data: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """Return the private part of `(bank, queries)`."""
+    return data[0]
+
+
+def diagnose(mechanism: Mechanism, key: jax.Array, data: Any) -> Diagnostics:
+    """Show what happens inside a retrieval, step by step. The result is not private.
+
+    Args:
+        mechanism: Of the method `brace`, `published`, `global` or `naive`.
+        key: The key of the call `mechanism(key, data)` to look into.
+        data: `(bank, queries)`, of shapes (N, D) and (M, D).
+
+    Returns:
+        A named tuple. `trajectory` and the noiseless `clean` are (M, T + 1, D). `gate_count`,
+        `effective_count`, `noise_std`, and the correction's `fired` and `displacement` are (M, T).
+    """
+    return inspect_call(trace, mechanism, key, data)
+
+
+def inspect_call(
+    look: Callable[..., Seen], mechanism: Mechanism, key: jax.Array, data: Any
+) -> Seen:
+    """`look(plan, key, data)`, with the noise that `mechanism(key, data)` draws."""
+    plan = require_walk_plan(getattr(mechanism, "kernel", None))
+    with using(key, data):
+        return settled(Partial(look, plan), key_for(mechanism, key, data), data)
+
+
+def walk_plan(kernel: Any) -> Plan | None:
+    """The plan of a kernel that takes BRACE's walk. Only those have diagnostics."""
+    return (
+        kernel.args[0]
+        if getattr(kernel, "func", None) is run_plan and kernel.args[0].bound
+        else None
+    )
+
+
+def require_walk_plan(kernel: Any) -> Plan:
+    if (plan := walk_plan(kernel)) is None:
+        raise InputError("diagnostics are for a mechanism of brace, published, global or naive")
+    return plan
+
+
+@jax.jit
+def trace(plan: Plan, key: jax.Array, data: Any) -> Diagnostics:
+    bank, queries = _inputs(plan, data)
+    states, steps = walks(plan, key, bank, queries)
+    return Diagnostics(
+        _path(queries, states),
+        _path(queries, over_queries(clean_walk, plan, bank, queries)),
+        steps.size,
+        2 * plan.r / steps.sensitivity,
+        plan.noise * steps.sensitivity,
+        steps.fired,
+        steps.displacement,
+    )
+
+
+def walks(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+    each = draws(key, (len(queries), plan.T), plan.D, queries.dtype)
+    return over_queries(walk, plan, bank, queries, each)
+
+
+def _inputs(plan: Plan, data: Any) -> tuple[jax.Array, jax.Array]:
+    (bank, queries), sizes = as_pair(data, "the pair (bank, queries)"), Sizes(N=plan.N, D=plan.D)
+    pair = sizes.check("bank", bank, "N D"), sizes.check("queries", queries, "M D")
+    # A gradient, even with respect to a query, would read the bank without noise.
+    bank, queries = jax.lax.stop_gradient(tuple(map(as_float, pair)))
+    if len(queries) > plan.M:
+        raise InputError(f"{len(queries)} queries were asked, and the budget covers M={plan.M}")
+    if (need := 32 * len(queries) * plan.T * plan.D) > memory_limit():
+        raise InputError(f"the paths cannot fit in memory: they need {need / 2**30:,.0f} GiB")
+    dtype = jnp.result_type(bank, queries)
+    return bank.astype(dtype), queries.astype(dtype)
+
+
+def over_queries(walk: Callable[..., Any], plan: Plan, bank: jax.Array, *each: jax.Array) -> Any:
+    blocks, size = in_blocks(bank), max(1, _HELD // ((plan.K + 1) * working_size(plan.D)))
+    return jax.lax.map(lambda one: walk(plan, blocks, *one), each, batch_size=size)
+
+
+def _path(queries: jax.Array, states: jax.Array) -> jax.Array:
+    return jnp.concatenate([queries[:, None], states], axis=1)
 
 
 class Step(NamedTuple):
@@ -38,7 +171,7 @@ def first_reference(plan: Plan, query: jax.Array) -> Any:
     """The clean state and its balls, as far as the method needs them."""
     return (
         query if plan.corrects else None,
-        certificate.first_balls(plan, query) if plan.K else None,
+        sensitivity.first_balls(plan, query) if plan.K else None,
     )
 
 
@@ -57,9 +190,9 @@ def propose(
     assert plan.bound is not None
     bound = plan.bound(plan, here.size)
     if plan.K:
-        balls = certificate.next_balls(plan, blocks, query, balls, t)
-        bounds = certificate.level_bounds(plan, query, balls, state, here)
-        bound = jnp.where(can_fire, certificate.smooth_bound(plan, bounds), bound)
+        balls = sensitivity.next_balls(plan, blocks, query, balls, t)
+        bounds = sensitivity.level_bounds(plan, query, balls, state, here)
+        bound = jnp.where(can_fire, sensitivity.smooth_bound(plan, bounds), bound)
     displacement = jnp.linalg.norm(move - here.shift)
     return (clean, balls), Step(
         move, jnp.maximum(bound, plan.floor), here.size, fired, displacement
@@ -71,7 +204,7 @@ def walk(
 ) -> tuple[jax.Array, Step]:
     """One query's states, (T, D), and its steps. A step draws normals, or has a strong key."""
     # Both grids are public: one that is tied to the noise's own scale would show the gate's count.
-    most = plan.noise * jnp.maximum(certificate.mean_bound(plan, 1), plan.floor)
+    most = plan.noise * jnp.maximum(sensitivity.mean_bound(plan, 1), plan.floor)
     grid = jnp.where(plan.noise > 0, plan.r / 256, 0)
 
     def step(carry: Any, now: tuple[jax.Array, jax.Array]) -> Any:

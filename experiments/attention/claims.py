@@ -12,7 +12,7 @@ import numpy as np
 
 from dpjax import attention, falsify, privacy, sweep
 from dpjax.attention import sums
-from dpjax.attention.exact import exact_attention
+from dpjax.attention.blocks import exact_attention
 from dpjax.attention.ranges import Ranges
 from dpjax.errors import count
 from dpjax.experiments import judging

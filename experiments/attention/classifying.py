@@ -11,7 +11,7 @@ import numpy as np
 
 from dpjax import attention, lm, sweep
 from dpjax.attention.files import Layout
-from dpjax.attention.labels import numbers_of
+from dpjax.attention.labels import label_numbers
 from dpjax.attention.problem import Context
 from dpjax.errors import InputError, count
 from dpjax.experiments.attention import common
@@ -205,7 +205,7 @@ def _read(path: Path, queries: Path | None, layout: Layout) -> tuple[np.ndarray,
         if keys.shape[1] != rows.keys.values.shape[1]:
             raise InputError(f"the keys of {queries} are not as wide as those of {path}")
         known = np.array([x != "" for x in each.values])
-        numbers = numbers_of(list(itertools.compress(each.values, known)), names)
+        numbers = label_numbers(list(itertools.compress(each.values, known)), names)
         unit = keys[known] / (np.linalg.norm(keys[known], axis=1)[:, None] + 1e-30)
         parts += [unit.astype(np.float32), numbers]
     return tuple(parts)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from dpjax import attention, sweep
-from dpjax.attention.exact import exact_attention
-from dpjax.attention.methods.sketch import Sketch
-from dpjax.attention.methods.trees import Trees
+from dpjax.attention.blocks import exact_attention
 from dpjax.attention.problem import Context
+from dpjax.attention.sketch import Sketch
+from dpjax.attention.trees import Trees
 from dpjax.errors import InputError
 from dpjax.experiments.common import Kernel, setup_of, with_baselines
 from dpjax.privacy import Mechanism

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from dpjax import sweep
 from dpjax.attention import sums
-from dpjax.attention.tree import cover
+from dpjax.attention.ranges import cover
 from dpjax.errors import count
 from dpjax.experiments.attention import common
 from dpjax.experiments.common import Kernel, setup_of

@@ -14,10 +14,9 @@ from dpjax.errors import InputError
 from dpjax.experiments import judging
 from dpjax.experiments.common import Kernel, with_baselines
 from dpjax.experiments.memory import common, synthetic
-from dpjax.memory import kernel
+from dpjax.memory import brace, walk
 from dpjax.memory.limit_law import regions
-from dpjax.memory.methods import brace
-from dpjax.memory.plan import Plan
+from dpjax.memory.problem import Plan
 from dpjax.privacy import Mechanism
 from dpjax.privacy.mechanism import traceable
 
@@ -118,8 +117,8 @@ class CorrectionConfig(common.Config):
 
 def corrected_naive(problem: memory.Problem, *, kappa: float = 128.0) -> Mechanism:
     """Apply the correction with naive's noise, which no certificate could beat."""
-    plan = kernel.plan_of(brace.naive(problem).kernel)
-    return kernel.planned(dataclasses.replace(plan, **brace.correction(problem, kappa)), None)
+    plan = walk.require_walk_plan(brace.naive(problem).kernel)
+    return walk.mechanism_of(dataclasses.replace(plan, **brace.correction(problem, kappa)), None)
 
 
 _WITH_CORRECTED = with_baselines(memory.FAMILY, corrected_naive)
@@ -200,7 +199,8 @@ def prepare_limit_law(config: LimitLawConfig) -> sweep.Setup:
     """Set up the limit law's experiment, with a weight on the noise's covariance."""
     setup = synthetic.prepare_limit_law(config)
     return dataclasses.replace(
-        setup, args=(kernel.plan_of(setup.args[0]), *setup.args[1:], float(config.noise_term))
+        setup,
+        args=(walk.require_walk_plan(setup.args[0]), *setup.args[1:], float(config.noise_term)),
     )
 
 

@@ -11,9 +11,9 @@ from jax.tree_util import Partial
 from dpjax import memory, sweep
 from dpjax.errors import InputError
 from dpjax.experiments.common import Kernel, setup_of, with_baselines
-from dpjax.memory import kernel
-from dpjax.memory.methods.baselines import clean as clean_method
-from dpjax.memory.plan import Plan, Retrieval, radius
+from dpjax.memory import walk
+from dpjax.memory.brace import clean as clean_method
+from dpjax.memory.problem import Plan, Retrieval, radius
 from dpjax.privacy import Family, Mechanism
 from dpjax.privacy.mechanism import traceable
 from dpjax.privacy.release import required_attribute
@@ -121,7 +121,7 @@ def paths_of(release: object, queries: jax.Array) -> jax.Array:
 
 def clean_path(plan: Plan, key: jax.Array, data: Drawn) -> jax.Array:
     """Return the trajectories of a plan without noise."""
-    return kernel.run(plan, key, data).trajectory
+    return walk.run_plan(plan, key, data).trajectory
 
 
 def measure(key: jax.Array, data: Drawn, args: Args) -> tuple[jax.Array, dict[str, jax.Array]]:

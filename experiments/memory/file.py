@@ -9,8 +9,8 @@ import numpy as np
 from dpjax import sweep
 from dpjax.errors import InputError, count
 from dpjax.experiments.memory import common
+from dpjax.memory.api import is_too_coarse
 from dpjax.memory.files import FILE_KEYS, FileKeys, file_keys, note_radius
-from dpjax.memory.queries import is_too_coarse
 
 _FAR = 100  # from 0; nearer points are left where they are
 

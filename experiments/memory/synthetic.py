@@ -16,10 +16,9 @@ from dpjax import memory, sweep
 from dpjax.errors import InputError, count, positive
 from dpjax.experiments.common import Kernel, seeded, with_baselines
 from dpjax.experiments.memory import common
-from dpjax.memory import kernel
+from dpjax.memory import brace, walk
 from dpjax.memory.limit_law import regions
-from dpjax.memory.methods import baselines
-from dpjax.memory.plan import Retrieval
+from dpjax.memory.problem import Retrieval
 from dpjax.privacy import Mechanism
 from dpjax.privacy.secure_keys import numpy_generator
 
@@ -221,8 +220,8 @@ def threshold_trial(key: jax.Array, drawn: common.Drawn, args: common.Args) -> d
     start = time.perf_counter()
     jax.block_until_ready(args.kernel(key, drawn))
     metrics: dict[str, Any] = {"seconds": time.perf_counter() - start}
-    if plan := kernel.walk_of(args.kernel):  # other methods have no correction to look into
-        seen = jax.device_get(kernel.trace(plan, key, drawn))
+    if plan := walk.walk_plan(args.kernel):  # other methods have no correction to look into
+        seen = jax.device_get(walk.trace(plan, key, drawn))
         metrics["fired"] = seen.fired.mean()
         metrics["displacement"] = seen.displacement.sum(1).mean()
         metrics["effective_count"] = seen.effective_count.mean()
@@ -272,7 +271,7 @@ def limit_law_trial(
 ) -> dict[str, jax.Array]:
     """Return the scaled error and, for BRACE's walk, how it compares with the law."""
     run, query, truth = args
-    if (plan := kernel.walk_of(run)) is None:  # the law's covariance is that of BRACE's walk
+    if (plan := walk.walk_plan(run)) is None:  # the law's covariance is that of BRACE's walk
         answer = common.paths_of(run(key, (bank, query)), query)[:, -1]
         return {"scaled_error": len(bank) * common.squared_error(answer, truth[:, -1])}
     region = regions(plan, key, (bank, query))
@@ -390,7 +389,7 @@ def store_data(key: jax.Array, config: StoreConfig) -> tuple[Any, ...]:
         for size, spread in ((config.N, 0.3), (config.M, 0.5))
     )
     problem = memory.Problem(r=1, **{key: getattr(config, key) for key in "NDMT"})
-    return bank, queries, baselines.clean(problem)(key, (bank, queries)).answers
+    return bank, queries, brace.clean(problem)(key, (bank, queries)).answers
 
 
 def store_trial(

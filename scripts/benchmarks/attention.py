@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.measure import Baseline, Case, Work, fixed_key, timed
 from dpjax import attention
-from dpjax.attention.exact import exact_attention
+from dpjax.attention.blocks import exact_attention
 
 QUERIES, FEATURES = 4096, 35  # at D=4 and degree 3
 BUDGET: dict[str, Any] = {"epsilon": 1, "delta": 1e-5}

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.measure import Baseline, Case, Work, fixed_key, timed
 from dpjax import attention
-from dpjax.attention.exact import exact_attention
+from dpjax.attention.blocks import exact_attention
 
 D, LABELS, STEPS, MICROBATCH = 384, 77, 30, 1000
 BUDGET: dict[str, Any] = {"epsilon": 4, "delta": 1e-5, "labels": range(LABELS)}

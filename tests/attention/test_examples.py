@@ -14,7 +14,7 @@ from tiny import write_encoder
 
 from dpjax import InputError, attention, lm, noisyhead, privacy
 from dpjax.attention.files import Layout, cells
-from dpjax.attention.labels import released_set
+from dpjax.attention.labels import release_label_set
 from dpjax.io.tables.read import read_table
 from dpjax.io.tables.table import Options
 
@@ -180,7 +180,7 @@ def test_one_row_does_not_respell_the_others_labels(tmp_path, usual):
         (tmp_path / "a.json").write_text(json.dumps(rows))
         labels = cells(Layout(text="text").table(tmp_path / "a.json"), "label")
         asked = privacy.Guarantee(8, 1e-5, "row")
-        found.add(released_set(privacy.seeded_key(0), labels, asked, 1)[0])
+        found.add(release_label_set(privacy.seeded_key(0), labels, asked, 1)[0])
     assert [len(names) for names in found] == [2]
 
 

@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from dpjax import InputError, attention
-from dpjax.attention import factorisation
-from dpjax.attention.methods import causal, per_query
+from dpjax.attention import causal, per_query, ranges
 from dpjax.privacy import seeded_key
 
 KEY, Z = seeded_key(0), 3.7306316
@@ -47,7 +46,7 @@ def statistic(name, exact, row):
     K, V = np.float32(row).reshape(2, 1, 2)
     if name == "per_query":
         spec, layout, _ = exact.kernel.args
-        return jax.jit(per_query.totals, static_argnums=1)(
+        return jax.jit(per_query.weighted_sums, static_argnums=1)(
             spec, layout.value[1], jnp.ones((2, 2)), K, V
         )[:1]
     if name == "heads":
@@ -71,7 +70,7 @@ def spent(name, bounds, first, second):
         )
         return Z * np.linalg.norm(ratios) if name == "gaussian tree" else np.abs(ratios).sum()
     if name == "causal":
-        C = scipy.linalg.toeplitz(factorisation.coefficients(4), np.zeros(4))
+        C = scipy.linalg.toeplitz(ranges.matrix_coefficients(4), np.zeros(4))
         gaps = [np.linalg.solve(C, gaps[0].reshape(4, -1)) / causal._unit(args[0])]
     return Z * np.linalg.norm(gaps[0]) / args[-1]
 
@@ -133,7 +132,7 @@ def test_causal_noise_is_the_matrix_mechanisms():
     private = mechanisms("causal", "box")[1]
     sums = jax.vmap(private, (0, None))(jax.random.split(KEY, 4000), (jnp.zeros((4, 2)),) * 2).sums
     spec, _, std = private.kernel.args
-    expected = np.cumsum(factorisation.coefficients(4) ** 2) * (std * causal._unit(spec)) ** 2
+    expected = np.cumsum(ranges.matrix_coefficients(4) ** 2) * (std * causal._unit(spec)) ** 2
     np.testing.assert_allclose(np.var(sums, 0).mean((1, 2)), expected, rtol=0.03)
 
 

@@ -10,8 +10,8 @@ from flax import nnx
 from support import labelled_keys
 
 from dpjax import InputError, attention, privacy
-from dpjax.attention import outer
-from dpjax.attention.labels import released_set
+from dpjax.attention import blocks
+from dpjax.attention.labels import release_label_set
 from dpjax.attention.layer import PrivateCrossAttention
 
 KEY, BUDGET = privacy.seeded_key(0), {"epsilon": 4, "delta": 1e-5}
@@ -76,10 +76,13 @@ def test_sums_are_exact_and_each_term_is_bounded():
     rng = np.random.default_rng(0)
     left, right = rng.uniform(0, 0.5, (2, 9000, 3)).astype("f") + np.float32([0.4, 0, 0])
     left[:3], right[3:6] = [[np.nan], [np.inf], [1e30]], [[np.nan], [-np.inf], [7]]
-    a, b = (np.int64(outer.whole(x, r)) for x, r in ((left, outer.LEFT), (right, outer.RIGHT)))
+    a, b = (
+        np.int64(blocks.to_whole(x, r))
+        for x, r in ((left, blocks.LEFT_RADIUS), (right, blocks.RIGHT_RADIUS))
+    )
     assert (np.square(a).sum(1) <= 255**2).all()
     assert (np.square(b).sum(1) <= 127**2).all()
-    found = jax.jit(lambda rows: outer.noisy_sum(KEY, lambda x: x, rows, 0))((left, right))
+    found = jax.jit(lambda rows: blocks.noisy_sum(KEY, lambda x: x, rows, 0))((left, right))
     np.testing.assert_allclose(found, a.T @ b / (255 * 127), rtol=2e-7)
 
 
@@ -95,7 +98,7 @@ def test_the_steps_together_spend_the_budget_and_no_more(monkeypatch, method, la
         jax.debug.callback(lambda x: spent.append((2 * 255 * 127 / float(x)) ** 2), std)
         return total[0] + total[1]
 
-    monkeypatch.setattr(outer, "with_gaussian_noise", record)
+    monkeypatch.setattr(blocks, "with_gaussian_noise", record)
     options = {"steps": 3} if method == "slots" else {}
     built = attention.mechanism(method, D=D, Dv=2, labels=bool(labels), **options, **BUDGET)
     build, *settings = built.kernel.func.__wrapped__, *built.kernel.args
@@ -182,7 +185,9 @@ def test_a_private_set_has_the_common_labels_and_one_guarantee():
 @pytest.mark.slow
 def test_a_label_that_one_row_has_is_shown_as_rarely_as_promised():
     asked, cells = privacy.Guarantee(1, 0.1, "row"), [f"label {i}" for i in range(20_000)]
-    assert len(released_set(KEY, cells, asked, 1)[0]) / len(cells) == pytest.approx(0.05, abs=0.004)
+    assert len(release_label_set(KEY, cells, asked, 1)[0]) / len(cells) == pytest.approx(
+        0.05, abs=0.004
+    )
 
 
 def test_noise_that_will_swamp_is_foretold(caplog):

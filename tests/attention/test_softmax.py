@@ -9,9 +9,9 @@ import pytest
 import scipy.stats
 
 from dpjax import InputError, attention
-from dpjax.attention import polynomial
-from dpjax.attention.exact import exact_attention
-from dpjax.attention.methods.trees import copies_for
+from dpjax.attention import sketch
+from dpjax.attention.blocks import exact_attention
+from dpjax.attention.trees import copies_for
 from dpjax.privacy import seeded_key
 
 NOISELESS = {"epsilon": math.inf, "delta": 1e-5}
@@ -36,11 +36,11 @@ def reference(Q, K, V, scale=1 / 3, **options):
 @pytest.mark.parametrize("degree", [0, 3, 8])
 def test_features_give_the_taylor_polynomial_within_its_error(reach, degree):
     a, b = np.random.default_rng(0).normal(size=(2, 3, 20)).astype(np.float32)
-    kernel = np.sum(polynomial.features(a, degree) * polynomial.features(b, degree), axis=0)
+    kernel = np.sum(sketch.taylor_features(a, degree) * sketch.taylor_features(b, degree), axis=0)
     taylor = np.polynomial.Polynomial([1 / math.factorial(j) for j in range(degree + 1)])
     np.testing.assert_allclose(kernel, taylor(np.sum(a * b, 0)), rtol=1e-4, atol=1e-4)
     t = np.linspace(-reach, reach, 1001)
-    assert polynomial.relative_error(reach, degree) == pytest.approx(
+    assert sketch.relative_error(reach, degree) == pytest.approx(
         np.abs(taylor(t) / np.exp(t) - 1).max(), rel=1e-5
     )
 

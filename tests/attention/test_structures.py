@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpjax import InputError, attention
-from dpjax.attention import factorisation
+from dpjax.attention import ranges
 from dpjax.privacy import gaussian_multiplier, seeded_key
 from dpjax.privacy.noise import truncated_laplace
 
@@ -81,7 +81,7 @@ def test_a_trees_variance_matches_its_formula(noise, delta):
 
 
 def test_the_factorisation_is_a_square_root_and_its_noise_is_c_z():
-    C = scipy.linalg.toeplitz(factorisation.coefficients(12), np.zeros(12))
+    C = scipy.linalg.toeplitz(ranges.matrix_coefficients(12), np.zeros(12))
     np.testing.assert_allclose(C @ C, np.tri(12), atol=1e-12)
     mechanism = attention.range_mechanism("matrix", cells=12, weight_bound=1, **BUDGET)
     variance = (2 * np.linalg.norm(C[:, 0]) * 3.7306316) ** 2
@@ -106,7 +106,7 @@ def range_loss(method, noise, first, second):
     difference = a - b
     if method == "matrix":
         difference = np.linalg.solve(
-            scipy.linalg.toeplitz(factorisation.coefficients(11), np.zeros(11)), difference[1:]
+            scipy.linalg.toeplitz(ranges.matrix_coefficients(11), np.zeros(11)), difference[1:]
         )
     return spent(attention.range_mechanism(method, **options, **BUDGET).kernel.args[-1], difference)
 

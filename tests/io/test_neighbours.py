@@ -15,10 +15,8 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 
-from dpjax import InputError, lm
-from dpjax.attention import once
+from dpjax import InputError, attention, lm, memory
 from dpjax.io.tables.matrix import from_python
-from dpjax.memory import family
 from dpjax.memory.files import FileKeys
 from dpjax.noisyhead import tables
 from dpjax.noisyhead.tasks import read_tasks
@@ -142,7 +140,7 @@ Released = collections.namedtuple("Released", "public mechanism data")
 def release(dpjax, monkeypatch):
     """Run `dpjax release` on some bytes, and see what its mechanism was given."""
     drawn = []
-    for module in (once, family, tables):
+    for module in (attention.api, memory.api, tables):
 
         def spy(mechanism, key, data, name, make=module.make_release):
             drawn.append((mechanism, jax.tree.map(np.asarray, data)))

@@ -7,7 +7,7 @@ import scipy.integrate
 import scipy.stats
 
 from dpjax import InputError, memory
-from dpjax.memory import accountant
+from dpjax.memory import accounting
 from dpjax.privacy import compose
 
 TABLE = [
@@ -48,13 +48,13 @@ def test_divergence_matches_numerical_integration(order, z, gamma, D):
     # The means differ by at most the smaller Δ, along one coordinate.
     spreads = np.exp(np.linspace(-gamma, gamma, 7))
     worst = max(integrated(min(1, s), s) + (D - 1) * integrated(0, s) for s in spreads)
-    assert accountant.step_divergence(order, z, gamma, D) == pytest.approx(worst, rel=1e-6)
+    assert accounting.step_divergence(order, z, gamma, D) == pytest.approx(worst, rel=1e-6)
 
 
 def test_small_gamma_tends_to_the_fixed_scale_answer():
     fixed = dp_accounting.rdp.RdpAccountant(np.linspace(1.01, 40, 4000))
     expected = fixed.compose(dp_accounting.GaussianDpEvent(2.0), 5).get_epsilon(1e-5)
-    found = [accountant.smooth_epsilon(2.0, gamma, 2, 5, 1e-5) for gamma in (1e-2, 1e-4, 1e-8)]
+    found = [accounting.smooth_epsilon(2.0, gamma, 2, 5, 1e-5) for gamma in (1e-2, 1e-4, 1e-8)]
     assert found == sorted(found, reverse=True)
     assert found[-1] == pytest.approx(expected, rel=1e-5)
 

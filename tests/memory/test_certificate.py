@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dpjax import memory
-from dpjax.memory import certificate, kernel, walk
+from dpjax.memory import sensitivity, walk
 from dpjax.privacy import seeded_key
 
 
@@ -28,7 +28,7 @@ def test_it_bounds_the_change_and_is_smooth(shape, seed):
 def test_the_search_catches_a_bound_that_ignores_the_correction():
     def faulty(plan, *arguments):
         reference, step = walk.propose(plan, *arguments)
-        return reference, step._replace(sensitivity=certificate.resting_bound(plan, step.size))
+        return reference, step._replace(sensitivity=sensitivity.resting_bound(plan, step.size))
 
     assert fuzz.search(np.random.default_rng(0), 200, 60, 2, 1.0, faulty)[0]["change / Δ"] > 2
 
@@ -78,9 +78,9 @@ def test_it_is_close_to_its_definition(kappa):
 def test_the_closed_form_is_the_maximum_over_levels():
     for gamma in (0.01, 0.3, 2):
         options = {"N": 500, "D": 2, "r": 1, "epsilon": 1, "delta": 1e-5, "gamma": gamma}
-        plan = kernel.plan_of(memory.mechanism("published", **options).kernel)
+        plan = walk.require_walk_plan(memory.mechanism("published", **options).kernel)
         m, k = np.arange(501), np.arange(2000)[:, None]
         expected = np.max(np.exp(-gamma * k) * 2 / np.maximum(m - k, 1), axis=0)
-        found = certificate.resting_bound(plan, jnp.asarray(m))
+        found = sensitivity.resting_bound(plan, jnp.asarray(m))
         np.testing.assert_allclose(found, expected, rtol=0.01)
         assert (found >= expected).all()

@@ -8,8 +8,7 @@ import pytest
 
 from dpjax import InputError, memory
 from dpjax.experiments.memory.synthetic import chain, normal_path
-from dpjax.memory.blocks import in_blocks
-from dpjax.memory.gate import gate, reach_factor
+from dpjax.memory.gate import gate, in_blocks, reach_factor
 from dpjax.privacy import gaussian_multiplier, seeded_key
 
 KEY = seeded_key(0)

@@ -6,7 +6,7 @@ import pytest
 
 from dpjax import memory
 from dpjax.memory import shared_pass
-from dpjax.memory.blocks import in_blocks, squared_distances
+from dpjax.memory.gate import in_blocks, squared_distances
 from dpjax.privacy import seeded_key
 
 N, D, M, R, STEP = shared_pass.SPAN + 500, 8, 7, 3, 2.0**-19
@@ -56,12 +56,12 @@ def test_ratio_is_the_same_by_either_route(monkeypatch, strong_key):
     built, made = memory.mechanism(N=N, D=40, M=175, r=8, epsilon=100, delta=1e-5), []
     for shared in (False, True):
         monkeypatch.setattr(shared_pass, "pays", lambda *_, shared=shared: shared)
-        memory.kernel.run.clear_cache()
+        memory.walk.run_plan.clear_cache()
         made.append(built(seeded_key(0), data).trajectory)
     fresh = built(strong_key(), data).trajectory
     answers = jax.jit(lambda key, data: built(key, data).answers)
     exported = jax.export.export(answers, platforms=["cuda", "tpu"])(seeded_key(0), data)
-    memory.kernel.run.clear_cache()
+    memory.walk.run_plan.clear_cache()
     assert np.median(np.abs(made[0] - made[1])[:, 1:]) < 1e-5
     np.testing.assert_allclose(*made, atol=2e-3)  # a memory on an edge may change sides
     np.testing.assert_allclose(fresh, made[0], atol=0.1)

@@ -9,18 +9,27 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention import factorisation, polynomial
 from dpjax.attention.blocks import check_size, grid_step, to_grid
-from dpjax.attention.methods.sketch import ROUNDING, Sketch, contributions
-from dpjax.attention.neighbours import neighbours
 from dpjax.attention.problem import (
     Problem,
+    Spec,
     budget_of,
-    needed,
-    polynomial_spec,
+    check_context,
+    neighbours,
     require_plain_rows,
+    required_count,
 )
-from dpjax.attention.spec import Spec, check_context
+from dpjax.attention.ranges import exact_prefix_sums, matrix_gain, prefix_noise
+from dpjax.attention.sketch import (
+    ROUNDING,
+    Sketch,
+    feature_bounds,
+    feature_count,
+    key_gain,
+    polynomial_spec,
+    row_factors,
+    sketch_sensitivity,
+)
 from dpjax.errors import InputError
 from dpjax.privacy import Guarantee, Mechanism, calibrate
 from dpjax.privacy.arrays import as_pair, check_key
@@ -70,14 +79,16 @@ def causal(
     """
     require_plain_rows(problem, "causal")
     (spec, settings), budget = polynomial_spec(problem, degree, tolerance), budget_of(problem)
-    max_length = needed("max_length", problem.N if max_length is None else max_length, "causal")
-    entries = polynomial.feature_count(spec) * (spec.Dv + 1)
+    max_length = required_count(
+        "max_length", problem.N if max_length is None else max_length, "causal"
+    )
+    entries = feature_count(spec) * (spec.Dv + 1)
     check_size(f"a stream of {max_length:,} rows", 2 * max_length * entries, "lower max_length")
     # Each of two rows is rounded to the grid, by half a step an entry.
-    row = polynomial.sensitivity(spec) / _unit(spec) * ROUNDING + grid_step(max_length) * math.sqrt(
+    row = sketch_sensitivity(spec) / _unit(spec) * ROUNDING + grid_step(max_length) * math.sqrt(
         entries
     )
-    bound = row * factorisation.gain(max_length) * budget.group
+    bound = row * matrix_gain(max_length) * budget.group
     std, guarantee = calibrate(bound, *budget[:2], unit=budget.unit)
     return Mechanism(
         Partial(_build, spec, Static(max_length), std),
@@ -134,12 +145,12 @@ def append(stream: Stream, K: ArrayLike, V: ArrayLike) -> tuple[Stream, Sketch]:
 
 def _unit(spec: Spec) -> float:
     """No entry of a row's P(k)[v, 1]ᵀ is larger."""
-    return float(polynomial.feature_bounds(spec.D, spec.degree, polynomial.key_gain(spec)).max())
+    return float(feature_bounds(spec.D, spec.degree, key_gain(spec)).max())
 
 
 @jax.jit
 def _open(spec: Spec, max_length: Static, std: ArrayLike, key: jax.Array) -> Stream:
-    shape = (polynomial.feature_count(spec), spec.Dv + 1)
+    shape = (feature_count(spec), spec.Dv + 1)
     total, whole = jnp.zeros(shape, jnp.int32), (max_length.value, *shape)
     rest = (jnp.asarray(std), jnp.int32(0), spec)
     if is_strong(key):
@@ -147,14 +158,14 @@ def _open(spec: Spec, max_length: Static, std: ArrayLike, key: jax.Array) -> Str
         return Stream(
             total, jnp.zeros(whole, jnp.float32), *rest, words=jax.random.key_data(key), terms=terms
         )
-    return Stream(total, factorisation.prefix_noise(key, whole), *rest)
+    return Stream(total, prefix_noise(key, whole), *rest)
 
 
 @jax.jit
 def _append(stream: Stream, K: jax.Array, V: jax.Array) -> tuple[Stream, Sketch]:
     spec, most = stream.spec, len(stream.noise)
     step, unit = grid_step(most), _unit(spec)
-    features, values = contributions(spec, *jax.lax.stop_gradient((K, V)))
+    features, values = row_factors(spec, *jax.lax.stop_gradient((K, V)))
     terms = to_grid(features.T[:, :, None] * values.T[:, None] / unit, step)
     totals = stream.total + jnp.cumsum(terms, axis=0, dtype=jnp.int32)
     positions = stream.length + jnp.arange(len(K), dtype=jnp.int32)
@@ -164,7 +175,7 @@ def _append(stream: Stream, K: jax.Array, V: jax.Array) -> tuple[Stream, Sketch]
     else:
         kept, made = stream.terms.at[positions].set(terms, mode="drop"), EXACT
         key = wrap(stream.words)
-        rows, sums = factorisation.extend(
+        rows, sums = exact_prefix_sums(
             key, kept, stream.noise, stream.length, len(K), step, stream.std
         )
         sums = mark_exact(sums, key, stream.std, kept)

@@ -1,18 +1,112 @@
-"""Slots for values that are not labels: along the values' axes, or at clusters of the keys."""
+"""Fitting slots privately, to labels or to numbers.
+
+A row's gradient is residual ⊗ key, so it is clipped without being formed, and a step of gradient
+descent is two matrix products.
+"""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from dpjax.attention.descent import Schedule, descend
-from dpjax.attention.outer import noisy_sum
-from dpjax.attention.short import Rows, beside
-from dpjax.attention.spec import Spec
+from dpjax.attention.blocks import RIGHT_RADIUS, noisy_sum
+from dpjax.attention.problem import Spec
 from dpjax.privacy.arrays import as_float, matmul
 from dpjax.privacy.clipping import polar
+
+_LONGEST_STEP, _MOST_MOMENTUM = 8, 0.9
+_CLIP = 0.35  # of a label's residual
+_LOGIT_NOISE = 1.5  # that all the steps together leave in a label's logit
+
+
+class Rows(NamedTuple):
+    """One head's rows, as a fit reads them."""
+
+    code: jax.Array  # the direction of a turned key, in bytes
+    length: jax.Array  # of a turned key, over the bound on keys, (N, 1)
+    value: jax.Array  # a label's number, or a value
+    present: jax.Array  # (N, 1)
+
+    def cosines(self, keys: jax.Array) -> jax.Array:
+        """Each row's direction times each of `keys`, in whole numbers, which no kernel rounds."""
+        step = jnp.linalg.norm(keys, axis=1) / 2**16 + 1e-30
+        return matmul(self.code.astype(jnp.float32), jnp.round(keys.T / step)) * step / RIGHT_RADIUS
+
+
+def with_constant(rows: jax.Array, constant: float) -> jax.Array:
+    return jnp.pad(rows, ((0, 0), (0, 1)), constant_values=constant)
+
+
+class Schedule(NamedTuple):
+    steps: int
+    sharpness: float  # the most, for keys over their bound
+
+
+def descend(
+    key: jax.Array,
+    residual: Callable[[jax.Array, Rows, jax.Array], jax.Array],
+    shape: tuple[int, int],
+    rows: Rows,
+    std: jax.Array,
+    steps: int,
+    total: jax.Array,
+    safe: jax.Array,
+    clip: Any,
+) -> jax.Array:
+    """The weights after steps whose sizes add up to `total` at most.
+
+    A step of `safe` suits any keys. Where the steps allowed fall short, momentum adds the rest.
+    """
+    std, first = std * math.sqrt(steps), jnp.minimum(total / steps, _LONGEST_STEP * safe)
+    momentum = jnp.minimum(1 - first * steps / total, _MOST_MOMENTUM)
+
+    def step(state: Any, each: Any) -> Any:
+        (W, speed, before, size), (key, done) = state, each
+
+        def factors(block: Rows) -> tuple[jax.Array, jax.Array]:
+            left = residual(W + momentum * speed, block, done) * block.present
+            norm = jnp.linalg.norm(left, axis=1, keepdims=True)
+            return left / jnp.maximum(norm, clip), block.code
+
+        now, last = noisy_sum(key, factors, rows, std), jnp.linalg.norm(before)
+        # A gradient that turns back, by more than noise can, shows a step too long for these keys.
+        size = jnp.where(-jnp.vdot(now, before) > (0.3 * last + 4 * std) * last, size / 2, size)
+        speed = momentum * speed + size * now
+        return (W + speed, speed, now, size), None
+
+    zero = jnp.zeros(shape, jnp.float32)
+    start = zero, zero, zero, jnp.float32(first)
+    each = jax.random.split(key, steps), jnp.linspace(0, 1, steps, dtype=jnp.float32)
+    return jax.lax.scan(step, start, each)[0][0]
+
+
+def fit_labels(
+    schedule: Schedule, spec: Spec, key: jax.Array, rows: Rows, N: jax.Array, std: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Slot j has the value e_j, and the loss is the cross-entropy."""
+
+    def residual(W: jax.Array, block: Rows, done: jax.Array) -> jax.Array:
+        # Early weights are mostly noise, so they are trusted less.
+        logits = block.cosines(_equalize_norms(W) * jnp.sqrt(done))
+        return jax.nn.one_hot(block.value, spec.Dv, dtype=W.dtype) - jax.nn.softmax(logits)
+
+    safe = spec.Dv / N
+    total = jnp.minimum(_LOGIT_NOISE / std, schedule.sharpness * safe)
+    W = descend(key, residual, (spec.Dv, spec.D), rows, std, schedule.steps, total, safe, _CLIP)
+    return _equalize_norms(W), jnp.eye(spec.Dv, dtype=jnp.float32)
+
+
+def _equalize_norms(W: jax.Array) -> jax.Array:
+    """Common labels grow longer keys, and would win queries that point elsewhere."""
+    W -= W.mean(0)
+    norms = jnp.linalg.norm(W, axis=1, keepdims=True) + 1e-12
+    return W * (norms.mean() / norms)
+
+
+# Slots for values that are not labels: along the values' axes, or at clusters of the keys.
+
 
 NARROW = 64  # keys up to this wide are clustered too: the noise on a centre grows with its width
 _CLUSTERS, _ROUNDS = 128, 8
@@ -20,7 +114,9 @@ _NOISE = 0.45  # that descent leaves in an answer, as a share of the values' spr
 _MEAN, _SIZES, _CHOICE = 0.08, 0.04, 0.04  # shares of μ²
 _GAINS = (0, 0.3, 0.6, 1)
 
-Context = tuple[jax.Array, jax.Array]  # keys for turned keys of length 1, and values less the mean
+_Candidate = tuple[
+    jax.Array, jax.Array
+]  # keys for turned keys of length 1, and values less the mean
 
 
 class _Sizes(NamedTuple):
@@ -73,7 +169,7 @@ def _along_axes(
     steps: int,
     sharpness: jax.Array,
     N: jax.Array,
-) -> Context:
+) -> _Candidate:
     """The values ± reach·e_j, with the keys ±W_j.
 
     The loss logsumexp(±Wk) − ⟨v, Wk⟩/reach is convex, and its residual is v − answer.
@@ -102,7 +198,7 @@ def _at_clusters(
     sizes: _Sizes,
     std: jax.Array,
     sharpness: jax.Array,
-) -> Context:
+) -> _Candidate:
     """Private k-means on the keys' directions, from a random start, and each cluster's mean."""
     (M, D), (first, last, *rounds) = shape, jax.random.split(key, 2 + _ROUNDS)
     noise, std = std * math.sqrt(_ROUNDS / 0.7), std / math.sqrt(0.3)
@@ -110,7 +206,7 @@ def _at_clusters(
     def members(centres: jax.Array, block: Rows) -> jax.Array:
         return jax.nn.one_hot(block.cosines(centres).argmax(1), M, dtype="f") * block.present
 
-    def lloyd(state: Context, key: jax.Array) -> tuple[Context, None]:
+    def lloyd(state: _Candidate, key: jax.Array) -> tuple[_Candidate, None]:
         keys = jax.random.split(key, 3)
         total = noisy_sum(keys[0], lambda x: (members(state[0], x), x.code), rows, noise)
         centres, mass = polar(total)
@@ -126,7 +222,7 @@ def _at_clusters(
     def factors(block: Rows) -> tuple[jax.Array, jax.Array]:
         away = sizes.away(block)
         away /= jnp.maximum(jnp.linalg.norm(away, axis=1, keepdims=True), 1.5 * sizes.spread)
-        return members(centres, block), beside(0.9 * away, math.sqrt(0.19))
+        return members(centres, block), with_constant(0.9 * away, math.sqrt(0.19))
 
     total = noisy_sum(last, factors, rows, std)
     count = jnp.maximum(total[:, -1:] / math.sqrt(0.19), 1)
@@ -139,8 +235,8 @@ def _at_clusters(
 
 
 def _best(
-    key: jax.Array, tried: list[Context], rows: Rows, sizes: _Sizes, std: jax.Array
-) -> Context:
+    key: jax.Array, tried: list[_Candidate], rows: Rows, sizes: _Sizes, std: jax.Array
+) -> _Candidate:
     """The one with the least squared error, by noisy sums."""
     K, V = map(jnp.stack, zip(*tried, strict=True))
 
@@ -162,7 +258,7 @@ def _mean(
     """Of vectors in the unit ball, and about its noise. They go left, where the grid is finer."""
 
     def factors(block: Rows) -> tuple[jax.Array, jax.Array]:
-        return beside(0.8 * part(block), 0.6), block.present.astype("f")
+        return with_constant(0.8 * part(block), 0.6), block.present.astype("f")
 
     total = noisy_sum(key, factors, rows, std)[:, 0]
     count = 0.8 * jnp.maximum(total[-1], std + 0.5) / 0.6

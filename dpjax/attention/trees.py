@@ -16,21 +16,31 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention import polynomial
 from dpjax.attention.blocks import check_size, fold_rows, grid_step, to_grid
-from dpjax.attention.budgeting import Noise, spread
-from dpjax.attention.distance import distance_sums, moment_importance, moment_trees
-from dpjax.attention.methods.sketch import answer, contributions
-from dpjax.attention.neighbours import neighbours
 from dpjax.attention.problem import (
     Problem,
+    Spec,
     budget_of,
-    needed,
-    polynomial_spec,
+    check_context,
+    neighbours,
     require_plain_rows,
+    required_count,
+    within_reach,
 )
-from dpjax.attention.spec import Spec, check_context, within_reach
-from dpjax.attention.tree import level_sizes
+from dpjax.attention.ranges import SumNoise, level_sizes, share_budget
+from dpjax.attention.sketch import (
+    answers_from_sums,
+    feature_bounds,
+    feature_count,
+    key_gain,
+    largest_key_square,
+    polynomial_spec,
+    query_features,
+    query_gain,
+    row_factors,
+    taylor,
+)
+from dpjax.attention.sums import distance_sums, moment_importance, moment_trees
 from dpjax.errors import InputError
 from dpjax.privacy import Mechanism, Method
 from dpjax.privacy.arrays import as_pair
@@ -112,16 +122,16 @@ def _trees(
     require_plain_rows(problem, "tree")
     (spec, settings), budget = polynomial_spec(problem, degree, tolerance), budget_of(problem)
     most = problem.N and min(problem.N, _MOST_CELLS)
-    cells = needed("cells", most if cells is None else cells, "tree")
+    cells = required_count("cells", most if cells is None else cells, "tree")
     copies = copies_for(failure_probability) if adaptive else 1
     if not spec.degree:
         raise InputError("trees need a degree of at least 1")
-    levels, F, columns = level_sizes(cells), polynomial.feature_count(spec) - 1, spec.Dv + 1
+    levels, F, columns = level_sizes(cells), feature_count(spec) - 1, spec.Dv + 1
     advice = "use fewer cells, or the method sketch"
     check_size(f"a tree of {cells:,} cells", copies * sum(levels) * F * 3 * columns, advice)
     keys, queries = _bounds(spec)
-    largest_query = polynomial.query_gain(spec) * spec.queries.largest_norm(spec.D, 2)
-    plain = [_square_bound(spec), polynomial.taylor(largest_query**2, spec.degree)]
+    largest_query = query_gain(spec) * spec.queries.largest_norm(spec.D, 2)
+    plain = [_square_bound(spec), taylor(largest_query**2, spec.degree)]
     # The last row stands for the two plain sums. A query adds up about `levels` nodes of a tree.
     moments = moment_importance(keys, queries, 2).ravel() * math.sqrt(len(levels))
     importance = np.r_[moments, plain][:, None] * np.ones(columns)
@@ -129,7 +139,7 @@ def _trees(
     if leaky:
         importance[-2:], importance[:, -1] = 0, 0
     releases = copies * np.r_[np.full(3 * F, len(levels)), 1, 1][:, None]
-    plan, guarantee = spread(noise, budget, importance, releases)
+    plan, guarantee = share_budget(noise, budget, importance, releases)
     node_noise = jax.tree.map(lambda leaf: leaf.reshape(F, 3, columns), plan[:-2])
     kernel = Partial(_build, spec, Static((cells, copies)), node_noise, plan[-2:])
     settings |= {"cells": cells, "copies": copies, "noise": noise}
@@ -147,12 +157,12 @@ def attend_trees(release: Trees, queries: jax.Array) -> jax.Array:
     bounds = jnp.asarray(_bounds(spec)[0], queries.dtype)
 
     def one(nodes: jax.Array, sums: jax.Array, query: jax.Array) -> jax.Array:
-        features = polynomial.query_features(spec, query)
+        features = query_features(spec, query)
         distance = distance_sums(nodes, release.cells, features[1:] / bounds) * bounds[:, None] ** 2
         plain = sums[0] * _square_bound(spec) + jnp.sum(features**2) * sums[1].at[-1].set(
             release.rows
         )
-        return answer(spec, (plain - distance.sum(0)) / 2, release.rows, query)
+        return answers_from_sums(spec, (plain - distance.sum(0)) / 2, release.rows, query)
 
     def median(query: jax.Array) -> jax.Array:
         return jnp.median(jax.vmap(one, (0, 0, None))(release.nodes, release.sums, query), axis=0)
@@ -163,30 +173,30 @@ def attend_trees(release: Trees, queries: jax.Array) -> jax.Array:
 
 def _bounds(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
     """Each feature's largest size, for a key and a query. The constant adds no distance."""
-    gain = polynomial.key_gain(spec)
-    query = polynomial.query_gain(spec) * spec.queries.largest_norm(1, 2)
-    keys, queries = (polynomial.feature_bounds(spec.D, spec.degree, x) for x in (gain, query))
+    gain = key_gain(spec)
+    query = query_gain(spec) * spec.queries.largest_norm(1, 2)
+    keys, queries = (feature_bounds(spec.D, spec.degree, x) for x in (gain, query))
     return np.maximum(keys[1:], 1e-12), queries[1:]
 
 
 def _square_bound(spec: Spec) -> float:
     """The largest ‖P(k)‖²."""
-    return polynomial.taylor(polynomial.largest_key_square(spec), spec.degree)
+    return taylor(largest_key_square(spec), spec.degree)
 
 
 @jax.jit
 def _build(
-    spec: Spec, layout: Static, node_noise: Noise, sum_noise: Noise, key: jax.Array, data: Any
+    spec: Spec, layout: Static, node_noise: SumNoise, sum_noise: SumNoise, key: jax.Array, data: Any
 ) -> Trees:
     (cells, copies), (K, V) = layout.value, check_context(spec, *as_pair(data, "(K, V)"))
     bounds, step = _bounds(spec)[0].astype(np.float32), grid_step(len(K))
 
     def prepare(block: Any) -> tuple[jax.Array, jax.Array]:
-        features, values = contributions(spec, *block)
+        features, values = row_factors(spec, *block)
         return jnp.clip(features[1:].T / bounds, -1, 1), values.T
 
     def add(total: jax.Array, block: Any, is_new: jax.Array) -> jax.Array:
-        features, values = contributions(spec, *block)
+        features, values = row_factors(spec, *block)
         square = jnp.sum(features**2, axis=0) / _square_bound(spec)
         terms = to_grid(jnp.stack([values * square, values]) * is_new, step)
         return total + terms.sum(-1, dtype=jnp.int32)
@@ -194,7 +204,7 @@ def _build(
     nodes, _ = moment_trees(prepare, (K, V), cells, node_noise.scale.shape)
     sums = fold_rows(add, jnp.zeros((2, spec.Dv + 1), jnp.int32), (K, V), 2**19 // len(bounds))
 
-    def noisy(key: jax.Array, exact: jax.Array, noise: Noise) -> jax.Array:
+    def noisy(key: jax.Array, exact: jax.Array, noise: SumNoise) -> jax.Array:
         return noise.add(key, jnp.broadcast_to(exact, (copies, *exact.shape)), step)
 
     nodes_key, sums_key = jax.random.split(key)

@@ -1,4 +1,4 @@
-"""The method `brace`, and those that differ from it only in Δ, z and the correction."""
+"""The method `brace` (arXiv 2610.11218), and the paper's baselines."""
 
 import math
 from typing import Any
@@ -8,19 +8,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpjax.errors import InputError, positive, real
-from dpjax.memory import accountant, certificate, kernel
-from dpjax.memory.neighbours import ANY, FIRES, LONE, SMALL, neighbours
-from dpjax.memory.plan import UNIT, Plan
-from dpjax.memory.problem import Problem, budget_of, plan_for
-from dpjax.privacy import Guarantee, Mechanism, gaussian_multiplier
+from dpjax.memory import accounting, sensitivity
+from dpjax.memory.problem import (
+    FIRES,
+    LONE_GATE,
+    PAIRS_FOR_ALL,
+    SMALL_GATES,
+    UNIT,
+    Plan,
+    Problem,
+    budget_of,
+    neighbours,
+    plan_for,
+)
+from dpjax.memory.walk import clean_walk, mechanism_of, over_queries, walks
+from dpjax.privacy import Guarantee, Mechanism, clip_norm, gaussian_multiplier
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import certify
+from dpjax.privacy.noise import draws, with_noise
 
 _MOST_EPSILON = 1e12
 _LEAST_COUNT = 1e-6  # so that the largest Δ fits float32
 
 
-@with_neighbours(neighbours, *ANY, *SMALL, FIRES)
+@with_neighbours(neighbours, *PAIRS_FOR_ALL, *SMALL_GATES, FIRES)
 def brace(
     problem: Problem,
     *,
@@ -41,14 +52,14 @@ def brace(
     epsilon, delta, queries = budget_of(problem)
     kappa, gamma = _checked_kappa(kappa), None if gamma is None else _checked_gamma(gamma)
     if epsilon == math.inf:
-        return kernel.planned(_plan(problem, "brace", certificate.resting_bound, max_count), None)
+        return mechanism_of(_plan(problem, "brace", sensitivity.resting_bound, max_count), None)
     epsilon, steps = min(epsilon, _MOST_EPSILON), problem.T * queries
-    gamma = gamma or accountant.choose_gamma(epsilon, problem.N, problem.D, steps, delta)
-    z = accountant.smooth_multiplier(epsilon, gamma, problem.D, steps, delta)
+    gamma = gamma or accounting.choose_gamma(epsilon, problem.N, problem.D, steps, delta)
+    z = accounting.smooth_multiplier(epsilon, gamma, problem.D, steps, delta)
     return _certified(problem, "brace", z, gamma, kappa, max_count)
 
 
-@with_neighbours(neighbours, *ANY, *SMALL, FIRES)
+@with_neighbours(neighbours, *PAIRS_FOR_ALL, *SMALL_GATES, FIRES)
 def published(
     problem: Problem, *, kappa: float = 128.0, gamma: float = 0.25, max_count: float | None = None
 ) -> Mechanism:
@@ -65,13 +76,13 @@ def published(
     epsilon, delta, queries = budget_of(problem)
     kappa, gamma = _checked_kappa(kappa), _checked_gamma(gamma)
     if epsilon == math.inf:
-        plan = _plan(problem, "published", certificate.resting_bound, max_count)
-        return kernel.planned(plan, None)
-    z = accountant.paper_multiplier(min(epsilon, _MOST_EPSILON), problem.T * queries, delta)
+        plan = _plan(problem, "published", sensitivity.resting_bound, max_count)
+        return mechanism_of(plan, None)
+    z = accounting.paper_multiplier(min(epsilon, _MOST_EPSILON), problem.T * queries, delta)
     return _certified(problem, "published", z, gamma, kappa, max_count)
 
 
-@with_neighbours(neighbours, *ANY, FIRES, LONE)
+@with_neighbours(neighbours, *PAIRS_FOR_ALL, FIRES, LONE_GATE)
 def global_bound(
     problem: Problem, *, kappa: float = 128.0, max_count: float | None = None
 ) -> Mechanism:
@@ -85,11 +96,13 @@ def global_bound(
     epsilon, delta, queries = budget_of(problem)
     z = gaussian_multiplier(epsilon, delta, problem.T * queries)
     noise, guarantee = certify(1, z, delta, unit=UNIT, steps=problem.T * problem.M)
-    plan = _plan(problem, "global", _worst, max_count, noise=noise, **correction(problem, kappa))
-    return kernel.planned(plan, guarantee, z=z)
+    plan = _plan(
+        problem, "global", _worst_bound, max_count, noise=noise, **correction(problem, kappa)
+    )
+    return mechanism_of(plan, guarantee, z=z)
 
 
-@with_neighbours(neighbours, *ANY, *SMALL)
+@with_neighbours(neighbours, *PAIRS_FOR_ALL, *SMALL_GATES)
 def naive(problem: Problem, *, max_count: float | None = None) -> Mechanism:
     """The paper's baseline: Δ = 2r/m, from the gate's own count m. It is not private.
 
@@ -99,10 +112,10 @@ def naive(problem: Problem, *, max_count: float | None = None) -> Mechanism:
     """
     epsilon, delta, queries = budget_of(problem)
     if epsilon == math.inf:
-        return kernel.planned(_plan(problem, "naive", _own_count, max_count), None)
-    noise = np.float32(accountant.paper_multiplier(epsilon, problem.T * queries, delta))
-    plan = _plan(problem, "naive", _own_count, max_count, noise=noise)
-    return kernel.planned(plan, None, z=float(noise))
+        return mechanism_of(_plan(problem, "naive", _count_bound, max_count), None)
+    noise = np.float32(accounting.paper_multiplier(epsilon, problem.T * queries, delta))
+    plan = _plan(problem, "naive", _count_bound, max_count, noise=noise)
+    return mechanism_of(plan, None, z=float(noise))
 
 
 def correction(problem: Problem, kappa: float) -> dict[str, Any]:
@@ -121,7 +134,7 @@ def _checked_kappa(kappa: float) -> float:
 def _checked_gamma(gamma: float) -> float:
     if positive("gamma", gamma) > 4:
         raise InputError(f"gamma must be at most 4, got {gamma}")
-    return max(float(gamma), accountant.LEAST_GAMMA)
+    return max(float(gamma), accounting.LEAST_GAMMA)
 
 
 def _certified(
@@ -131,26 +144,58 @@ def _certified(
     if z > 1e12:
         raise InputError(f"epsilon={epsilon:g} needs noise that does not fit float32; raise it")
     noise, more = np.nextafter(np.float32(z), np.float32(np.inf)), correction(problem, kappa)
-    spent = accountant.smooth_epsilon(float(noise), gamma, problem.D, problem.T * problem.M, delta)
-    more["K"] = certificate.levels(problem.N, gamma) if more["corrects"] else 0
-    more["decay"] = np.float32(max(gamma - certificate.GAMMA_MARGIN, 0))
-    plan = _plan(problem, name, certificate.resting_bound, max_count, noise=noise, **more)
-    return kernel.planned(plan, Guarantee(spent, delta, UNIT), z=float(noise), gamma=gamma)
+    spent = accounting.smooth_epsilon(float(noise), gamma, problem.D, problem.T * problem.M, delta)
+    more["K"] = sensitivity.levels(problem.N, gamma) if more["corrects"] else 0
+    more["decay"] = np.float32(max(gamma - sensitivity.GAMMA_MARGIN, 0))
+    plan = _plan(problem, name, sensitivity.resting_bound, max_count, noise=noise, **more)
+    return mechanism_of(plan, Guarantee(spent, delta, UNIT), z=float(noise), gamma=gamma)
 
 
 def _plan(problem: Problem, name: str, bound: Any, max_count: float | None, **more: Any) -> Plan:
     most = problem.N if max_count is None else min(problem.N, positive("max_count", max_count))
     floor = np.float32(2 * problem.r / max(most, _LEAST_COUNT))
-    return plan_for(problem, method=name, run=_run, bound=bound, floor=floor, **more)
+    return plan_for(problem, method=name, run=_run_walk, bound=bound, floor=floor, **more)
 
 
-def _run(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
-    return kernel.walks(plan, key, bank, queries)[0], {}
+def _run_walk(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+    return walks(plan, key, bank, queries)[0], {}
 
 
-def _worst(plan: Plan, count: jax.Array) -> jax.Array:
-    return certificate.mean_bound(plan, 1)
+def _worst_bound(plan: Plan, count: jax.Array) -> jax.Array:
+    return sensitivity.mean_bound(plan, 1)
 
 
-def _own_count(plan: Plan, count: jax.Array) -> jax.Array:
+def _count_bound(plan: Plan, count: jax.Array) -> jax.Array:
     return 2 * plan.r / jnp.maximum(count, 1).astype(jnp.float32)
+
+
+@with_neighbours(neighbours, *PAIRS_FOR_ALL)
+def clean(problem: Problem) -> Mechanism:
+    """Move to the mean of the memories within r, T times, without noise: the reference."""
+    return mechanism_of(plan_for(problem, method="clean", run=_run_clean), None)
+
+
+@with_neighbours(neighbours, *PAIRS_FOR_ALL, LONE_GATE)
+def endpoint(problem: Problem) -> Mechanism:
+    """Walk without noise, and add Gaussian noise to the last state alone."""
+    epsilon, delta, queries = budget_of(problem)
+    z = gaussian_multiplier(epsilon, delta, queries)
+    noise, guarantee = certify(2 * (problem.T * problem.r), z, delta, unit=UNIT, steps=problem.M)
+    plan = plan_for(problem, method="endpoint", run=_run_endpoint, noise=noise)
+    return mechanism_of(plan, guarantee, z=z)
+
+
+def _run_clean(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+    return over_queries(clean_walk, plan, bank, queries), {}
+
+
+def _run_endpoint(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+    each = draws(key, (len(queries),), plan.D, queries.dtype)
+    return over_queries(_endpoint, plan, bank, queries, each), {}
+
+
+def _endpoint(plan: Plan, blocks: jax.Array, query: jax.Array, draw: jax.Array) -> jax.Array:
+    """z_T, which is within T·r of the query, with one draw of noise."""
+    journey = clip_norm(clean_walk(plan, blocks, query)[-1:] - query, plan.T * plan.r)
+    noisy = with_noise((jnp.zeros_like(journey), journey), draw, plan.noise)
+    return query + clip_norm(noisy, plan.T * plan.r)

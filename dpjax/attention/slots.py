@@ -1,28 +1,41 @@
-"""A short context that stands for a long one, and what the methods that make one share."""
+"""The methods `slots` and `centroids`: a few keys and values that stand for many rows."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention import outer
-from dpjax.attention.blocks import check_size
-from dpjax.attention.domains import from_unit
-from dpjax.attention.problem import Problem, budget_of, spec_of
-from dpjax.attention.spec import Spec, check_context, check_outside, check_queries
-from dpjax.errors import InputError
-from dpjax.privacy import Mechanism, calibrate
+from dpjax.attention.blocks import check_size, encode_directions, noisy_sum
+from dpjax.attention.problem import (
+    Context,
+    Problem,
+    Spec,
+    budget_of,
+    check_context,
+    check_outside,
+    check_queries,
+    from_unit,
+    labelled_neighbours,
+    spec_of,
+)
+from dpjax.attention.slot_fits import NARROW, Rows, Schedule, fit_labels, fit_values, with_constant
+from dpjax.errors import InputError, count, positive
+from dpjax.limits import check_limit
+from dpjax.privacy import Mechanism, Neighbours, calibrate
 from dpjax.privacy.accounting import check_sampling
 from dpjax.privacy.arrays import as_array, as_float, as_pair, einsum, matmul
 from dpjax.privacy.clipping import polar
+from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import low_signal_warning
 from dpjax.privacy.release import EXACT, LAYOUT, UNSTATED, Facts, Release
-from dpjax.privacy.sampling import ADD_REMOVE
+from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.pytrees import Static, static_field
 
 CENTRING = 0.02  # the share of μ² for the keys' mean and their number
@@ -101,20 +114,6 @@ def _attend(release: Slots, Q: jax.Array) -> jax.Array:
     return from_unit(values, (answers - values.centre) / values.half)
 
 
-class Rows(NamedTuple):
-    """One head's rows, as a fit reads them."""
-
-    code: jax.Array  # the direction of a turned key, in bytes
-    length: jax.Array  # of a turned key, over the bound on keys, (N, 1)
-    value: jax.Array  # a label's number, or a value
-    present: jax.Array  # (N, 1)
-
-    def cosines(self, keys: jax.Array) -> jax.Array:
-        """Each row's direction times each of `keys`, in whole numbers, which no kernel rounds."""
-        step = jnp.linalg.norm(keys, axis=1) / 2**16 + 1e-30
-        return matmul(self.code.astype(jnp.float32), jnp.round(keys.T / step)) * step / outer.RIGHT
-
-
 Fit = Callable[..., tuple[jax.Array, jax.Array]]
 """`(spec, key, rows, count, std)` to the slots' keys, for turned keys over their bound, and values.
 
@@ -122,7 +121,7 @@ With a noise of `std`, one `noisy_sum` would spend all that is left of the budge
 """
 
 
-def short_mechanism(problem: Problem, fit: Fit, adjacency: str, **settings: Any) -> Mechanism:
+def _slots_mechanism(problem: Problem, fit: Fit, adjacency: str, **settings: Any) -> Mechanism:
     """Centre the keys privately, and spend the rest of the budget on `fit`."""
     spec, budget = spec_of(problem), budget_of(problem)
     adjacency = check_sampling(1, adjacency, budget.delta)[1]
@@ -188,10 +187,10 @@ def _one_head(
 
     def factors(block: Any) -> tuple[jax.Array, jax.Array]:
         direction = rest * polar(as_float(block[0]))[0]
-        return block[1].astype(jnp.float32), beside(direction, _COUNT)
+        return block[1].astype(jnp.float32), with_constant(direction, _COUNT)
 
     noise = std / math.sqrt(CENTRING)
-    total = outer.noisy_sum(first, factors, (K, present), noise)[0]
+    total = noisy_sum(first, factors, (K, present), noise)[0]
     count = jnp.maximum(total[-1] / _COUNT, jnp.maximum(noise / _COUNT, 1))
     axis, length = polar(total[:-1])
     square = jnp.maximum(length**2 - spec.D * noise**2, 0) / (rest * count) ** 2
@@ -201,11 +200,76 @@ def _one_head(
     def turn(keys: jax.Array) -> jax.Array:
         return (keys - lost * jnp.sum(keys * axis, -1, keepdims=True) * axis) / bound
 
-    code, length = outer.coded(K, turn)
+    code, length = encode_directions(K, turn)
     rows = Rows(code, jnp.minimum(length, 1), V, present)
     keys, values = fit(spec, second, rows, count, std / math.sqrt(1 - CENTRING))
     return turn(keys) / spec.scale, values, count
 
 
-def beside(rows: jax.Array, constant: float) -> jax.Array:
-    return jnp.pad(rows, ((0, 0), (0, 1)), constant_values=constant)
+_scheduled = functools.cache(functools.partial)  # equal settings share their compiled code
+
+
+def _slots_neighbours(
+    epsilon: float, delta: float, N: int = 4, D: int | None = None, Dv: int | None = None
+) -> dict[str, Neighbours]:
+    """Return pairs with labels, and one with values, whose wide keys skip slow clustering."""
+    pairs, wide = labelled_neighbours(epsilon, delta, N, D or 2, Dv or 2), D or NARROW + 1
+    problem = dataclasses.replace(pairs["opposite keys"].problem, D=wide, Dv=Dv or 1, labels=False)
+    K, V = np.eye(N, 1) * np.eye(1, wide), 1e3 * np.eye(N, 1) * np.ones(problem.Dv)
+    a, b = (Context.of(K, sign * V, K[:1]) for sign in (1, -1))
+    return pairs | {"opposite values": pairs["opposite keys"]._replace(problem=problem, a=a, b=b)}
+
+
+@with_neighbours(_slots_neighbours)
+def slots(
+    problem: Problem,
+    *,
+    adjacency: str = REPLACE,
+    steps: int | None = None,
+    sharpness: float | None = None,
+) -> Mechanism:
+    """Release a few keys and values, fitted so that attention gives each row's value at its key.
+
+    It suits keys of any width, such as embeddings. Labels get a slot each, and other values at
+    least two for each coordinate. The step size follows from the noise.
+
+    Args:
+        problem: The public sizes, bounds and budget.
+        adjacency: "replace-one" or "add_remove", which halves the noise.
+        steps: Of gradient descent, each on all the rows; by default 100 for narrow values and
+            few labels, falling to 30 for many.
+        sharpness: Stop early, where the slots match attention at this scale to first order. By
+            default they go as far as the noise allows.
+    """
+    steps = min(max(1600 // problem.Dv, 30), 100) if steps is None else steps
+    steps = check_limit("attention", "T", count("steps", steps))
+    most = math.inf if sharpness is None else positive("sharpness", sharpness)
+    schedule = Schedule(steps, most * problem.keys.largest_norm(problem.D, 2) ** 2)
+    fit = _scheduled(fit_labels if problem.labels else fit_values, schedule)
+    return _slots_mechanism(problem, fit, adjacency, steps=steps)
+
+
+_SHARPNESS = 20.0  # it shapes the probabilities, and never changes which label wins
+
+
+@with_neighbours(labelled_neighbours)
+def centroids(problem: Problem, *, adjacency: str = REPLACE) -> Mechanism:
+    """Release one slot for each label, whose key is the noisy mean of its centred keys.
+
+    Args:
+        problem: The public sizes, bounds and budget. Its values must be labels.
+        adjacency: "replace-one" or "add_remove", which halves the noise.
+    """
+    if not problem.labels:
+        raise InputError("method centroids is for labels; give labels=, or use the method slots")
+    return _slots_mechanism(problem, _fit_means, adjacency)
+
+
+def _fit_means(
+    spec: Spec, key: jax.Array, rows: Rows, count: jax.Array, std: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    def factors(block: Rows) -> tuple[jax.Array, jax.Array]:
+        return jax.nn.one_hot(block.value, spec.Dv, dtype=jnp.float32) * block.present, block.code
+
+    means = polar(noisy_sum(key, factors, rows, std))[0]
+    return _SHARPNESS * means, jnp.eye(spec.Dv, dtype=jnp.float32)

@@ -10,11 +10,21 @@ import numpy as np
 import scipy.special
 
 from dpjax.errors import InputError, fraction, unknown
-from dpjax.memory import kernel, shared_pass
+from dpjax.memory import shared_pass
 from dpjax.memory.gate import Gate, gate, reach_factor
-from dpjax.memory.neighbours import ANY, LONE, SMALL, neighbours
-from dpjax.memory.plan import UNIT, Plan, Retrieval
-from dpjax.memory.problem import Problem, budget_of, plan_for
+from dpjax.memory.problem import (
+    LONE_GATE,
+    PAIRS_FOR_ALL,
+    SMALL_GATES,
+    UNIT,
+    Plan,
+    Problem,
+    Retrieval,
+    budget_of,
+    neighbours,
+    plan_for,
+)
+from dpjax.memory.walk import mechanism_of, over_queries
 from dpjax.privacy import Mechanism, clip_norm, gaussian_multiplier
 from dpjax.privacy.exact_sum import from_grid
 from dpjax.privacy.family import with_neighbours
@@ -24,7 +34,7 @@ from dpjax.privacy.noise import draws, with_noise
 _TARGETS = ("step", "path")
 
 
-@with_neighbours(neighbours, *ANY, *SMALL, f"{LONE}, three steps")
+@with_neighbours(neighbours, *PAIRS_FOR_ALL, *SMALL_GATES, f"{LONE_GATE}, three steps")
 def ratio(problem: Problem) -> Mechanism:
     """Release each step's sum and count with Gaussian noise, and move by their ratio."""
     (epsilon, delta, queries), T = budget_of(problem), problem.T
@@ -35,12 +45,12 @@ def ratio(problem: Problem) -> Mechanism:
     needed = float(noise) / problem.r * max(math.sqrt(problem.D), math.sqrt(3))
     advice = low_signal_warning(needed, problem.N, "fewer queries or steps, or a store")
     plan = plan_for(problem, method="ratio", run=_run, noise=noise)
-    return kernel.planned(plan, guarantee, z=z, **advice)
+    return mechanism_of(plan, guarantee, z=z, **advice)
 
 
 def _run(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
     each = draws(key, (len(queries), plan.T), plan.D + 1, queries.dtype)
-    apart = functools.partial(kernel.over_queries, _walk, plan)
+    apart = functools.partial(over_queries, _walk, plan)
     if shared_pass.pays(plan.N, plan.D, len(queries), plan.T):
         # An accelerator is slow to add many rows to one bin.
         together = functools.partial(_walk_together, plan)

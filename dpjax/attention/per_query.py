@@ -10,16 +10,20 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.attention.blocks import fold_rows
-from dpjax.attention.domains import Box, as_domain, from_unit
-from dpjax.attention.methods.sketch import BLOCK, ROUNDING
-from dpjax.attention.neighbours import neighbours
 from dpjax.attention.problem import (
+    Box,
     Problem,
+    Spec,
+    as_domain,
     budget_of,
+    check_context,
+    check_queries,
+    from_unit,
+    neighbours,
     require_plain_rows,
     spec_of,
 )
-from dpjax.attention.spec import Spec, check_context, check_queries
+from dpjax.attention.sketch import FLOAT_BLOCK, ROUNDING
 from dpjax.errors import InputError, count
 from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.arrays import Sizes, as_float, as_pair, check_key, einsum
@@ -144,7 +148,7 @@ class Session:
         raise InputError("a copy of a session would spend its budget twice, with the same noise")
 
 
-def totals(
+def weighted_sums(
     spec: Spec, logits: Box, Q: jax.Array, K: jax.Array, V: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Σ weight·[v, 1] for each query, as two floats."""
@@ -159,7 +163,7 @@ def totals(
         return add_exactly(total, sum_of_products(weights, in_blocks(values * is_new[:, None])))
 
     zero = jnp.zeros((len(Q), spec.Dv + 1), jnp.result_type(Q, as_float(K[:1]), as_float(V[:1])))
-    return fold_rows(step, (zero, zero), (K, V), min(BLOCK, 2**24 // max(len(Q), 1)))
+    return fold_rows(step, (zero, zero), (K, V), min(FLOAT_BLOCK, 2**24 // max(len(Q), 1)))
 
 
 @jax.jit
@@ -175,7 +179,7 @@ def _answer(spec: Spec, layout: Static, std: ArrayLike, key: jax.Array, data: An
             f"{len(Q)} queries were asked, and the budget covers max_queries={max_queries}"
         )
     # A gradient, even with respect to Q, would read the rows without noise.
-    exact = totals(spec, logits, *jax.lax.stop_gradient((Q, K, V)))
+    exact = weighted_sums(spec, logits, *jax.lax.stop_gradient((Q, K, V)))
     sums = with_gaussian_noise(key, exact, std)
     least = jnp.maximum(len(K) * jnp.exp(-2 * logits.half), 1e-9)
     answers = from_unit(spec.values, sums[:, :-1] / jnp.maximum(sums[:, -1:], least))

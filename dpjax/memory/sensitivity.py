@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from dpjax.memory.gate import ROUNDOFF, Gate, gate, reach_factor
-from dpjax.memory.plan import Plan
+from dpjax.memory.problem import Plan
 
 GAMMA_MARGIN = 2.0**-16  # covers the rounding of e^{−γk}
 _MOST_LEVELS = 2**16

@@ -1,1 +1,0 @@
-"""A file for each method. `FAMILY.methods` holds them by name."""
