@@ -70,7 +70,7 @@ def gate(
 
 def step_of(r: jax.Array) -> jax.Array:
     """The power of two that offsets are rounded to."""
-    return jnp.ldexp(jnp.ones_like(r), jnp.frexp(r)[1] - 21)
+    return exact_sum.grid_step(jnp.asarray(r), 21)
 
 
 def nearest_whole(numbers: jax.Array) -> jax.Array:

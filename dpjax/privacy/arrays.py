@@ -147,4 +147,8 @@ def as_float(value: ArrayLike, name: str = "data") -> jax.Array:
 
 def norm_margin(size: int, dtype: DTypeLike) -> float:
     """Return a factor just under 1 that covers the worst rounding in a norm of `size` numbers."""
-    return 1 / (1 + (size / 4 + 4) * float(jnp.finfo(dtype).eps))
+    # In units of eps: the sum of squares costs size/4 after its root. A GPU's root and division
+    # are each off by up to 2, and `clip_norm` takes one root. It divides by the length, and by a
+    # scale, perhaps differently for two readers, and `noisy_sum` divides by a step: 10 in all.
+    # Four products and casts cost a half each, and one more unit covers errors of errors.
+    return 1 / (1 + (size / 4 + 13) * float(jnp.finfo(dtype).eps))

@@ -75,6 +75,17 @@ def add_exactly(total: Split, term: jax.Array) -> Split:
     return rounded, low + ((high - (rounded - taken)) + (term - taken))
 
 
+def grid_step(size: jax.Array, bits: int) -> jax.Array:
+    """Return the power of two in which a positive float is from 2^(bits−1) to under 2^bits steps.
+
+    It is the float without its fraction's bits. `jnp.ldexp` takes a power, which a GPU may round.
+    """
+    kind = jnp.finfo(size.dtype)
+    word = jax.lax.bitcast_convert_type(size, jnp.dtype(f"uint{kind.bits}"))
+    power = jax.lax.bitcast_convert_type(word >> kind.nmant << kind.nmant, size.dtype)
+    return power * 2.0 ** (1 - bits)
+
+
 def from_grid(steps: jax.Array, step: float) -> Split:
     """Return an int32 count of steps as two floats, neither of which is rounded."""
     low = steps & 0xFF

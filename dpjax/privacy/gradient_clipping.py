@@ -29,6 +29,7 @@ ORDER_WORDS = 4  # of 32 bits, for each place in the shuffle, so that no two tie
 _ROUNDOFF = 2.0**-24
 _ALLOWANCE = 0.01  # the most of the clip that is given up to rounding in groups
 _LEAST_SQUARE = 2.0**-100  # added to each squared length, to cover what underflows
+_INEXACT = 4  # roundoffs in a GPU's square root or division, which are not correctly rounded
 _CHUNK = 4096  # a longer sum is taken in two stages, which bounds its rounding far better
 _MOST_BLOCK = 1024
 
@@ -158,7 +159,7 @@ def _sum_block(
 
     def clip_and_add(factors: list[Factors]) -> list[jax.Array]:
         squares, masses = zip(*map(_bound_norm, factors), strict=True)
-        margin = 1 + _rounding(len(factors) + 16)  # for these sums, and for scaling
+        margin = 1 + _rounding(len(factors) + 3 * _INEXACT + 8)  # for all the lines below
         norm = jnp.sqrt(sum(squares)) * margin
         mass = jnp.sqrt(sum(each * each for each in masses)) * margin
         size = jnp.maximum(norm / (1 - blocks.allowance), mass / blocks.most_mass)
@@ -191,7 +192,7 @@ def _bound_norm(factors: Factors) -> tuple[jax.Array, ArrayLike]:
     tokens = right.shape[1]
     left_squares = jnp.pad(_bound_squares(left), [(0, 0), (0, indices.shape[1])], constant_values=1)
     lengths = jnp.sqrt(left_squares) * jnp.sqrt(_bound_squares(right))
-    mass = lengths.sum(1) * (1 + _rounding(tokens + 8))
+    mass = lengths.sum(1) * (1 + _rounding(tokens + 2 * _INEXACT + 8))
     if tokens == 1:
         return mass * mass, mass
     crossed = _gram_with_lookups(left, indices) * _gram(right)

@@ -18,16 +18,14 @@ from dpjax.errors import InputError
 from dpjax.privacy import audit_keys, discrete_noise, secure_keys
 from dpjax.privacy.arrays import as_array, as_float, as_scale, check_key, using
 from dpjax.privacy.clipping import clip_norm
-from dpjax.privacy.exact_sum import Total, as_floats, exact_sum
+from dpjax.privacy.exact_sum import Total, as_floats, exact_sum, grid_step
 from dpjax.privacy.exactness import mark_exact
 from dpjax.pytrees import is_known
 
 _BITS = 23  # of a clipped record, in whole steps
+_TAIL_BITS = 16
 
 Parts = tuple[jax.Array, ...]  # floats that add up to a value, the smallest last
-
-
-_TAIL_BITS = 16
 
 
 def noisy_sum(key: jax.Array, records: Any, *, bound: ArrayLike, std: ArrayLike) -> Any:
@@ -67,10 +65,10 @@ def clipped_total(rows: jax.Array, bound: ArrayLike) -> tuple[Total, jax.Array]:
     """Return the sum of the clipped rows in whole steps, and the step."""
     bits = min(_BITS, 53 - len(rows).bit_length())  # the sampler reads the sum as a float64
     bound = jnp.asarray(bound, rows.dtype)
-    step = jnp.ldexp(jnp.ones_like(bound), jnp.frexp(bound)[1] - bits)
+    step = grid_step(bound, bits)
     # The barrier makes the compiler take the norm of the very numbers that are added.
     clipped = clip_norm(jax.lax.optimization_barrier(rows), bound)
-    # A power of two divides exactly, and the cast rounds toward zero, so no row grows.
+    # The cast rounds toward zero, and `clip_norm`'s margin covers the division, so no row grows.
     return exact_sum((clipped / step).astype(jnp.int32)), step
 
 
@@ -317,9 +315,7 @@ def snap(noisy: jax.Array, scale: ArrayLike) -> jax.Array:
     Floats are denser near zero, so a sum's last bits would show how large its exact part was.
     """
     scale = jnp.asarray(scale, noisy.dtype)
-    step = jnp.ldexp(
-        jnp.ones_like(scale), jnp.frexp(scale)[1] - jnp.finfo(noisy.dtype).nmant // 2 - 2
-    )
+    step = grid_step(scale, jnp.finfo(noisy.dtype).nmant // 2 + 2)
     rounded = jnp.round(noisy / step) * step
     return jnp.where((scale > 0) & jnp.isfinite(rounded), rounded, noisy)
 

@@ -20,6 +20,28 @@ def test_no_input_passes_the_bound(rows, bound):
     assert (np.abs(np.asarray(clip_value(rows, bound), float)) <= bound).all()
 
 
+@pytest.mark.parametrize("size", [1, 2, 45])
+def test_the_bound_holds_if_roots_and_quotients_are_two_floats_off(size):
+    """As they may be on a GPU. Each is moved the way that lengthens the result."""
+    rows = np.random.default_rng(0).normal(size=(20_000, size)).astype(np.float32)
+    with jax.disable_jit():
+        program = jax.make_jaxpr(lambda x: clip_norm(x, 0.1) / 2.0**-26)(rows)
+
+    def inexactly(rows):
+        known = dict(zip(program.jaxpr.constvars, program.consts, strict=True))
+        known[program.jaxpr.invars[0]] = rows
+        for step in program.eqns:
+            operands = [x.val if hasattr(x, "val") else known[x] for x in step.invars]
+            result = step.primitive.bind(*operands, **step.params)
+            if shift := {"sqrt": -2, "div": 2}.get(step.primitive.name):
+                result = (result.view(jnp.int32) + shift).view(jnp.float32)
+            known[step.outvars[0]] = result
+        return known[program.jaxpr.outvars[0]]
+
+    norms = np.linalg.norm(np.asarray(jax.jit(inexactly)(rows), float), axis=1) * 2.0**-26
+    assert 0.099999 < norms.max() <= 0.1
+
+
 def test_rounding_never_passes_the_bound():
     rows = np.random.default_rng(0).normal(size=(20_000, 45)).astype(np.float32)
     norms = np.linalg.norm(np.asarray(JITTED(rows, 0.1), float), axis=1)

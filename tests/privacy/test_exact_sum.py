@@ -129,3 +129,12 @@ def test_no_gradient_reads_the_records():
 def test_bad_input_is_refused(change, message):
     with pytest.raises(InputError, match=message):
         privacy.noisy_sum(**{"key": KEY, "records": np.ones(3), "bound": 1, "std": 1} | change)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_grids_step_is_the_power_of_two_that_numpy_gives(dtype):
+    powers = dtype(2) ** np.arange(-100, 100, dtype=dtype)
+    sizes = np.concatenate([powers, np.nextafter(powers, dtype(0)), powers * dtype(1.3)])
+    with jax.enable_x64():
+        steps = jax.jit(exact_sum.grid_step, static_argnums=1)(sizes, 23)
+    np.testing.assert_array_equal(steps, np.ldexp(1.0, np.frexp(sizes)[1] - 23))
