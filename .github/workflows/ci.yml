@@ -11,24 +11,47 @@ permissions:
   contents: read
 
 jobs:
-  ci:
-    runs-on: ubuntu-latest
-    container: python:3.11-bookworm  # the slow tests use Debian's Chromium and Slurm
-    timeout-minutes: 60
-    strategy:
-      matrix:
-        script: [run, slow]
-    steps:
-      - uses: actions/checkout@v4
-      - run: git config --global --add safe.directory '*'
-      - run: bash .ci/${{ matrix.script }}
-
-  unlocked-install:
+  locked:
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.12", "3.13"]
+    env:
+      UV_PYTHON: ${{ matrix.python }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.13"  # the newest that pyproject.toml allows
-      - run: python3 scripts/env.py pytest -n 0 -m slow tests/slow/test_install.py -k unlocked
+          python-version: ${{ matrix.python }}
+      - run: bash .ci/run
+
+  unlocked:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.12", "3.13"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install --upgrade pip
+      - run: python -m pip install --editable . --group dev
+      - run: python -m pytest
+
+  slow:
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm  # the slow tests use Debian's Chromium and Slurm
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory '*'
+      - uses: mamba-org/setup-micromamba@v2  # a test installs llama.cpp with it
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+      - run: bash .ci/slow
