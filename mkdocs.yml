@@ -15,18 +15,6 @@ markdown_extensions:
   - toc: {permalink: true, toc_depth: 3}
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            show_source: false
-            show_bases: false
-            separate_signature: true
-            merge_init_into_class: true
-            docstring_section_style: list
-            docstring_options: {warn_missing_types: false}
-            filters: ["!^_", "^__call__$"]
 nav:
   - Start: index.md
   - Tutorial: tutorial.md

@@ -1,44 +1,17 @@
 """Every public name has a docstring that agrees with its signature."""
 
 import dataclasses
-import functools
 import inspect
-import pkgutil
 import re
 import tomllib
 from pathlib import Path
 
 import pytest
+from pages import DOCS, read_part
+from write_api import LISTED, public_names, reference
 
 ROOT = Path(__file__).parents[1]
-LISTED = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
-
-
-def members(name, value):
-    """A function, or a class with its own public methods and properties."""
-    if inspect.isclass(value):
-        yield name, value
-        fields = inspect.get_annotations(value)  # whose defaults may be functions
-        for key, member in vars(value).items():
-            if key not in fields and (key == "__call__" or not key.startswith("_")):
-                yield from members(f"{name}.{key}", getattr(member, "__func__", member))
-    elif isinstance(value, (property, functools.cached_property)) or (
-        callable(value) and inspect.isfunction(inspect.unwrap(value))
-    ):
-        yield name, value
-
-
-def public():
-    for name in LISTED:
-        value = pkgutil.resolve_name(name)
-        if inspect.ismodule(value):
-            for key in value.__all__:
-                yield from members(f"{name}.{key}", getattr(value, key))
-        else:
-            yield from members(name, value)
-
-
-PUBLIC = dict(public())
+PUBLIC = dict(public_names())
 CALLABLES = [name for name, value in PUBLIC.items() if callable(value)]
 
 
@@ -105,3 +78,9 @@ def test_the_examples_of_every_public_package_run_by_default():
     packages = {name.replace(".", "/") for name in LISTED}
     folders = {path for path in packages if (ROOT / path).is_dir()}
     assert folders <= set(options["ini_options"]["testpaths"])
+
+
+@pytest.mark.slow
+@pytest.mark.guards
+def test_the_api_page_is_up_to_date():
+    assert read_part(DOCS / "api.md").strip() == reference(), "run python scripts/write_api.py"
