@@ -27,9 +27,9 @@ _UNREAD = {
     b"\x89HDF": "HDF5",
     b"SQLite format 3\0": "a SQLite database",
 }
-_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _OLDER = [f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))]
-_OLDER += ["gb18030", "big5", "euc-jp", "koi8-r", "iso-8859-2"]
+_OLDER += ["gb18030", "big5", "euc-jp", "koi8-r", "iso-8859-1", "iso-8859-2"]
 _LEAST_CONFIDENCE = 0.05  # below it, chardet has seen too few words to know their language
 _VALUE = re.compile(r"\S")
 
@@ -103,12 +103,15 @@ def decode(
     so one record's bytes could change how all the others are read.
     """
     if encoding is None:
-        kinds = _UNICODE + _OLDER if guess else _UNICODE
         found = chardet.detect(
-            content, max_bytes=len(content) + 1, include_encodings=kinds, no_match_encoding="utf-8"
+            content,
+            max_bytes=len(content) + 1,
+            include_encodings=_UNICODE + _OLDER if guess else _UNICODE,
+            no_match_encoding="utf-8",
+            prefer_superset=True,
         )
         encoding = (found["confidence"] >= _LEAST_CONFIDENCE and found["encoding"]) or "UTF-8"
-        if not encoding.lower().startswith("utf"):
+        if not (content.isascii() or encoding.lower().startswith("utf")):
             log.warning(
                 "%s is not UTF-8, and is read as %s; if that is wrong, %s", source, encoding, advice
             )
@@ -120,7 +123,11 @@ def decode(
             f"{source}, line {line} is not {encoding.upper()} text; {advice}"
         ) from None
     if "\0" in text:
-        raise InputError(f"{source} is binary, or text in another encoding; {advice}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"{source} is binary, or text in another encoding: line {line} has a null byte; "
+            f"{advice}"
+        )
     return text.removeprefix("\ufeff")
 
 

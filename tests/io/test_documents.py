@@ -11,6 +11,7 @@ import pytest
 from docx.enum.style import WD_STYLE_TYPE
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
+from docx.shared import RGBColor
 from matplotlib.figure import Figure
 from PIL import Image
 from reportlab.lib.utils import ImageReader
@@ -21,6 +22,7 @@ from dpjax.io.documents import read_text
 
 CASES = Path(__file__).parent / "cases/documents"
 CLAUSES = "1. The tenant pays the rent.\n2. The landlord repairs the roof.\n3. Either side"
+WHITE = RGBColor(255, 255, 255)
 PICTURE = Image.effect_mandelbrot((60, 80), (-2, -1, 1, 1), 20)
 
 
@@ -64,8 +66,18 @@ def test_other_formats_are_refused_by_name(name, words):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("text", ["x;µg;€\n1,5;2;3\n1", "ÀÉÎ,1\nÕÜ,2\n", "a,b\n+1-2,+AB-\n"])
-def test_unicode_is_never_taken_for_another_encoding(read, text, encoding):
+def test_unicode_is_never_taken_for_another_encoding(read, told, text, encoding):
     assert read(text.encode(encoding)) == text
+    assert not told()
+
+
+def test_plain_english_is_read_without_a_warning(read, told):
+    assert read("The rent is due on the first day of the month.").endswith("month.")
+    assert not told()
+
+
+def test_a_page_may_declare_an_older_encoding(read):
+    assert read('<html><meta charset="iso-8859-1">£5 Zoë’s'.encode("cp1252")) == "£5 Zoë’s"
 
 
 @pytest.mark.parametrize(
@@ -121,6 +133,25 @@ def test_word_leaves_out_what_it_hides(read, told):
     assert "hidden text (2 times)" in told()
 
 
+def test_word_leaves_out_white_and_tiny_text_wherever_it_is(read):
+    document = docx.Document()
+    document.styles.add_style("Pale", WD_STYLE_TYPE.CHARACTER).font.color.rgb = WHITE
+    plain, shaded = document.add_table(1, 2).row_cells(0)
+    shade = parse_xml(f'<w:shd {nsdecls("w")} w:val="clear" w:fill="000080"/>')
+    shaded._tc.get_or_add_tcPr().append(shade)
+    styled = document.add_table(1, 1, "Colorful Grid Accent 1").cell(0, 0)
+    for cell, text in [(plain, "x"), (shaded, "A"), (styled, "B")]:
+        cell.paragraphs[0].add_run(text).font.color.rgb = WHITE
+    white = run("x", '<w:color w:val="fefefe"/>')
+    runs = [
+        run("x", '<w:rStyle w:val="Pale"/>'),
+        run("x", '<w:sz w:val="2"/>'),
+        f"<w:hyperlink>{white}</w:hyperlink><w:ins>{white}</w:ins>",
+        run("10") + run("3", '<w:position w:val="8"/>') + run(" ") + run("900", "<w:dstrike/>"),
+    ]
+    assert read(word_file("".join(runs), document=document)) == "A\nB\n10³ ~~900~~"
+
+
 def test_words_symbols_equations_boxes_and_tables(read, told):
     document = docx.Document()
     for number, cell in enumerate(document.add_table(1, 3).row_cells(0)):
@@ -171,13 +202,18 @@ def test_a_pdf_gives_only_what_shows(read, told):
     page.setFillGray(1)
     page.drawString(50, 550, "White on black")
     page.drawString(50, 500, "white")
+    page.line(50, 503, 90, 503)
+    page.drawString(50, 450, "beneath")
     page.setFillGray(0)
+    page.drawString(50, 450, "Above it")
+    page.rect(50, 350, 60, 8, fill=1)
+    page.drawString(50, 350, "BLACKED")
     page.setFontSize(0.5)
     page.drawString(50, 400, "tiny")
     page.setFontSize(12)
     page.drawString(50, 300, "unpainted", mode=3)
     page.save()
-    assert " ".join(read(buffer.getvalue()).split()) == "I, Ann - shown. White on black"
+    assert " ".join(read(buffer.getvalue()).split()) == "I, Ann - shown. White on black Above it"
     assert "hidden text on page 1" in told()
 
 
@@ -217,6 +253,18 @@ def test_a_pdfs_fields_and_powers(read):
     assert read(buffer.getvalue()) == "10³ litres\nWard: South\nsmoker: ☒\ndriver: ☐"
 
 
+def test_a_pdfs_addresses_and_compounds_keep_their_hyphens(read):
+    page = Canvas(buffer := io.BytesIO())
+    for number, line in enumerate(["Write to ann@north-", "west.example, co-", "op or co-op."]):
+        page.drawString(50, 700 - 14 * number, line)
+    page.save()
+    assert read(buffer.getvalue()) == "Write to ann@north-west.example, co-op or co-op."
+
+
+def test_a_pdf_with_its_fonts_own_superscripts():
+    assert read_text(CASES / "powers.pdf") == "10³ mg, 10⁻⁶ g, 10^(2.5) and 4-12"
+
+
 def test_a_pdfs_words_are_joined_at_accents_and_line_ends(tmp_path):
     lines = ["J¨urgen and Ir`ene Mart´ınez met To-", "bias, staff HR-", "4471, at Ann´s `inn'."]
     figure = Figure()
@@ -244,6 +292,13 @@ def test_a_page_of_unclosed_blocks_is_read_to_its_end(read):
         '<p style="font-size: 0">x</p>',
         '<p style="opacity: 0">x</p>',
         '<p style="color: #FFF">x</p>',
+        '<p style="color: snow; background: none">x</p>',
+        '<p style="color: rgba(0, 0, 0, 0)">x</p>',
+        "<style>:root {--pale: #fefefe} i {color: var(--pale)}</style><i>x</i>",
+        '<div style="background: rgb(0, 0, 0)"><p style="color: black">x</div>',
+        '<p style="font: 0/0 a">x</p>',
+        '<p style="transform: scale(0)">x</p>',
+        '<p style="position: absolute; clip: rect(0, 0, 0, 0)">x</p>',
         '<p style="max-height: 0; overflow: hidden">x</p>',
         '<p style="position: absolute; left: -9999px">x</p>',
         "<script>x</script><!-- x --><template>x</template><input type=hidden value=x>",
@@ -267,6 +322,33 @@ def test_a_pages_layout(read, told):
     lines = ["Zoë Müller", "10³ on the 1st", "iii. a", "iv. b", "4\t12", "5\t6", "c  d", "e"]
     assert read(page, "page.html").splitlines() == [*lines, "Rent: 940  €"]
     assert "not read: a frame" in told()
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    {
+        "<table><tr><td>4<td>12<tr><td><td>7</table>": "4\t12\n\t7",
+        "<math><mfrac><mn>1</mn><mn>2</mn></mfrac><msup><mi>x</mi><mn>2</mn></msup>": "(1/2)x²",
+        '10<span style="vertical-align: super">3</span>': "10³",
+        '<span style="text-decoration: line-through">900</span>': "~~900~~",
+        '<div style="display: flex"><b>4</b><b>12</b></div>': "4  12",
+        '<ol reversed style="list-style-type: lower-alpha"><li>x<li>y</ol>': "b. x\na. y",
+    }.items(),
+)
+def test_numbers_that_a_page_sets_apart_stay_apart(read, page, text):
+    assert read(page, "page.html") == text
+
+
+def test_a_long_page_of_unclosed_tags():
+    assert len(read_text(CASES / "unclosed.html").splitlines()) == 400
+
+
+def test_an_email_that_is_wrapped_encoded_or_forwarded(read):
+    flowed = "Content-Type: text/plain; format=flowed; delsp=yes\n\nMr Aber \ncrombie"
+    assert read(f"Bcc: a@b.example\n{flowed}", "a.eml") == "Bcc: a@b.example\n\nMr Abercrombie"
+    assert read("To: Ann\nContent-Transfer-Encoding: base64\n\nSGVsbG8=") == "To: Ann\n\nHello"
+    forwarded = "Subject: Fwd\nContent-Type: message/rfc822\n\nSubject: Rent\n\n940"
+    assert read(forwarded, "b.eml") == "Subject: Fwd\n\nSubject: Rent\n\n940"
 
 
 def test_an_email_gives_its_headers_and_the_body_that_is_shown(read, told):

@@ -4,12 +4,9 @@ Each format's reader returns the text, and adds what it left out to a list for t
 """
 
 import collections
-import email
-import email.policy
 import logging
 import os
 import re
-from email.message import EmailMessage
 
 from dpjax.errors import InputError
 from dpjax.io.content import OFFICE_97, ZIP, decode, members, read_bytes, reading
@@ -21,9 +18,9 @@ _HTML = re.compile(
 )
 # Lines of headers, among which is one that only a mail program writes.
 _EMAIL = re.compile(
-    rb"(?i)(From \S+ .*\n)?([\w-]+:.*\n([ \t].*\n)*+)*?(MIME-Version|Message-ID|Return-Path):"
+    rb"(?i)(From \S+ .*\n)?([\w-]+:.*\n([ \t].*\n)*+)*?"
+    rb"(MIME-Version|Message-ID|Return-Path|Content-Transfer-Encoding):"
 )
-_SHOWN_HEADERS = ("From", "To", "Cc", "Date", "Subject")
 _MARKUP = {  # how it starts, and its suffixes
     "RTF": ("{\\rtf", (".rtf",)),
     "XML": ("<?xml", (".xml", ".svg")),
@@ -63,53 +60,19 @@ def _text_of(source: str, content: bytes, left_out: list[str]) -> str:
         with reading(source, "a docx file"):
             return word_text(content, left_out)
     if _EMAIL.match(content) or name.endswith((".eml", ".mht", ".mhtml")):
+        from dpjax.io.documents.mail import mail_text
+
         if content.startswith(b"From ") and re.search(rb"\nFrom \S+ .*\n[\w-]+:", content):
             raise InputError(f"{source} is a mailbox of several messages; save one as eml")
         with reading(source, "an e-mail"):
-            return _email_text(source, content.removeprefix(b"\xef\xbb\xbf"), left_out)
+            return mail_text(source, content.removeprefix(b"\xef\xbb\xbf"), left_out)
     text = decode(source, content)
     if _HTML.match(text) or name.endswith((".html", ".htm", ".xhtml")):
-        return _html_text(source, text, left_out)
+        from dpjax.io.documents.html import html_text
+
+        with reading(source, "HTML"):
+            return html_text(text, left_out)
     for kind, (start, suffixes) in _MARKUP.items():
         if text.lstrip().startswith(start) or name.endswith(suffixes):
             raise InputError(f"{source} is {kind}, whose markup would be read as text; {_ADVICE}")
     return text
-
-
-def _html_text(source: str, html: str, left_out: list[str]) -> str:
-    from dpjax.io.documents.html import html_text
-
-    with reading(source, "HTML"):
-        return html_text(html, left_out)
-
-
-def _email_text(source: str, content: bytes, left_out: list[str]) -> str:
-    """Return the headers that a mail program shows, and then the body."""
-    message = email.message_from_bytes(content, policy=email.policy.default)
-    headers = [f"{name}: {message[name]}\n" for name in _SHOWN_HEADERS if message[name]]
-    return ("".join(headers) + "\n" + _part_text(source, message, left_out)).strip()
-
-
-def _part_text(source: str, part: EmailMessage, left_out: list[str]) -> str:
-    """Return the text that one part of an e-mail shows."""
-    kind = part.get_content_type()
-    if kind == "multipart/alternative":
-        # The plain form need not say the same as the HTML, which is what a mail program shows.
-        shown = part.get_body(("related", "html", "plain"))
-        return _part_text(source, shown, left_out) if isinstance(shown, EmailMessage) else ""
-    if kind.startswith("multipart/") and part.is_multipart():
-        parts = (each for each in part.iter_parts() if isinstance(each, EmailMessage))
-        return "\n\n".join(filter(None, (_part_text(source, each, left_out) for each in parts)))
-    if part.is_attachment() or kind not in ("text/plain", "text/html"):
-        left_out.append(f"the attachment {part.get_filename() or kind!r}")
-        return ""
-    content = part.get_payload(decode=True)
-    assert isinstance(content, bytes)
-    declared = part.get_content_charset()
-    # Mail programs write these two names on text that is really in a larger encoding.
-    text = decode(
-        source,
-        content,
-        {"us-ascii": None, "iso-8859-1": "cp1252", None: None}.get(declared, declared),
-    )
-    return (_html_text(source, text, left_out) if kind == "text/html" else text).strip()

@@ -1,7 +1,7 @@
 """The text that a viewer shows of a PDF, by PDFium.
 
 Text can be hidden in many ways: white, covered, off the page, or in a layer that is switched off.
-So each page is drawn, and a character counts only if something shows where it stands.
+So each page is drawn with its text and without, and a character counts only if it leaves a mark.
 """
 
 import contextlib
@@ -9,18 +9,17 @@ import ctypes
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
-from dpjax.io.documents.html import script
+from dpjax.io.documents.notation import script
+from dpjax.io.documents.styles import CONTRAST
 
 Box = tuple[float, float, float, float]  # left, bottom, right and top, in points
 
 _PIXELS = 1600  # along a page's longer side
-_CONTRAST = 12  # of 255 greys
 _SMALLEST = 1.5  # points
 _SCAN = 0.5  # the share of a page that the pictures of a scan cover
 _CAPTION = 200  # characters; a scan with no more than these has only a stamp or a heading as text
@@ -36,6 +35,41 @@ _UNREAD = {
 _ACCENTS = dict(
     zip("`´¨ˆ˜ˇ˚¸˘˝", "\u0300\u0301\u0308\u0302\u0303\u030c\u030a\u0327\u0306\u030b", strict=True)
 )
+
+
+class _Drawing:
+    """A page in grey pixels, and the ground that lies under its text."""
+
+    def __init__(self, page: pdfium.PdfPage, is_scan: bool) -> None:
+        page.set_rotation(0)
+        self.is_scan = is_scan
+        self.left, _, _, self.top = page.get_bbox()
+        self.scale = _PIXELS / max(page.get_size())
+        self.greys = self._draw(page)
+        runs = list(page.get_objects([raw.FPDF_PAGEOBJ_TEXT]))
+        modes = [raw.FPDFTextObj_GetTextRenderMode(run) for run in runs]
+        for run in runs:
+            raw.FPDFTextObj_SetTextRenderMode(run, raw.FPDF_TEXTRENDERMODE_INVISIBLE)
+        self.ground = self._draw(page)
+        for run, mode in zip(runs, modes, strict=True):
+            raw.FPDFTextObj_SetTextRenderMode(run, mode)
+
+    def _draw(self, page: pdfium.PdfPage) -> np.ndarray:
+        return np.array(page.render(self.scale, grayscale=True).to_numpy(), np.int16)
+
+    def shows(self, box: Box, grey: float | None) -> bool:
+        """Tell whether text leaves a mark within a box. `grey` is its shade, if it has just one."""
+        left, right = ((x - self.left) * self.scale for x in (box[0], box[2]))
+        top, bottom = ((self.top - y) * self.scale for y in (box[3], box[1]))
+        x0, x1, y0, y1 = (max(int(end), 0) for end in (left - 1, right + 2, top - 1, bottom + 2))
+        patch, ground = self.greys[y0:y1, x0:x1], self.ground[y0:y1, x0:x1]
+        if not patch.size:
+            return False
+        if self.is_scan:  # OCR may have put its text under the picture, which then stands for it
+            return bool(np.ptp(patch) > CONTRAST)
+        if grey is not None and np.mean(np.abs(ground - grey) <= CONTRAST) > 0.5:
+            return False  # it has the colour of its ground, so any mark is made by other text
+        return bool(np.abs(patch - ground).max() > CONTRAST)
 
 
 def pdf_text(content: bytes, left_out: list[str]) -> str:
@@ -62,8 +96,8 @@ def _page_text(page: pdfium.PdfPage, number: int, left_out: list[str]) -> str:
     is_scan = sum(map(_area, pictures)) > _SCAN * _area(page.get_bbox())
     boxes = {i: text.get_charbox(i, loose=True) for i in printed}
 
-    shows = _ink_finder(page)
-    hidden = [i for i in printed if _is_hidden(text, i, boxes[i], shows, is_scan)]
+    drawing = _Drawing(page, is_scan)
+    hidden = [i for i in printed if _is_hidden(text, i, boxes[i], drawing)]
     for i in hidden:
         characters[i] = ""
         del boxes[i]
@@ -74,7 +108,7 @@ def _page_text(page: pdfium.PdfPage, number: int, left_out: list[str]) -> str:
         for i in unknown:
             characters[i] = "\ufffd"
 
-    _mark_scripts(characters, boxes)
+    _mark_scripts(text, characters, boxes)
     others = []
     for name, value, box in _filled_in(page, left_out):
         if box and (before := _nearest_on_left(box, boxes)) is not None:
@@ -83,7 +117,7 @@ def _page_text(page: pdfium.PdfPage, number: int, left_out: list[str]) -> str:
             others.append(f"\n{name}: {value}" if name else f"\n{value}")
     if is_scan and len(boxes) <= _CAPTION:
         left_out.append(f"page {number}, which is a scan and needs OCR")
-    elif not boxes and not others and shows(page.get_bbox()):
+    elif not boxes and not others and np.ptp(drawing.greys) > CONTRAST:
         left_out.append(f"page {number}, which is drawn with no text and needs OCR")
     elif pictures and not is_scan:
         left_out += ["a picture"] * len(pictures)
@@ -98,38 +132,26 @@ def _area(box: Box) -> float:
     return (box[2] - box[0]) * (box[3] - box[1])
 
 
-def _ink_finder(page: pdfium.PdfPage) -> Callable[[Box], bool]:
-    """Draw a page, and return a function that tells whether anything shows within a box."""
-    page.set_rotation(0)
-    left, _, _, top = page.get_bbox()
-    scale = _PIXELS / max(page.get_size())
-    greys = np.array(page.render(scale, grayscale=True).to_numpy())
-
-    def shows(box: Box) -> bool:
-        # A thin box is widened, so that a plain stroke has some ground beside it.
-        margin = 2 if (box[2] - box[0]) * scale < 2 else 0
-        rows = (top - box[3]) * scale - 1, (top - box[1]) * scale + 2
-        columns = (box[0] - left) * scale - margin, (box[2] - left) * scale + 1 + margin
-        (y0, y1), (x0, x1) = ([max(int(end), 0) for end in ends] for ends in (rows, columns))
-        patch = greys[y0:y1, x0:x1]
-        return bool(patch.size and patch.max() - patch.min() > _CONTRAST)
-
-    return shows
-
-
-def _is_hidden(
-    text: pdfium.PdfTextPage, index: int, box: Box, shows: Callable[[Box], bool], is_scan: bool
-) -> bool:
+def _is_hidden(text: pdfium.PdfTextPage, index: int, box: Box, drawing: _Drawing) -> bool:
     """Tell whether a viewer shows nothing legible for a character."""
     if not (run := raw.FPDFText_GetTextObject(text, index)):
         return False
-    if raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE:
-        return not is_scan  # over a scan, it is what OCR has read there
+    mode = raw.FPDFTextObj_GetTextRenderMode(run)
+    if mode == raw.FPDF_TEXTRENDERMODE_INVISIBLE:
+        return not drawing.is_scan  # over a scan, it is what OCR has read there
     code = raw.FPDFText_GetUnicode(text, index)
     if code > 0xFF and not raw.FPDFFont_GetIsEmbedded(raw.FPDFTextObj_GetFont(run)):
         return False  # this machine may lack the font that would draw it
     is_tiny = 0 < max(box[2] - box[0], box[3] - box[1]) < _SMALLEST and chr(code).isalnum()
-    return is_tiny or not shows(text.get_charbox(index))
+    grey = _fill_grey(text, index) if mode == raw.FPDF_TEXTRENDERMODE_FILL else None
+    return is_tiny or not drawing.shows(text.get_charbox(index), grey)
+
+
+def _fill_grey(text: pdfium.PdfTextPage, index: int) -> float:
+    """Return the shade of a character's colour, from 0 for black to 255."""
+    red, green, blue, alpha = (ctypes.c_uint() for _ in range(4))
+    raw.FPDFText_GetFillColor(text, index, red, green, blue, alpha)
+    return 0.3 * red.value + 0.59 * green.value + 0.11 * blue.value
 
 
 def _is_unnamed(text: pdfium.PdfTextPage, index: int, character: str) -> bool:
@@ -140,23 +162,44 @@ def _is_unnamed(text: pdfium.PdfTextPage, index: int, character: str) -> bool:
     )
 
 
-def _mark_scripts(characters: list[str], boxes: dict[int, Box]) -> None:
-    """Write small, raised digits as superscripts, so that 10³ does not become 103."""
-    base, raised = None, None
+def _mark_scripts(text: pdfium.PdfTextPage, characters: list[str], boxes: dict[int, Box]) -> None:
+    """Write raised digits as superscripts, so that 10³ does not become 103."""
+    base: Box | None = None  # the last character on the line, stretched over its superscript
+    raised: list[int] = []
     for i, box in boxes.items():
-        if base and (height := base[3] - base[1]) > 0:
+        height = base[3] - base[1] if base else 0
+        if base and height > 0:
             gap, rise = (box[0] - base[2]) / height, (box[1] - base[1]) / height
-            is_small = box[3] - box[1] < 0.9 * height
-            if characters[i] in "0123456789-−" and is_small and abs(gap) < 0.2 < rise < 0.8:
-                characters[i] = script("sup", characters[i])
-                base, raised = (base[0], base[1], box[2], base[3]), i
+            is_moved_up = box[3] - box[1] < 0.9 * height and 0.2 < rise < 0.8
+            is_part = characters[i] in "0123456789-−" or (raised and characters[i] == ".")
+            if is_part and abs(gap) < 0.2 and (is_moved_up or _is_drawn_high(text, i, height)):
+                raised.append(i)
+                base = (base[0], base[1], box[2], base[3])
                 continue
-            if raised is not None and abs(rise) < 0.2:  # PDFium took the step down for a new line
-                between = slice(raised + 1, i)
+            if raised and abs(rise) < 0.2:  # PDFium took the step down for a new line
+                between = slice(raised[-1] + 1, i)
                 characters[between] = [x.strip("\r\n") for x in characters[between]]
                 if gap > 0.15 and not any(characters[between]):
-                    characters[raised] += " "
-        base, raised = box, None
+                    characters[i] = f" {characters[i]}"
+        _join_script(characters, raised)
+        base, raised = box, []
+    _join_script(characters, raised)
+
+
+def _is_drawn_high(text: pdfium.PdfTextPage, index: int, height: float) -> bool:
+    """Tell whether a character is a font's own superscript, which stands well above its line."""
+    x, baseline = ctypes.c_double(), ctypes.c_double()
+    raw.FPDFText_GetCharOrigin(text, index, x, baseline)
+    is_digit = chr(raw.FPDFText_GetUnicode(text, index)).isdecimal()
+    rise = (text.get_charbox(index)[1] - baseline.value) / height
+    return bool((0.2 if is_digit else 0.38) < rise < 0.8)
+
+
+def _join_script(characters: list[str], raised: list[int]) -> None:
+    if raised:
+        span = slice(raised[0], raised[-1] + 1)
+        power = script("sup", "".join(characters[i] for i in raised))
+        characters[span] = [""] * (raised[-1] - raised[0]) + [power]
 
 
 def _filled_in(page: pdfium.PdfPage, left_out: list[str]) -> Iterator[tuple[str, str, Box | None]]:
@@ -183,7 +226,9 @@ def _filled_in(page: pdfium.PdfPage, left_out: list[str]) -> Iterator[tuple[str,
             raw.FPDFPage_CloseAnnot(note)
 
 
-def _field(form: pdfium.PdfFormEnv, field: Any, box: Box) -> Iterator[tuple[str, str, Box | None]]:
+def _field(
+    form: pdfium.PdfFormEnv, field: object, box: Box
+) -> Iterator[tuple[str, str, Box | None]]:
     """Yield a form's field as `_filled_in` does, unless it is empty or a password."""
     kind = raw.FPDFAnnot_GetFormFieldType(form, field)
     name = _string(raw.FPDFAnnot_GetFormFieldAlternateName, form, field)
@@ -227,4 +272,13 @@ def _whole_words(text: str) -> str:
     # Before a final s an acute is an apostrophe, and at a word's start a grave is a quotation mark.
     text = re.sub(rf"(?!´s\b|\B`)([{''.join(_ACCENTS)}])(\w)", accented, text)
     text = re.sub(f"[{_LINE_HYPHEN}]\n?", "-\n", text)
-    return re.sub(r"(?<=\w)-\n(\w)", lambda m: m[1] if m[1].islower() else f"-{m[1]}", text)
+    compounds = set(re.findall(r"\b\w+-\w+", text.lower()))
+
+    def joined(found: re.Match[str]) -> str:
+        start, end = found.groups()
+        is_address = re.search(r"@|://|www\.", found[0])
+        parts = re.split(r"\W", start)[-1], re.split(r"\W", end)[0]
+        keeps_hyphen = is_address or not end[0].islower() or "-".join(parts).lower() in compounds
+        return f"{start}-{end}" if keeps_hyphen else start + end
+
+    return re.sub(r"(?<!\S)(\S*\w)-\n(\w\S*)", joined, text)

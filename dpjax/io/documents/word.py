@@ -8,14 +8,16 @@ import collections
 import io
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import mammoth
 from lxml import etree
 from lxml.etree import ElementBase as Element
 
 from dpjax.io.content import with_members
-from dpjax.io.documents.html import html_text, numeral, script
+from dpjax.io.documents.html import html_text
+from dpjax.io.documents.notation import fraction, numeral, script
+from dpjax.io.documents.styles import look_alike
 
 Styles = Mapping[str, Element]  # by id
 
@@ -29,17 +31,16 @@ _PREFIXES = {
 }
 _W = f"{{{_PREFIXES['w']}}}"
 _ON = "not(@w:val='0' or @w:val='false' or @w:val='off')"
+# A fallback is a spare copy, for older programs.
+_DELETED = "//mc:Fallback | //w:moveFrom | //w:tr[w:trPr/w:del] | //w:del[*]"
 _UNREAD = {
     "//w:object | //w:altChunk": "an embedded object",
     "//*[local-name()='chart' or local-name()='relIds']": "a chart or diagram",
     "//*[local-name()='blip' or local-name()='imagedata'][not(ancestor::w:object)]": "a picture",
     "//w:commentReference": "a comment",
 }
-# White text, unless the page, a table, a text box, its paragraph or its run may have a ground.
-_WHITE = (
-    "//w:body[not(../w:background)]/w:p[not(w:pPr/w:shd)]"
-    "/w:r[w:rPr[w:color/@w:val='FFFFFF' and not(w:shd | w:highlight)]]"
-)
+_OFF = ("0", "false", "off")
+_TINY = ("0", "1", "2")  # sizes, in half points
 _SYMBOL_FONTS = ("Symbol", "Wingdings", "Wingdings 2", "Wingdings 3", "Webdings")
 _NUMERALS = {"lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I"}
 
@@ -55,7 +56,9 @@ def word_text(content: bytes, left_out: list[str]) -> str:
             _text(x, "@w:styleId"): x for x in _all(_part(archive, "word/styles.xml"), "w:style")
         }
         for part in parts.values():
-            _remove_hidden(part, styles, left_out)
+            for element in _all(part, _DELETED):
+                _remove(element)
+            _apply_formats(part, styles, left_out)
             _lift_text_boxes(part, left_out)
             _write_numbers(part, styles, _part(archive, "word/numbering.xml"))
             _write_as_runs(part)
@@ -122,27 +125,62 @@ def _lineage(style: str, styles: Styles) -> Iterator[Element]:
         style = _text(styles[style], "w:basedOn/@w:val")
 
 
-def _remove_hidden(part: Element, styles: Styles, left_out: list[str]) -> None:
-    """Remove what was deleted, spare copies for older programs, and the runs that are hidden."""
-    for element in _all(part, "//mc:Fallback | //w:moveFrom | //w:tr[w:trPr/w:del] | //w:del[*]"):
-        _remove(element)
-    hiding = set()
-    for name in styles:
-        marks = [x for style in _lineage(name, styles) for x in _all(style, "w:rPr/w:vanish")]
-        if marks and _all(marks[0], f"self::*[{_ON}]"):
-            hiding.add(name)
-    hidden = set(_all(part, f"//w:r[w:rPr/w:vanish[{_ON}]]"))
-    for run in _all(part, _WHITE):
-        lineage = _lineage(_text(run, "../w:pPr/w:pStyle/@w:val"), styles)
-        if not any(_all(style, ".//w:shd") for style in lineage):
-            hidden.add(run)
-    for name in hiding:
-        styled = "w:rPr/w:rStyle/@w:val=$name or ancestor::w:p[1]/w:pPr/w:pStyle/@w:val=$name"
-        hidden.update(_all(part, f"//w:r[not(w:rPr/w:vanish)][{styled}]", name=name))
-    for run in hidden:
-        left_out += ["hidden text"] if _text(run, ".").strip() else []
-        for child in _all(run, "*[not(self::w:fldChar)]"):  # a field's two ends must both stay
-            _remove(child)
+def _formats(owners: Iterable[Element]) -> dict[str, str]:
+    """Return the formats of text, such as its "color", that runs or styles set. The first wins."""
+    return {
+        each.tag.removeprefix(_W): each.get(f"{_W}val", "true")
+        for owner in reversed(list(owners))
+        for each in owner.iterfind(f"{_W}rPr/*")
+    }
+
+
+def _style_of(element: Element) -> str:
+    """Return the id of the style that a run, a paragraph or a table names, or else ""."""
+    kind = element.tag.removeprefix(_W)
+    style = element.find(f"{_W}{kind}Pr/{_W}{kind}Style")
+    return "" if style is None else str(style.get(f"{_W}val"))
+
+
+def _apply_formats(part: Element, styles: Styles, left_out: list[str]) -> None:
+    """Empty the runs that cannot be seen, and mark those that are raised or struck out."""
+    inherited = {name: _formats(_lineage(name, styles)) for name in styles}
+    for run in _all(part, "//w:p//w:r"):
+        paragraph = next(run.iterancestors(f"{_W}p"))
+        formats = inherited.get(_style_of(paragraph), {}) | inherited.get(_style_of(run), {})
+        formats |= _formats([run])
+        is_white = look_alike(f"#{formats.get('color')}", "white")
+        if (
+            formats.get("vanish", "off") not in _OFF
+            or formats.get("sz") in _TINY
+            or (is_white and not _has_ground(run, styles))
+        ):
+            if _text(run, ".").strip():
+                left_out.append("hidden text")
+            for child in _all(run, "*[not(self::w:fldChar)]"):  # a field's two ends must stay
+                _remove(child)
+        elif (own := run.find(f"{_W}rPr")) is not None:
+            if formats.get("dstrike", "off") not in _OFF:
+                own.insert(0, etree.Element(f"{_W}strike"))
+            is_raised = re.fullmatch(r"[4-9]|\d\d", formats.get("position", ""))  # half points
+            is_power = is_raised and _text(run, ".").lstrip("-−").isdecimal()
+            alignment = "superscript" if is_power else formats.get("vertAlign")
+            if alignment and run.find(f"{_W}t") is not None:
+                etree.SubElement(own, f"{_W}vertAlign", {f"{_W}val": alignment})
+
+
+def _has_ground(run: Element, styles: Styles) -> bool:
+    """Tell whether a run, or anything around it, may have a colour on which white text shows."""
+    if _all(run, "ancestor::w:txbxContent | /*/w:background | w:rPr/w:highlight"):
+        return True
+    around = [run, *run.iterancestors(f"{_W}p", f"{_W}tc", f"{_W}tbl")]
+    shades = [x for element in around for x in _all(element, "*[not(self::w:r)]/w:shd")]
+    for element in around:
+        shades += [x for s in _lineage(_style_of(element), styles) for x in _all(s, ".//w:shd")]
+    return any(
+        x.get(f"{_W}val") not in ("clear", "nil")
+        or x.get(f"{_W}fill", "auto").upper() not in ("AUTO", "FFFFFF")
+        for x in shades
+    )
 
 
 def _lift_text_boxes(part: Element, left_out: list[str]) -> None:
@@ -252,7 +290,7 @@ def _formula(element: Element) -> str:
         case "deg":
             return script("sup", "".join(parts))
         case "f":
-            return "(" + "/".join(x if x.isalnum() else f"({x})" for x in parts) + ")"
+            return fraction(parts)
         case "rad":
             return f"{''.join(parts[:-1])}√({parts[-1]})"
         case "d":
