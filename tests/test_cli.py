@@ -32,7 +32,6 @@ LOW = ("run", "experiment=noisyhead_low_dim")
         ((*LOW, "--fast"), "--fast"),
         ((*LOW, "N=1e12", "L=10", "method=zero"), "N may be up to 1,000,000,000"),
         ((*LOW, "N=1e9", "L=10", "method=zero"), "cannot fit in memory"),
-        ((*LOW, "N=100", "D=3000", "method=shrunk"), "cannot fit in memory"),
         (("run", "experiment=noisyhead_lowdim"), "did you mean 'noisyhead_low_dim'"),
         (("run", "experiment=noisyhead_table"), "missing data=... task=... target=..."),
         (("run",), "missing experiment"),

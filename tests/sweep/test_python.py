@@ -135,6 +135,7 @@ def test_a_failed_point_is_raised_and_the_others_are_kept():
     [
         (lambda N=1: N, {}, "first argument is its random key"),
         (lambda key, N=1: N, {"n": 2}, "did you mean 'N'"),
+        (lambda key: jax.random.normal(key, (2**20, 2**20)).sum(), {"jit": True}, "cannot fit"),
         (lambda key, N=1: None, {}, "returns a number"),
         (lambda key, N=1: N, {"N": []}, "N lists no values"),
         ("noisyhead_utility", {"method": [lambda p: p, lambda p: 1]}, "two functions are called"),
