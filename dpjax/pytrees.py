@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.tree_util import Partial
 
 
 @jax.tree_util.register_static
@@ -20,6 +21,11 @@ class Static:
 def static_field(default: Any = dataclasses.MISSING) -> Any:
     """Return a field of a registered dataclass that jit does not trace."""
     return dataclasses.field(default=default, metadata={"static": True})
+
+
+def as_pytree(function: Callable[..., Any]) -> Partial:
+    """Return a function that jit takes as an argument. A `Partial`'s arrays are then traced."""
+    return function if isinstance(function, Partial) else Partial(function)
 
 
 def is_known(value: Any) -> bool:

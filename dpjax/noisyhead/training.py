@@ -114,7 +114,6 @@ def _update(numbers: tuple[Any, ...], gradient: Any, state: Any, params: Any) ->
     return _adam(*numbers).update(gradient, state, params)
 
 
-@jax.jit
 def _train(
     sizes: Static,
     records: Partial,
@@ -123,10 +122,21 @@ def _train(
     key: jax.Array,
     prompts: Prompts | Features,
 ) -> Any:
+    # Only the two ends are jitted, so that a fresh key can draw between the trainer's steps.
+    return _apply(release, train(key, _checked_records(sizes, records, prompts)).value)
+
+
+@jax.jit
+def _checked_records(sizes: Static, records: Partial, prompts: Prompts | Features) -> Any:
     shape, takes_any_number = sizes.value
     N = len(prompts.query) if takes_any_number and hasattr(prompts, "query") else shape.N  # type: ignore[arg-type]
     training_features(prompts, Shape(N, shape.D))  # for its checks
-    return release(train(key, records(prompts)).value)
+    return records(prompts)
+
+
+@jax.jit
+def _apply(function: Partial, value: Any) -> Any:
+    return function(value)
 
 
 def train(

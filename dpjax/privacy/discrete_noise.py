@@ -22,6 +22,7 @@ from dpjax.privacy.secure_keys import stream
 
 _CHUNK = 2**15  # draws for one key at a time, which stay in the processor's cache
 _GRID_BITS = 20  # the noise's scale is 2¹⁹ to 2²⁰ steps
+_ROUND_UP = 1 + 2.0**-23  # in case a scale was rounded down to a float32
 
 
 class Law(NamedTuple):
@@ -58,19 +59,33 @@ def add(
         names = map(audit_keys.name_of, seeds)
         rows = zip(names, values, scales, strict=True)
         return np.array([listener.noise(n, law.name, v, s, site, smooth) for n, v, s in rows])
+    scales, grids = map(_once_if_equal, (scales, scales if grids is None else grids))
     usable = np.isfinite(scales) & (scales != 0)
-    # Rounded up, in case the scale was rounded down to a float32.
-    scale, grid = (
-        np.where(usable, np.abs(x), 1) * (1 + 2.0**-23)
-        for x in (scales, scales if grids is None else grids)
-    )
+    scale, grid = (np.where(usable, np.abs(x), 1) * _ROUND_UP for x in (scales, grids))
     step = np.ldexp(1.0, np.frexp(grid)[1] - _GRID_BITS)  # a power of two divides exactly
     with np.errstate(over="ignore", invalid="ignore"):
-        fraction, whole = np.modf(np.abs(values) / step)
-        noise = sample(law, seeds, np.nan_to_num(fraction), law.parameter(scale / step))
+        in_steps = np.abs(values) / step
+        whole = np.floor(in_steps)
+        parameters = np.broadcast_to(law.parameter(scale / step), values.shape)
+        noise = sample(law, seeds, np.fmax(in_steps - whole, 0), parameters)  # NaN becomes 0
         # The sum is rounded once, from its exact value. Adding zero hides the sign of a zero.
         noisy = np.copysign(step, values) * (whole + noise) + 0.0
         return np.where(usable, noisy, values + scales)
+
+
+def whole_numbers(seed: bytes, shape: tuple[int, ...], scale: float) -> np.ndarray:
+    """Return Gaussian noise to add to whole numbers, and never to floats, which would show."""
+    if scale == 0:
+        return np.zeros(shape, np.int64)
+    row = 1, math.prod(shape)
+    variance = np.broadcast_to(GAUSSIAN.parameter(scale * _ROUND_UP), row)
+    return sample(GAUSSIAN, [seed], np.broadcast_to(0.0, row), variance).reshape(shape)
+
+
+def _once_if_equal(x: np.ndarray) -> np.ndarray:
+    """Return an array that broadcasts to `x`: one number if all are equal, as scales mostly are."""
+    first = x[(slice(1),) * x.ndim]
+    return first if (x == first).all() else x
 
 
 def sample(
@@ -94,20 +109,22 @@ def _rejection(
 ) -> np.ndarray:
     """Draw the integers of one chunk, proposing again for those that were rejected."""
     size, drawn, todo = centres.shape[1], np.empty(centres.size, np.int64), np.arange(centres.size)
-    centre, parameter = centres.ravel(), parameters.ravel()
-    width = np.ceil(law.width(parameter)).astype(np.uint32)
+    centre, parameter = centres.ravel(), _once_if_equal(parameters).ravel()
+    width = np.ceil(law.width(parameter))
+    word = np.dtype("<u4" if width.max(initial=0) < 2**29 else "<u8")
+    width, spare = width.astype(word), 8 * word.itemsize - bits
     for attempt in itertools.count():
         if not len(todo):
             break
-        counts = np.bincount(todo // size).tolist()
-        raw = b"".join(stream(seeds[i], attempt, 12 * n) for i, n in enumerate(counts) if n)
-        first, second, third = np.frombuffer(raw, "<u4").reshape(-1, 3).T
-        right, uniform = (first & 1).astype(bool), (third >> (32 - bits)).astype(float)
-        band = bits - np.frexp((first >> (32 - bits)).astype(float))[1].astype(np.int64)
-        place = second % width
+        counts = np.diff(np.searchsorted(todo, size * np.arange(len(seeds) + 1))).tolist()
+        raw = (stream(seeds[i], attempt, 3 * word.itemsize * n) for i, n in enumerate(counts) if n)
+        first, second, third = np.frombuffer(b"".join(raw), word).reshape(-1, 3).T
+        right, uniform = (first & 1).astype(np.int64), (third >> spare).astype(float)
+        band = bits - np.frexp((first >> spare).astype(float))[1].astype(np.int64)
+        place = second - second // width * width  # faster than %
         fair = second - place <= -width  # the last, partial run of places is left out
-        away = band * width + place
-        distance = away + np.where(right, 1 - centre, centre)
+        away = band * width.astype(np.int64) + place.astype(np.int64)
+        distance = away + np.abs(right - centre)
         chance = np.exp((band + bits) * math.log(2) - law.exponent(distance, parameter))
         accepted = uniform + 2 <= chance
         for i in np.flatnonzero((band == bits) | (~accepted & (uniform - 1 < chance))):
@@ -115,13 +132,16 @@ def _rejection(
             k = int(band[i])
             if k == bits:
                 k += sum(1 for _ in itertools.takewhile(bool, more))
-            away[i] = k * int(width[i]) + int(place[i])
+            own = i if len(parameter) > 1 else 0
+            away[i] = k * int(width[own]) + int(place[i])
             offset = 1 - Fraction(centre[i]) if right[i] else Fraction(centre[i])
-            exponent = law.exponent(int(away[i]) + offset, Fraction(parameter[i]))
+            exponent = law.exponent(int(away[i]) + offset, Fraction(parameter[own]))
             accepted[i] = _is_below(int(uniform[i]), bits, more, k, exponent)
-        drawn[todo] = np.where(right, away + 1, -away)
+        drawn[todo] = (2 * right - 1) * away + right
         again = np.flatnonzero(~(accepted & fair))
-        todo, centre, parameter, width = todo[again], centre[again], parameter[again], width[again]
+        todo, centre = todo[again], centre[again]
+        if len(parameter) > 1:
+            parameter, width = parameter[again], width[again]
     return drawn.reshape(centres.shape)
 
 

@@ -1,7 +1,6 @@
 """DP-SGD for any loss: a Poisson sample, each record's gradient clipped, and Gaussian noise."""
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,21 +12,39 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, count, positive
-from dpjax.privacy import audit_keys, exact_sum, secure_keys
+from dpjax.privacy import exact_sum, secure_keys
 from dpjax.privacy.arrays import as_array, check_key
-from dpjax.privacy.gradient_clipping import ORDER_WORDS, clipped_sum, in_a_branch, plan_blocks
+from dpjax.privacy.exact_sum import Total
+from dpjax.privacy.exactness import mark_exact
+from dpjax.privacy.gradient_clipping import (
+    clipped_sum,
+    in_a_branch,
+    most_shuffled,
+    on_devices,
+    plan_blocks,
+)
 from dpjax.privacy.gradient_factors import Factors, factor_gradient
 from dpjax.privacy.mechanism import EXACT, Mechanism, calibrate
 from dpjax.privacy.noise import with_gaussian_noise
 from dpjax.privacy.release import OwnRelease
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
-from dpjax.pytrees import static_field
+from dpjax.privacy.step_draws import (
+    Noise,
+    Sample,
+    Sizes,
+    Steps,
+    draw_noise,
+    draw_samples,
+    draw_step,
+)
+from dpjax.pytrees import Static, as_pytree, is_known, static_field
 
 if TYPE_CHECKING:
     import optax
 
 _MOST_BATCH = 2**28
-_STEPS_AHEAD, _WORDS_AHEAD = 64, 2**22  # the most that a fresh key draws in one call to the host
+_MOST_STD = 2**24  # in clips, so that the noise fits a `Total`
+_STEPS_AHEAD, _WORDS_AHEAD = 64, 2**21  # the most that a fresh key draws in one call to the host
 
 
 @jax.tree_util.register_dataclass
@@ -35,9 +52,9 @@ _STEPS_AHEAD, _WORDS_AHEAD = 64, 2**22  # the most that a fresh key draws in one
 class Plan:
     """The public values of a training run. Runs that differ in the first four share their code."""
 
-    steps: ArrayLike
+    steps: int | jax.Array
     threshold: ArrayLike  # a record is sampled if its random word is at most this
-    clip: ArrayLike
+    clip: float | jax.Array
     std: ArrayLike  # in clips
     N: int = static_field()
     batch_size: int = static_field()
@@ -51,6 +68,20 @@ class Model(NamedTuple):
     graph: Any = None
     generators: Any = None  # the keys of its random streams, such as dropout's
     frozen: Any = None
+
+
+class _Run(NamedTuple):
+    """All that a training run reads, but for its key."""
+
+    plan: Plan
+    model: Model
+    loss: Partial
+    init: Partial
+    update: Partial
+    data: Any
+
+
+_State = tuple[Any, Any]  # the trained arrays, and the optimiser's state
 
 
 def dpsgd(
@@ -134,23 +165,13 @@ def dpsgd(
         adjacency=adjacency,
         row_bound=1.0 if rate < 1 else None,
     )
+    if std > _MOST_STD:
+        raise InputError(f"epsilon={epsilon:g} is too small: it needs noise of {std:.2g} clips")
     plan = Plan(steps, np.uint32(words - 1), clip, std, N, batch_size, adjacency)
-    functions = map(_as_pytree, (loss, optimizer.init, optimizer.update))
+    functions = map(as_pytree, (loss, optimizer.init, optimizer.update))
     settings = {"N": N, "steps": steps, "batch_size": batch_size, "clip": clip}
     settings |= {"adjacency": adjacency, "noise_multiplier": float(std)}  # type: ignore[dict-item]
     return Mechanism(Partial(_train, plan, model, *functions), guarantee, settings, noise=EXACT)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def poisson_sample(key: jax.Array, N: int, threshold: ArrayLike) -> jax.Array:
-    """Return whether each of N records is taken: independently, with chance (threshold + 1)/2³²."""
-    sampled = jax.random.bits(key, (N,), jnp.uint32) <= threshold
-    if not secure_keys.is_strong(key):
-        return sampled
-    like, rate = jax.ShapeDtypeStruct((N,), bool), (jnp.float32(threshold) + 1) / 2.0**32
-    return secure_keys.on_host(
-        audit_keys.watched_samples, like, jax.random.key_data(key), rate, sampled
-    )
 
 
 def split_model(params: Any, wrt: Any = None) -> Model:
@@ -187,77 +208,138 @@ def _train(
     plan: Plan, model: Model, loss: Partial, init: Partial, update: Partial, key: Any, data: Any
 ) -> OwnRelease:
     check_key(key)
-    trained = _descend(plan, model, loss, init, update, key, _as_records(data, plan))
+    run = _Run(plan, model, loss, init, update, _as_records(data, plan))
+    if secure_keys.is_strong(key):
+        trained = secure_keys.settled(_descend_exactly, key, run)
+    else:
+        trained = _descend(key, run)
     return OwnRelease(join_model(model._replace(trained=trained)))
 
 
-class _Draws(NamedTuple):
-    """One step's randomness."""
+@jax.jit
+def _descend(key: jax.Array, run: _Run) -> Any:
+    """Return the trained arrays after all the steps, with a seeded key."""
 
-    sampled: jax.Array
-    order: jax.Array
-    seeds: jax.Array  # two words for each record, if the model has random streams
-    noise_key: jax.Array
+    def take_step(number: jax.Array, state: _State) -> _State:
+        draws = draw_step(jax.random.fold_in(key, number), _sizes(run), run.plan.threshold)
+        return _take_step(run, *draws, state)
+
+    return jax.lax.fori_loop(0, run.plan.steps, take_step, _start(run))[0]
+
+
+def _descend_exactly(key: jax.Array, run: _Run) -> Any:
+    """Return the trained arrays after all the steps, with a fresh key.
+
+    The host draws for some steps, and then compiled code takes them. That code never calls the
+    host, so the compile cache can keep it.
+    """
+    key, plan, sizes = secure_keys.for_this_process(key), run.plan, _sizes(run)
+    state = _start(run)
+    sample, _ = jax.eval_shape(lambda: draw_step(jax.random.key(0), sizes, np.uint32(0)))
+    total, blocks = jax.eval_shape(_sum_gradients, run, sample, state[0])
+    entries, scale = total.low.size, plan.std * blocks.value.steps_in_clip
+    public = sizes._replace(rows=plan.N, shuffled=most_shuffled(plan.batch_size))
+    room = max(1, min(_STEPS_AHEAD, _WORDS_AHEAD // (public.words + 2 * entries)))
+
+    def take_steps(run: _Run, number: Any, state: _State) -> _State:
+        steps = Steps(number * room, jnp.minimum(room, plan.steps - number * room), room)
+        sample = draw_samples(key, steps, sizes, plan.threshold)
+        noise = draw_noise(key, steps, entries, scale)
+        # The host has drawn while the last steps ran. Waiting keeps it from running further ahead.
+        return _take_steps(run, sample, noise, steps.number, jax.block_until_ready(state))
+
+    rounds = (plan.steps + room - 1) // room
+    if is_known(key) and is_known(rounds):
+        run, state = on_devices((run, state), blocks.value)  # once, and not in every round
+        for number in range(rounds):
+            state = take_steps(run, number, state)
+    else:
+        state = jax.lax.fori_loop(0, rounds, Partial(take_steps, run), state)
+    return secure_keys.sealed(key, state[0])
+
+
+def _sizes(run: _Run) -> Sizes:
+    """Return how much a step draws. Data with no rows gets a blank one."""
+    rows = max(len(jax.tree.leaves(run.data)[0]), 1)
+    seed_words = 2 if jax.tree.leaves(run.model.generators) else 0
+    return Sizes(rows, min(rows, most_shuffled(run.plan.batch_size)), seed_words)
 
 
 @jax.jit
-def _descend(
-    plan: Plan, model: Model, loss: Partial, init: Partial, update: Partial, key: Any, data: Any
-) -> Any:
-    """Return the trained arrays after all the steps."""
+def _start(run: _Run) -> _State:
+    return run.model.trained, run.init(run.model.trained)
+
+
+@jax.jit
+def _take_steps(run: _Run, sample: Sample, noise: Noise, steps: ArrayLike, state: _State) -> _State:
+    """Return the state after steps whose draws are stacked."""
+
+    def take_step(t: jax.Array, state: _State) -> _State:
+        own_sample, own_noise = jax.tree.map(lambda x: x[t], (sample, noise))
+        return _take_step(run, own_sample, own_noise, state)
+
+    return jax.lax.fori_loop(0, steps, take_step, state)
+
+
+def _take_step(run: _Run, sample: Sample, noise: Noise, state: _State) -> _State:
+    """Return the state after one update."""
     import optax  # it takes a second, which other mechanisms need not pay
 
-    N = len(jax.tree.leaves(data)[0])
-    if not N:  # one row, never sampled, so that no data is traced and labelled like any other
-        data = jax.tree.map(_with_blank_row, data)
-    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(model.trained))
-    seed_words = 2 if jax.tree.leaves(model.generators) else 0
-    first = jax.tree.map(lambda x: x[0], data), jnp.zeros(seed_words, jnp.uint32)
-    record_loss = functools.partial(_record_loss, loss, model)
-    gradient = factor_gradient(record_loss, model.trained, first, dtype)
-    blocks = plan_blocks(gradient, plan.batch_size)
+    plan, (params, memory) = run.plan, state
+    total, blocks = _sum_gradients(run, sample, params)
 
-    def draw(keys: jax.Array) -> _Draws:
-        return _Draws(
-            poisson_sample(keys[0], max(N, 1), plan.threshold) & (N > 0),
-            jax.random.bits(keys[1], (ORDER_WORDS, min(blocks.shuffled, N)), jnp.uint32),
-            jax.random.bits(keys[2], (max(N, 1), seed_words), jnp.uint32),
-            keys[3],
-        )
+    def noisy_mean(total: Total) -> jax.Array:
+        noisy = _add_noise(total, noise, plan.std, blocks.value.steps_in_clip, _dtype_of(params))
+        return noisy * (plan.clip / plan.batch_size)
 
-    def take_step(draws: _Draws, params: Any, state: Any) -> tuple[Any, Any]:
-        def factors_of(position: jax.Array) -> list[Factors]:
-            record = jax.tree.map(lambda x: x[position], (data, draws.seeds))
-            return gradient.compute(params, record)
+    # Or a CPU would work the noise out again for each of the optimiser's uses of it.
+    mean = _shaped_like(params, in_a_branch(plan.clip > 0, noisy_mean, total))
+    updates, memory = run.update(mean, memory, params)
+    return optax.apply_updates(params, updates), memory
 
-        def noisy_mean(total: exact_sum.Total) -> jax.Array:
-            in_clips = tuple(x / blocks.steps_in_clip for x in exact_sum.as_floats(total, dtype))
-            noisy = with_gaussian_noise(draws.noise_key, in_clips, plan.std)
-            return noisy * (plan.clip / plan.batch_size)
 
-        total = clipped_sum(factors_of, blocks, plan.clip, draws.sampled, draws.order)
-        # Or a CPU would work the noise out again for each of the optimiser's uses of it.
-        mean = _shaped_like(params, in_a_branch(plan.clip > 0, noisy_mean, total))
-        updates, state = update(mean, state, params)
-        return optax.apply_updates(params, updates), state
+@jax.jit
+def _sum_gradients(run: _Run, sample: Sample, params: Any) -> tuple[Total, Static]:
+    """Return the sum of the sample's clipped gradients, and the `Blocks` that it is in."""
+    data, taken = run.data, sample.taken
+    if not len(jax.tree.leaves(data)[0]):  # so that no data is traced and labelled like any other
+        data, taken = jax.tree.map(_with_blank_row, data), taken & False
 
-    # A fresh key's bits come from the host, so it draws for many steps at once.
-    words = plan.N * (1 + seed_words) + ORDER_WORDS * blocks.shuffled
-    ahead = max(1, min(_STEPS_AHEAD, _WORDS_AHEAD // words)) if secure_keys.is_strong(key) else 1
+    def record_at(position: ArrayLike) -> Any:
+        return jax.tree.map(lambda x: x[position], (data, sample.seeds))
 
-    def take_steps(number: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        drawn = jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, number), (ahead, 4)))
-        if ahead == 1:
-            return take_step(jax.tree.map(lambda x: x[0], drawn), *carry)
-        return jax.lax.fori_loop(
-            0,
-            jnp.minimum(ahead, plan.steps - number * ahead),
-            lambda t, carry: take_step(jax.tree.map(lambda x: x[t], drawn), *carry),
-            carry,
-        )
+    def factors_of(position: jax.Array) -> list[Factors]:
+        return gradient.compute(params, record_at(position))
 
-    start = model.trained, init(model.trained)
-    return jax.lax.fori_loop(0, (plan.steps + ahead - 1) // ahead, take_steps, start)[0]
+    record_loss = Partial(_record_loss, run.loss, run.model)
+    gradient = factor_gradient(record_loss, params, record_at(0), _dtype_of(params))
+    blocks = plan_blocks(gradient, run.plan.batch_size)
+    total = clipped_sum(factors_of, blocks, run.plan.clip, taken, sample.order)
+    return total, Static(blocks)
+
+
+def _add_noise(
+    total: Total, noise: Noise, std: ArrayLike, steps_in_clip: int, dtype: np.dtype
+) -> jax.Array:
+    """Return the noisy sum in clips. It becomes one float only once the noise is in."""
+
+    def in_clips(total: Total) -> tuple[jax.Array, ...]:
+        return tuple(x * (1 / steps_in_clip) for x in exact_sum.as_floats(total, dtype))
+
+    def draw_now() -> jax.Array:
+        return with_gaussian_noise(noise.key, in_clips(total), std)
+
+    if noise.whole is None:
+        return draw_now()
+    large, middle, small = in_clips(exact_sum.add_totals(total, noise.whole))
+    noisy = large + middle + small
+    if noise.is_audited is not None:
+        noisy = jax.lax.cond(noise.is_audited, draw_now, lambda: noisy)
+    return mark_exact(noisy, noise.key, std, *total)
+
+
+def _dtype_of(params: Any) -> np.dtype:
+    return jnp.result_type(jnp.float32, *jax.tree.leaves(params))
 
 
 def _record_loss(loss: Partial, model: Model, trained: Any, record: tuple[Any, Any]) -> jax.Array:
@@ -305,11 +387,6 @@ def _check_optimizer(optimizer: Any, params: Any) -> None:
             "optimizer must be one like optax.adam(0.01), which needs gradients alone: "
             + str(error).splitlines()[0]
         ) from error
-
-
-def _as_pytree(function: Callable[..., Any]) -> Partial:
-    """Return a function that jit takes as an argument. A `Partial`'s arrays are then traced."""
-    return function if isinstance(function, Partial) else Partial(function)
 
 
 def _with_blank_row(rows: jax.Array) -> jax.Array:

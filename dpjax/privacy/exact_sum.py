@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from dpjax.privacy.arrays import einsum
@@ -46,6 +47,17 @@ def add(total: Total, term: jax.Array) -> Total:
     low = total.low + (term & (2**_LOW_BITS - 1))
     carry = (low + 2 ** (_LOW_BITS - 1)) >> _LOW_BITS
     return Total(total.high + (term >> _LOW_BITS) + carry, low - (carry << _LOW_BITS))
+
+
+def add_totals(first: Total, second: Total) -> Total:
+    """Add two totals. The result's two words depend on the sum alone, and not on its terms."""
+    return add(Total(first.high + second.high, first.low), second.low)
+
+
+def from_int64(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the two words of a `Total`, for whole numbers on the host that are below 2⁵⁴."""
+    high = (numbers + 2 ** (_LOW_BITS - 1)) >> _LOW_BITS
+    return high, numbers - (high << _LOW_BITS)
 
 
 def exact_sum(terms: jax.Array) -> Total:

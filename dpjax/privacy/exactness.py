@@ -201,8 +201,10 @@ class Flow:
     def _equation(self, equation: JaxprEqn, inputs: list[Sources]) -> list[Sources]:
         """Return the sources of an equation's results, given those of its operands."""
         name, params = equation.primitive.name, equation.params
-        if name == "jit" and params["name"] == _dpjax_exact_noise.__name__:
+        if name == "jit" and params["name"] == "_dpjax_exact_noise":
             return [_after_sampler(*inputs)]
+        if name == "jit" and params["name"] == "_dpjax_blank_if_refused":
+            return inputs[:1]  # a release that is refused is no release
         if name == "random_bits":
             is_secret = equation.invars[0].aval.dtype == secure_keys.key_dtype()  # type: ignore[attr-defined]
             return [inputs[0] - {KEY} | {DRAW if is_secret else SEED}]

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from dpjax.privacy import exact_sum
@@ -23,8 +23,6 @@ from dpjax.privacy.gradient_factors import FactoredGradient, Factors, Product, R
 
 A = TypeVar("A")
 B = TypeVar("B")
-
-ORDER_WORDS = 4  # of 32 bits, for each place in the shuffle, so that no two tie
 
 _ROUNDOFF = 2.0**-24
 _ALLOWANCE = 0.01  # the most of the clip that is given up to rounding in groups
@@ -70,10 +68,16 @@ def plan_blocks(gradient: FactoredGradient, batch_size: int) -> Blocks:
         return Blocks(size, group, 0, devices, steps_in_clip, most_mass, 0.0)
     in_floats = group * most_mass * _rounding(group * tokens + 2)
     to_steps = math.sqrt(gradient.product_size) / 2 / steps_in_clip
-    shuffled = size * math.ceil((2 * batch_size + 16) / size)
     # Two groups differ between neighbours, and each is rounded on both sides.
     allowance = 4 * (in_floats + to_steps)
-    return Blocks(size, group, shuffled, devices, steps_in_clip, most_mass, allowance)
+    return Blocks(
+        size, group, most_shuffled(batch_size), devices, steps_in_clip, most_mass, allowance
+    )
+
+
+def most_shuffled(batch_size: int) -> int:
+    """Return how many records may share groups, which a sample seldom exceeds."""
+    return 2 * batch_size + 16
 
 
 def clipped_sum(
@@ -90,9 +94,9 @@ def clipped_sum(
         blocks: From `plan_blocks`.
         clip: The limit on a gradient's norm.
         sampled: Whether each record is in the sample.
-        order: Secret random words, of shape (ORDER_WORDS, blocks.shuffled), or no longer than N.
+        order: Secret random words, with a column for each of `blocks.shuffled` or N places.
     """
-    queue, count = _queue_sample(sampled, order)
+    queue, count = _queue_sample(sampled, order[:, : blocks.shuffled])
     together = jnp.minimum(count, blocks.shuffled) if blocks.shuffled else count
     full_blocks = -(-together // blocks.size)
     slots = jnp.arange(blocks.size, dtype=jnp.int32)
@@ -124,6 +128,13 @@ def clipped_sum(
 
     mesh, whole = _mesh(blocks.devices), PartitionSpec()
     return jax.shard_map(sum_shares, mesh=mesh, in_specs=(), out_specs=whole, check_vma=False)()
+
+
+def on_devices(arrays: A, blocks: Blocks) -> A:
+    """Return the arrays with a copy on each device that `clipped_sum` uses."""
+    if blocks.devices == 1:
+        return jax.device_put(arrays)
+    return jax.device_put(arrays, NamedSharding(_mesh(blocks.devices), PartitionSpec()))
 
 
 def _queue_sample(sampled: jax.Array, order: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 from jax.typing import DTypeLike
 
-from dpjax.pytrees import static_field
+from dpjax.pytrees import as_pytree, static_field
 
 Atom = Var | Literal
 
@@ -104,7 +104,10 @@ def factor_gradient(
     loss: Callable[[Any, Any], jax.Array], params: Any, record: Any, dtype: DTypeLike
 ) -> FactoredGradient:
     """Trace the gradient of `loss(params, record)`, and return it in factors of this dtype."""
-    program = _inline_calls(jax.make_jaxpr(jax.grad(loss))(params, record))
+    loss = as_pytree(loss)
+    # Shapes alone: a program that knew which devices hold its inputs could not be shared out anew.
+    shapes = jax.tree.map(_shape_and_type, (loss, params, record))
+    program = _inline_calls(jax.make_jaxpr(lambda f, *inputs: jax.grad(f)(*inputs))(*shapes))
     made_by = {var: equation for equation in program.eqns for var in equation.outvars}
     gradients = program.jaxpr.outvars
     plans = [_choose_factors(gradient, made_by) for gradient in gradients]
@@ -114,7 +117,7 @@ def factor_gradient(
     program = _cut_short(program, wanted)
 
     def compute(params: Any, record: Any) -> list[Factors]:
-        arrays = iter(jaxpr_as_fun(program)(*jax.tree.leaves((params, record))))
+        arrays = iter(jaxpr_as_fun(program)(*jax.tree.leaves((loss, params, record))))
         factors: list[Factors] = []
         for plan in plans:
             if plan is None:
@@ -129,9 +132,14 @@ def factor_gradient(
         compute,
         max((_count_tokens(terms) for _, terms in products), default=0),
         sum(math.prod(layout.shape) for layout, _ in products),
-        *_count_numbers(program, len(jax.tree.leaves(params))),
+        *_count_numbers(program, len(jax.tree.leaves((loss, params)))),
         len(program.eqns),
     )
+
+
+def _shape_and_type(x: Any) -> jax.ShapeDtypeStruct:
+    kind = jax.typeof(x)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
 
 
 def _choose_factors(
@@ -146,7 +154,9 @@ def _choose_factors(
     terms = _find_terms(gradient, tuple(range(len(shape))), made_by)
     if not terms:
         return None
-    first = next((term for term in terms if term[0].clamps is not None), terms[0])
+    # Indices are always on the left. Otherwise the first axis is, which saves a transposition.
+    upright = terms[0] if 0 in terms[0][0].axes else terms[0][::-1]
+    first = next((term for term in terms if term[0].clamps is not None), upright)
     layout = Layout(shape, tuple(sorted(first[0].axes)), tuple(sorted(first[1].axes)))
     terms = [term if term[0].axes.keys() == first[0].axes.keys() else term[::-1] for term in terms]
     for left, right in terms:
@@ -250,7 +260,9 @@ def _join_terms(
         lookups.append(jnp.where((indices >= 0) & (indices < height), indices, -1))
     if not lefts:
         return Rows(jnp.concatenate(lookups), jnp.concatenate(rights), layout)
-    return Product(*map(jnp.concatenate, (lefts, lookups, rights)), layout)
+    return Product(
+        jnp.concatenate(lefts), jnp.concatenate(lookups), jnp.concatenate(rights), layout
+    )
 
 
 def _as_matrix(side: _Side, array: jax.Array, width: int) -> jax.Array:
@@ -303,8 +315,8 @@ def _inline_calls(program: ClosedJaxpr) -> ClosedJaxpr:
             return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
 
         for equation in called.eqns:
-            if equation.primitive.name == "jit" and not equation.effects:
-                results = inline(equation.params["jaxpr"], read(equation.invars))
+            if body := _body(equation):
+                results = inline(body, read(equation.invars))
                 names.update(zip(equation.outvars, results, strict=True))
             else:
                 made = [Var(var.aval) for var in equation.outvars]
@@ -315,6 +327,29 @@ def _inline_calls(program: ClosedJaxpr) -> ClosedJaxpr:
     results = inline(program, program.jaxpr.invars)
     flat = program.jaxpr.replace(constvars=list(constants), eqns=equations, outvars=results)
     return ClosedJaxpr(flat, list(constants.values()))
+
+
+def _body(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """Return the program that takes an equation's place, or None if it stays."""
+    if equation.primitive.name == "jit" and not equation.effects:
+        return equation.params["jaxpr"]
+    if equation.primitive.name != "conv_general_dilated" or jax.default_backend() != "cpu":
+        return None
+
+    def convolve(images: jax.Array, kernel: jax.Array) -> jax.Array:
+        return equation.primitive.bind(images, kernel, **equation.params)
+
+    # vmap turns each record's own kernel gradient into one grouped convolution, which a CPU runs
+    # many times slower than a loop over the records.
+    looped = jax.custom_batching.custom_vmap(convolve)
+
+    @looped.def_vmap
+    def for_each_record(_: int, is_batched: list[bool], *operands: jax.Array) -> Any:
+        if all(is_batched):
+            return jax.lax.map(lambda pair: convolve(*pair), operands), True
+        return jax.vmap(convolve, [0 if each else None for each in is_batched])(*operands), True
+
+    return jax.make_jaxpr(looped)(*(atom.aval for atom in equation.invars))
 
 
 def _cut_short(program: ClosedJaxpr, wanted: list[Atom]) -> ClosedJaxpr:

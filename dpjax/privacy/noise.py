@@ -137,7 +137,7 @@ def add_gaussian_noise(key: jax.Array, value: Any, std: ArrayLike) -> Any:
 
     Raises:
         InputError: If a fresh key has noised another value, or a result is too large to hold its
-            noise: over 2²⁴·std in float32. Under jit, a seeded key gives NaN there.
+            noise: over 2²⁴·std in float32. Your own jitted function gives NaN instead.
     """
     return _add(discrete_noise.GAUSSIAN, key, value, "std", std, refuse=True)
 
@@ -202,7 +202,7 @@ def with_exact_noise(
     limit, `most`, which then sets the grid.
     """
     scale = jnp.asarray(scale, total[-1].dtype)
-    # The sampler takes up to 2²⁸ steps, which leaves room for a scale far below the limit.
+    # The limit is then 2²⁸ steps, which leaves room for a scale far below it.
     grid = scale if most is None else jnp.asarray(most, scale.dtype) / 256
     return _exact(law, key, [total], [scale], [grid], refuse=False)[0]
 
@@ -244,10 +244,11 @@ def _held(noisy: Any, scale: Any) -> Any:
         return jnp.where(lost, jnp.nan, noisy)
     if lost.any():
         wider = ", or turn on jax_enable_x64 and use float64" if noisy.dtype == np.float32 else ""
-        raise InputError(
+        secure_keys.refuse(
             f"value is too large for {noisy.dtype} to hold noise of this scale; "
             f"subtract a public offset first{wider}"
         )
+        return np.where(lost, np.nan, noisy)
     return noisy
 
 
@@ -305,6 +306,7 @@ def _on_host(
         noisy = discrete_noise.add(law, own, value, wide_scale, grid, site)
         with np.errstate(over="ignore"):
             noisy = noisy.reshape(scale.shape).astype(scale.dtype)
+        noisy[np.reshape(list(map(secure_keys.is_refused, seeds)), words.shape[:-1]) > 0] = np.nan
         results.append(_held(noisy, scale) if refuse else noisy)
     return results
 

@@ -2,12 +2,17 @@
 
 A fresh key, and any that is split from it, is called strong. It has 256 bits, and SHAKE-256 draws
 its random bits on the host. Each use of a key hashes a purpose of its own, so no two share a bit.
+
+Compiled code cannot raise an error. There a key that is used again is marked as refused, which
+turns all that it noises into NaN, and `settled` raises the error afterwards.
 """
 
 import functools
 import hashlib
+import logging
 import math
 import secrets
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeGuard, TypeVar
 
@@ -23,12 +28,17 @@ from dpjax.privacy import audit_keys
 from dpjax.pytrees import is_compiling, is_known
 
 T = TypeVar("T")
+log = logging.getLogger("dpjax")
 
 WORDS = 8  # of 32 bits, in a key
 _REUSED = (
     "this key has already noised another value, or the same with other settings or rounding; "
     "take a new privacy.fresh_key(), or split the key"
 )
+_REFUSED = b"dpjax reused key"  # the end of such a key. Its other 128 bits stay secret
+_REFUSED_WORDS = np.frombuffer(_REFUSED, "<u4")
+_callback = threading.local()  # `is_running` while compiled code has called the host
+_waiting: dict[object, list[str]] = {}  # the refusals during each call of `settled`
 _claims: dict[bytes, bytes] = {}  # a digest of each key in use, and one of what it noised
 _bound_to = functools.lru_cache(maxsize=1024)(functools.partial)  # equal callbacks share code
 
@@ -47,7 +57,8 @@ def fresh_key() -> jax.Array:
     """Make a secret random key, with 256 bits from the operating system.
 
     Its generator is cryptographic, and Gaussian and Laplace noise drawn with it is exact. It
-    splits like any JAX key. Noising two different values with it is an error.
+    splits like any JAX key. Noising two different values with it is an error. Your own jitted
+    function cannot raise one, so it logs the error and gives NaN.
 
     Use it once, and never store it. Call it outside jit and pass the key in: inside, it would be
     compiled in and used again.
@@ -117,7 +128,10 @@ def stream(seed: bytes, purpose: object, size: int) -> bytes:
     """Return `size` random bytes. A seed has a fixed length, so no two inputs run together."""
     if listener := audit_keys.listener_of(seed):
         return audit_keys.stream(listener, seed, purpose, size)
-    return hashlib.shake_256(seed + repr(purpose).encode()).digest(size)
+    drawn = hashlib.shake_256(seed + repr(purpose).encode()).digest(size)
+    if is_refused(seed) and isinstance(purpose, tuple) and purpose[0] in ("split", "fold"):
+        return b"".join(drawn[i : i + 16] + _REFUSED for i in range(0, size, len(seed)))
+    return drawn
 
 
 def seeds_of(words: np.ndarray) -> list[bytes]:
@@ -158,17 +172,51 @@ def bind(key: jax.Array, *values: object, label: str = "") -> jax.Array:
     return wrap(on_host(_bind, like, words, arrays, label=label))
 
 
+def for_this_process(key: jax.Array) -> jax.Array:
+    """Derive a key for noise that is drawn before its values are known. `sealed` must follow.
+
+    That refuses a second use here. Another process cannot know of it, and gets other noise.
+    """
+    return bind(key, label=_process_secret())
+
+
 def sealed(key: jax.Array, release: T) -> T:
     """Return `release`, after checking that this strong key has given no other."""
     leaves, tree = jax.tree.flatten(release)
     words = jax.random.key_data(bind(jax.random.fold_in(key, 0x5EA1ED), leaves))
     if is_known(words):
         return release
-    # Compiled code would drop a check that nothing depends on. A key is never all zeros.
-    for i, leaf in enumerate(leaves):
-        if not (is_known(leaf) or is_key(leaf)):
-            leaves[i] = jnp.where(words.any(), leaf, jnp.zeros_like(leaf))
+    refused = (words[-len(_REFUSED_WORDS) :] == _REFUSED_WORDS).all()
+    leaves = [
+        x if is_known(x) or is_key(x) else _dpjax_blank_if_refused(x, refused) for x in leaves
+    ]
     return jax.tree.unflatten(tree, leaves)
+
+
+@jax.jit
+def _dpjax_blank_if_refused(value: jax.Array, refused: jax.Array) -> jax.Array:
+    """Return `value`, or in its place NaN, or zero where its type has no NaN.
+
+    The call shows in a jaxpr under this name, which `exactness` looks for.
+    """
+    blank = jnp.nan if jnp.issubdtype(value.dtype, jnp.inexact) else 0
+    return jnp.where(refused, jnp.full_like(value, blank), value)
+
+
+def is_refused(seed: bytes) -> bool:
+    """Say whether a key's bytes come from a use that was refused."""
+    return seed.endswith(_REFUSED)
+
+
+def refuse(message: str) -> None:
+    """Raise an `InputError`. In a call from compiled code, leave that to `settled`, or log it."""
+    if not getattr(_callback, "is_running", False):
+        raise InputError(message)
+    waiting = list(_waiting.values())
+    for refusals in waiting:
+        refusals.append(message)
+    if not waiting:
+        log.error("%s", message)
 
 
 def claim(words: np.ndarray, arrays: list[np.ndarray], label: str) -> list[bytes]:
@@ -185,23 +233,24 @@ def claim(words: np.ndarray, arrays: list[np.ndarray], label: str) -> list[bytes
             digest.update(np.ascontiguousarray(row[i]).view(np.uint8).data)
         # The new seed depends on the values, so even another process's noise would not cancel.
         drawn = stream(seed, ("bind", digest.digest()), 48)
-        if _claims.setdefault(stream(seed, "name", 16), drawn[32:]) != drawn[32:]:
-            raise InputError(_REUSED)
-        bound.append(drawn[:32])
+        is_reused = _claims.setdefault(stream(seed, "name", 16), drawn[32:]) != drawn[32:]
+        if is_reused:
+            refuse(_REUSED)
+        bound.append(drawn[:16] + _REFUSED if is_reused or is_refused(seed) else drawn[:32])
     return bound
 
 
 def settled(function: Callable[..., T], key: jax.Array, *args: Any) -> T:
-    """Return `function(key, *args)`, and raise an `InputError` from a host callback as itself."""
+    """Return `function(key, *args)`, and raise what compiled code refused while it ran."""
     if not is_strong(key):
         return function(key, *args)
+    _waiting[call := object()] = []
     try:
         result: T = jax.block_until_ready(function(key, *args))
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        _, found, message = str(error).rpartition("InputError: ")
-        if not found:
-            raise
-        raise InputError(message.splitlines()[0]) from None
+    finally:
+        # It comes first, since any other error may only follow from the NaN.
+        if refusals := _waiting.pop(call):
+            raise InputError(refusals[0]) from None
     return result
 
 
@@ -217,6 +266,12 @@ def for_one_run(function: Callable[..., T]) -> Callable[..., T]:
         return (hasty if once and small and jax.default_backend() == "cpu" else usual)(*args)
 
     return call
+
+
+@functools.cache
+def _process_secret() -> str:
+    """Return a secret of this process. It is made once JAX runs, so no fork can share it."""
+    return secrets.token_hex(32)
 
 
 def _is_wide(dtype: np.dtype) -> bool:
@@ -241,9 +296,14 @@ def _in_words(
         np.ascontiguousarray(x).view(dtype)[..., 0] if _is_wide(dtype) else np.asarray(x)
         for x, dtype in zip(leaves, dtypes, strict=True)
     )
+    _callback.is_running = True
+    try:
+        results = function(*jax.tree.unflatten(tree, arrays), **static)
+    finally:
+        _callback.is_running = False
     return jax.tree.map(
         lambda x: np.ascontiguousarray(x[..., None]).view(np.uint32) if _is_wide(x.dtype) else x,
-        function(*jax.tree.unflatten(tree, arrays), **static),
+        results,
     )
 
 

@@ -17,7 +17,7 @@ from support import assert_refused
 
 from dpjax import InputError, privacy
 from dpjax.audit import audit, search
-from dpjax.privacy import add_gaussian_noise, add_laplace_noise, noisy_sum
+from dpjax.privacy import add_gaussian_noise, add_laplace_noise, noisy_sum, step_draws
 
 BUDGET = {"epsilon": 1, "delta": 1e-5}
 STD, STATED = privacy.calibrate(2.0, **BUDGET, unit="row")
@@ -265,8 +265,10 @@ def test_a_training_run(adjacency):
 
 
 def test_a_sampler_that_takes_more_than_it_says(monkeypatch):
-    bits = jax.random.bits
-    monkeypatch.setattr(jax.random, "bits", lambda *args: bits(*args) // 2)
+    words = step_draws._random_words
+    monkeypatch.setattr(
+        step_draws, "_random_words", lambda *args: words(*args) // (1 + (args[1] == "taken"))
+    )
     assert "its samples hold 0.2" in str(inside(*training(N=41, batch_size=5)))
 
 

@@ -51,9 +51,10 @@ def test_mass_function(law, centre, parameter, size, bits):
     ("law", "parameter", "peer"),
     [
         (GAUSSIAN, 2.0**39, scipy.stats.norm(0, 2**19.5)),
+        (GAUSSIAN, 2.0**93, scipy.stats.norm(0, 2**46.5)),
         (LAPLACE, 7e5, scipy.stats.laplace(0, 7e5)),
     ],
-    ids=["gaussian", "laplace"],
+    ids=["gaussian", "the trainer's widest", "laplace"],
 )
 def test_tails_at_the_scale_in_use(law, parameter, peer):
     draws = draw(law, 0.4, parameter, 10**6)

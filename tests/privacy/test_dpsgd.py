@@ -10,7 +10,7 @@ import scipy.stats
 from flax import nnx
 
 from dpjax import InputError, privacy, sweep
-from dpjax.privacy import seeded_key
+from dpjax.privacy import secure_keys, seeded_key
 
 EXACT = {"clip": 100.0, "epsilon": np.inf, "delta": 1e-5}
 
@@ -66,6 +66,62 @@ def test_every_step_has_new_noise_and_a_new_sample(is_fresh, strong_key):
     times = np.round(train(key(), np.eye(2000, dtype=np.float32)).value)
     assert times.mean() == pytest.approx(35, abs=0.3)
     assert times.var() == pytest.approx(70 / 4, rel=0.1)
+
+
+SMALL = {"N": 4, "steps": 70, "clip": 1, "delta": 1e-5}
+ROWS = np.zeros((4, 3000), np.float32)
+
+
+@pytest.mark.parametrize("epsilon", [50, 1e-3])
+def test_noise_that_is_drawn_ahead_has_its_law_at_any_scale(epsilon, strong_key):
+    train = adder(3000, 2, epsilon=epsilon, **SMALL)
+    noise = train(strong_key(), ROWS).value / (train.settings["noise_multiplier"] * 70**0.5)
+    assert scipy.stats.kstest(noise, "norm").pvalue > 1e-3
+
+
+def test_a_fresh_key_compiles_no_call_to_the_host(strong_key, monkeypatch):
+    """The compile cache keeps no program that has one."""
+    train, calls, call = adder(3000, 2, epsilon=1, **SMALL), [], secure_keys._in_words
+
+    def counted(*arguments, **static):
+        calls.append(arguments[0].__name__)
+        return call(*arguments, **static)
+
+    monkeypatch.setattr(secure_keys, "_in_words", counted)
+    eager = train(key := strong_key(), ROWS).value
+    assert calls == []
+    np.testing.assert_array_equal(jax.jit(train)(key, ROWS).value, eager)
+    assert calls.count("_samples") == calls.count("_noise") == 2  # for 70 steps
+    assert "_on_host" not in calls
+
+
+def test_noise_that_is_drawn_ahead_serves_one_run(strong_key, monkeypatch):
+    train, key, other = adder(3000, 2, epsilon=1, **SMALL), strong_key(), ROWS + 0.01
+    first = train(key, ROWS).value
+    np.testing.assert_array_equal(train(key, ROWS).value, first)
+    faster = privacy.dpsgd(linear, np.zeros(3000), optax.sgd(3), batch_size=2, epsilon=1, **SMALL)
+    for again, data in [(train, other), (faster, ROWS)]:
+        with pytest.raises(InputError, match="already noised"):
+            again(key, data)
+    assert np.isnan(jax.jit(train)(key, other).value).all()
+
+    monkeypatch.setattr(secure_keys, "_claims", {})  # as in another process
+    monkeypatch.setattr(secure_keys, "_process_secret", lambda: "another")
+    assert abs(np.corrcoef(train(key, other).value, first)[0, 1]) < 0.07
+
+
+def test_vmap_trains_with_each_fresh_key_as_it_would_alone(strong_key):
+    train, keys = adder(3000, 2, epsilon=1, **SMALL), jax.random.split(strong_key(), 2)
+    together = jax.vmap(lambda key: train(key, ROWS).value)(keys)
+    np.testing.assert_array_equal(together[1], train(keys[1], ROWS).value)
+
+
+def test_training_goes_on_from_a_release_that_several_devices_made():
+    data, settings = np.eye(2000, dtype=np.float32), {"N": 2000, "steps": 1, **EXACT}
+    first = adder(2000, 2000, **settings)(seeded_key(0), data).value
+    assert len(first.devices()) == 2
+    train = privacy.dpsgd(linear, first, optax.sgd(2000), batch_size=2000, **settings)
+    np.testing.assert_allclose(train(seeded_key(1), data).value, 2, rtol=1e-3)
 
 
 class Classifier(nnx.Module):
@@ -134,6 +190,7 @@ def test_add_remove_takes_any_number_of_records_and_does_not_show_it(strong_key)
         ({"wrt": nnx.Param}, "wrt is for a Flax NNX model"),
         ({"batch_size": 5}, "batch_size may be up to 4"),
         ({"clip": np.nan}, "clip must be above 0"),
+        ({"epsilon": 1e-9, "delta": 1e-9}, "epsilon=1e-09 is too small"),
         ({"adjacency": "add"}, "unknown adjacency"),
         ({"data": np.ones((5, 2))}, "has 5 records, but the training was planned for N=4"),
         ({"data": (np.ones((4, 2)), np.ones(3))}, "one row for each record"),

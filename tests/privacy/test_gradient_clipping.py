@@ -9,8 +9,9 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from dpjax.privacy import gradient_factors
-from dpjax.privacy.gradient_clipping import ORDER_WORDS, _queue_sample, clipped_sum, plan_blocks
+from dpjax.privacy.gradient_clipping import _queue_sample, clipped_sum, plan_blocks
 from dpjax.privacy.gradient_factors import factor_gradient
+from dpjax.privacy.step_draws import ORDER_WORDS
 
 N = 24
 
@@ -122,6 +123,12 @@ MODELS = {
         [normal(40, 6), normal(6, 6), normal(30, 6)],
         TOKENS,
         "Rows Rows Rows",
+    ),
+    "convolution": (
+        lambda p, x: jnp.sum(jnp.sin(jnp.convolve(jnp.convolve(x, p[0], "same"), p[0]) @ p[1])),
+        [normal(3), normal(18, 8) / 4],
+        normal(N, 16) / 4,
+        "Whole Product",
     ),
     "unknown uses": (
         unknown_uses,

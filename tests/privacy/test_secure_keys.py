@@ -72,12 +72,30 @@ NOISES = {"ours": lambda key, x: add_gaussian_noise(key, x, 1.0), "a user's": OW
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 @pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
-def test_one_key_noises_one_value(strong_key, way, noise):
+def test_one_key_noises_one_value(strong_key, way, noise, caplog):
     key, other = strong_key(), strong_key()
     first, second = np.ravel(way(lambda x: noise(key, x), jnp.ones(2)))
     assert first == second != 1
-    with pytest.raises(Exception, match="already noised another value"):
-        jax.block_until_ready(way(lambda x: noise(other, x), jnp.arange(2.0)))
+    try:
+        found = np.ravel(way(lambda x: noise(other, x), jnp.arange(2.0)))
+    except InputError as error:
+        message = str(error)
+    else:  # compiled code cannot raise
+        assert np.isnan(found).sum() == 1
+        message = caplog.text
+    assert "already noised another value" in message
+
+
+def test_a_mechanism_raises_what_its_compiled_kernel_refused(strong_key, caplog):
+    """And no callback raises, which JAX would log."""
+    built = privacy.Mechanism(
+        jax.jit(NOISES["ours"]), privacy.Guarantee(1, 1e-5, "row"), noise="exact"
+    )
+    built(key := strong_key(), 0.0)
+    with pytest.raises(InputError, match="already noised"):
+        built(key, 1.0)
+    assert not caplog.records
+    assert np.isfinite(built(strong_key(), 1.0))
 
 
 def test_one_key_has_one_scale_and_one_law(strong_key):
@@ -96,10 +114,10 @@ def test_a_value_too_large_for_its_noise_is_refused(strong_key, add, value):
 
 
 @ADD
-def test_under_jit_it_is_an_error_or_nan(strong_key, add):
+def test_under_jit_it_is_nan(strong_key, add, caplog):
     assert np.isnan(jax.jit(add)(seeded_key(0), 1e9, 1.0))
-    with pytest.raises(Exception, match="too large for float32"):
-        jax.jit(add)(strong_key(), 1e9, 1.0).block_until_ready()
+    assert np.isnan(jax.jit(add)(strong_key(), 1e9, 1.0))
+    assert "too large for float32" in caplog.text
 
 
 def test_float64_holds_the_noise_in_full(strong_key):
@@ -119,12 +137,12 @@ def test_float64_is_not_rounded_before_its_noise(strong_key, wrap):
     assert np.mean(np.asarray(noisy, float) - value) == pytest.approx(0, abs=0.03)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
-def test_two_kernels_with_one_guarantee_cannot_share_a_key(strong_key, wrap):
+def test_two_kernels_with_one_guarantee_cannot_share_a_key(strong_key):
     doubled, key = privacy.Mechanism(lambda key, x: OWN.kernel(key, 2 * x), None), strong_key()
-    wrap(OWN)(key, 1.0).block_until_ready()
-    with pytest.raises(Exception, match="already noised"):
-        wrap(doubled)(key, 1.0).block_until_ready()
+    OWN(key, 1.0)
+    with pytest.raises(InputError, match="already noised"):
+        doubled(key, 1.0)
+    assert np.isnan(jax.jit(doubled)(key, 1.0))
 
 
 def test_a_scale_that_would_round_to_zero_is_refused(strong_key):
