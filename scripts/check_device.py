@@ -2,13 +2,18 @@
 
     python scripts/check_device.py [--out FILE] [FAMILY ...]
 
-It needs no network, and dpjax need not be installed. Both devices get the same data and key, so
-their results differ by rounding alone. Without an accelerator it says so, and compares two CPU
+It needs no network, and dpjax need not be installed. Both devices get the same data and seeded key,
+so their results differ by rounding alone. A fresh key's noise cannot be repeated, so there the
+device's result must be as far from the noiseless one as seeded results are.
+
+Without an accelerator it says so, and compares two CPU
 devices. It exits with 1 if a result differs, a method fails, or time runs out.
 """
 
 import argparse
+import collections
 import contextlib
+import functools
 import json
 import math
 import os
@@ -29,63 +34,69 @@ import numpy as np
 from tiny import write_encoder, write_model
 
 from dpjax import attention, memory, noisyhead, text
-from dpjax.privacy import seeded_key
+from dpjax.privacy import fresh_key, seeded_key
 
-TOLERANCE = 2e-3  # of the largest value, or for tokens the share that may differ
-EPSILONS = (8.0, math.inf)  # with noise, and without, since noise would hide a wrong sum
+TOLERANCE = 5e-5  # of the largest value; products in TF32 are off by ten times that
+TOKENS_TOLERANCE = 2e-3  # the share of tokens that may differ
+NOISE_RATIO = 10  # how much more or less than a seeded key's noise a fresh key's may move a result
+EPSILON = 8.0
+KEYS = ("seeded", "none", "fresh")  # "none" adds no noise, which would hide a wrong sum
 DELTA = 1e-5
 SECONDS = 420  # after which no case is started
 
-Call = Callable[[], jax.Array]
+Call = Callable[[jax.Array], jax.Array]  # from a key to a result
 
 
 def noisyhead_call(method: str, epsilon: float) -> Call:
     rng, (N, L, D) = np.random.default_rng(0), (4000, 32, 8)
     x = rng.normal(size=(N, L + 1, D)) / math.sqrt(D)
     y = np.einsum("nld,nd->nl", x, rng.normal(size=(N, D)))
-    prompts, key = noisyhead.Prompts(*floats(x[:, :L], y[:, :L], x[:, L], y[:, L])), seeded_key(0)
+    prompts = noisyhead.Prompts(*floats(x[:, :L], y[:, :L], x[:, L], y[:, L]))
+    options: dict[str, Any] = {"epsilon": epsilon, "delta": DELTA, "method": method}
+    if method == "transformer":  # a network's long training magnifies any rounding
+        options["T"] = 10
 
-    def call() -> jax.Array:
-        head = noisyhead.fit(key, prompts, epsilon=epsilon, delta=DELTA, method=method)
+    def call(key: jax.Array) -> jax.Array:
+        head = noisyhead.fit(key, prompts, **options)
         return noisyhead.predict(head, prompts)
 
     return call
 
 
 def attention_call(method: str, epsilon: float) -> Call:
-    rng, (M, N, D), key = np.random.default_rng(0), (64, 4096, 3), seeded_key(0)
+    rng, (M, N, D) = np.random.default_rng(0), (64, 4096, 3)
     keys = rng.uniform(size=(N, D))
     Q, K, V = floats(rng.uniform(size=(M, D)), keys, 2 * keys - 1)  # so that the weights matter
     public: dict[str, Any] = {"epsilon": epsilon, "delta": DELTA}
     if method == "per_query":  # it answers given queries, and has no release
         built = attention.mechanism(method, D=D, Dv=D, max_queries=M, **public)
-        return lambda: built(key, (Q, K, V))
+        return lambda key: built(key, (Q, K, V))
     if method == "causal":  # it has a query for each row
         Q = K
     if method in ("tree", "published"):  # few cells, so that rounding moves no query to the next
         public["cells"] = 16
     if method in ("slots", "centroids"):  # labels, since other values end in a choice among fits
         K, V, public["labels"] = V, jax.nn.one_hot(keys.argmax(1), D), range(D)
-    return lambda: attention.attend(attention.release(key, K, V, method=method, **public), Q)
+    return lambda key: attention.attend(attention.release(key, K, V, method=method, **public), Q)
 
 
 def memory_call(method: str, epsilon: float) -> Call:
     """Tight clusters, far apart, so that rounding moves no memory across the edge of a gate."""
-    rng, (M, N, D), key = np.random.default_rng(0), (4, 20_000, 8), seeded_key(0)
+    rng, (M, N, D) = np.random.default_rng(0), (4, 20_000, 8)
     centres = 3 * np.eye(M, D)
     bank, queries = floats(
         centres[np.arange(N) % M] + rng.uniform(-0.05, 0.05, (N, D)), centres + 0.1
     )
     options: dict[str, Any] = {"epsilon": epsilon, "delta": DELTA, "method": method, "r": 1.0}
-    return lambda: memory.retrieve(key, bank, queries, **options).answers - queries
+    return lambda key: memory.retrieve(key, bank, queries, **options).answers - queries
 
 
 def text_call(method: str, epsilon: float) -> Call:
-    rng, (size, width), key = np.random.default_rng(0), (2048, 32), seeded_key(0)
+    rng, (size, width) = np.random.default_rng(0), (2048, 32)
     table = rng.normal(size=(size, width)) / 4  # so that some tokens are kept, and some not
     tokens = jax.numpy.asarray(rng.integers(size, size=4096), "int32")
     built = text.mechanism(method, embeddings=table, epsilon=epsilon)
-    return lambda: built(key, tokens)
+    return lambda key: built(key, tokens)
 
 
 def lm_call(method: str, _: float) -> Call:
@@ -102,7 +113,7 @@ def lm_call(method: str, _: float) -> Call:
             decoder = load_decoder(write_model(Path(folder)))
 
     @jax.default_matmul_precision("highest")
-    def call() -> jax.Array:
+    def call(key: jax.Array) -> jax.Array:
         if method == "encoder":
             return encoder(tokens, np.ones(tokens.shape, bool))
         return Generation(decoder, tokens, 1).logits()
@@ -123,13 +134,15 @@ def floats(*arrays: np.ndarray) -> list[jax.Array]:
     return [jax.numpy.asarray(array, "float32") for array in arrays]
 
 
-def measure(device: Any, prepare: Callable[..., Call], *case: Any) -> tuple[Any, dict[str, float]]:
-    """The result, and the seconds of the first call, which compiles, and of the best of three."""
+def measure(
+    device: jax.Device, call: Callable[[], Call], new_key: Callable[[], jax.Array]
+) -> tuple[np.ndarray, dict[str, float]]:
+    """Return the result, and the seconds of the first call, which compiles, and of the best."""
     with jax.default_device(device):
-        call, seconds = prepare(*case), []
-        for _ in range(4):
-            start = time.perf_counter()
-            result = jax.block_until_ready(call())
+        prepared, seconds = call(), []
+        for _ in range(3):
+            key, start = new_key(), time.perf_counter()
+            result = jax.block_until_ready(prepared(key))
             seconds.append(time.perf_counter() - start)
     if result.devices() != {device}:
         raise RuntimeError(f"it was computed on {result.devices()}, and not on {device}")
@@ -137,7 +150,7 @@ def measure(device: Any, prepare: Callable[..., Call], *case: Any) -> tuple[Any,
 
 
 def difference(found: np.ndarray, expected: np.ndarray) -> float:
-    """As a share of the largest value, or of the tokens. Infinite if they cannot be compared."""
+    """Return the gap as a share of the largest value, or of the tokens; a NaN makes it infinite."""
     if found.shape != expected.shape or not np.isfinite([found, expected]).all():
         return math.inf
     if expected.dtype.kind in "iu":
@@ -145,24 +158,37 @@ def difference(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(found - expected).max()) / max(float(np.abs(expected).max()), 1e-30)
 
 
-def check(family: str, method: str, epsilon: float, cpu: Any, device: Any) -> dict[str, Any]:
-    prepare = FAMILIES[family][1]
+def check(
+    prepare: Callable[[float], Call],
+    keys: str,
+    devices: tuple[jax.Device, jax.Device],
+    on_cpu: dict[str, np.ndarray],
+) -> dict[str, Any]:
+    """Return one case's row. `on_cpu` keeps the method's earlier results, by their kind of key."""
+    call = functools.partial(prepare, math.inf if keys == "none" else EPSILON)
+    seconds = {}
     try:
-        expected, cpu_seconds = measure(cpu, prepare, method, epsilon)
-        found, device_seconds = measure(device, prepare, method, epsilon)
+        if keys == "fresh":
+            found, seconds["device"] = measure(devices[1], call, fresh_key)
+            gap, usual = (difference(x, on_cpu["none"]) for x in (found, on_cpu["seeded"]))
+            agrees = usual / NOISE_RATIO - TOLERANCE <= gap <= usual * NOISE_RATIO + TOLERANCE
+        else:
+            on_cpu[keys], seconds["cpu"] = measure(devices[0], call, lambda: seeded_key(0))
+            found, seconds["device"] = measure(devices[1], call, lambda: seeded_key(0))
+            gap = difference(found, on_cpu[keys])
+            agrees = gap <= (TOKENS_TOLERANCE if found.dtype.kind in "iu" else TOLERANCE)
     except Exception as error:  # the other cases are still worth having
         traceback.print_exc()
         return {"status": "error", "error": f"{type(error).__name__}: {error}"}
-    gap = difference(found, expected)
     return {
-        "status": "ok" if gap <= TOLERANCE else "mismatch",
+        "status": "ok" if agrees else "mismatch",
         "difference": gap if math.isfinite(gap) else None,
-        "seconds": {"cpu": cpu_seconds, "device": device_seconds},
+        "seconds": seconds,
     }
 
 
-def choose_devices() -> tuple[Any, Any]:
-    """The CPU, and the accelerator or else another CPU device."""
+def choose_devices() -> tuple[jax.Device, jax.Device]:
+    """Return the CPU, and the accelerator or else another CPU device."""
     if (named := os.environ.get("JAX_PLATFORMS")) and "cpu" not in named.split(","):
         jax.config.update("jax_platforms", f"{named},cpu")
     if not os.environ.get("JAX_NUM_CPU_DEVICES"):
@@ -172,7 +198,7 @@ def choose_devices() -> tuple[Any, Any]:
 
 
 def describe(row: dict[str, Any]) -> str:
-    line = f"{row['family'] + '.' + row['method']:22} epsilon={row['epsilon']:4} {row['status']:9}"
+    line = f"{row['family'] + '.' + row['method']:22} {row['keys']:7} {row['status']:9}"
     if "seconds" not in row:
         return line
     gap = math.inf if row["difference"] is None else row["difference"]
@@ -193,22 +219,24 @@ def main(argv: list[str] | None = None) -> int:
     print(f"{subject}, with jax {jax.__version__}", flush=True)
 
     # Each family's default comes first, in case time runs out.
-    cases = sorted(
-        (rank, family, method, epsilon)
+    methods = sorted(
+        (rank, family, method)
         for family in set(args.families or FAMILIES)
         for rank, method in enumerate(FAMILIES[family][0])
-        for epsilon in (EPSILONS if family != "lm" else [math.inf])
     )
     rows: list[dict[str, Any]] = [
-        {"family": family, "method": method, "epsilon": f"{epsilon:g}", "status": "not run"}
-        for _, family, method, epsilon in cases
+        {"family": family, "method": method, "keys": keys, "status": "not run"}
+        for _, family, method in methods
+        for keys in (["none"] if family == "lm" else KEYS)
     ]
+    on_cpu: dict[tuple[str, str], dict[str, np.ndarray]] = collections.defaultdict(dict)
     versions = {"python": platform.python_version(), "jax": jax.__version__}
     report = {"accelerator": accelerator, **versions, "tolerance": TOLERANCE, "cases": rows}
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    for row, (_, *case) in zip(rows, cases, strict=True):
+    for row in rows:
         if time.monotonic() - start < SECONDS:
-            row |= check(*case, cpu, device)
+            prepare = functools.partial(FAMILIES[row["family"]][1], row["method"])
+            row |= check(prepare, row["keys"], (cpu, device), on_cpu[row["family"], row["method"]])
         print(describe(row), flush=True)
         args.out.write_text(json.dumps(report, indent=1))  # each time, in case a driver crashes
 

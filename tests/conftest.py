@@ -47,6 +47,13 @@ def pytest_configure(config):
     devices.configure(cpu_devices=2)
 
 
+@pytest.fixture
+def float32_products():
+    """For comparisons with exact references: a GPU would round a product's inputs to TF32."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

@@ -20,10 +20,18 @@ def check(tmp_path, capsys):
     return run
 
 
-def plant(monkeypatch, second):
-    """A family of one method, which gives ones on the CPU and `second()` on the other device."""
-    results = iter([lambda: jnp.ones(3), second] * 2)
-    monkeypatch.setattr(check_device, "FAMILIES", {"toy": (["only"], lambda *_: next(results))})
+def plant(monkeypatch, second, fresh=lambda: jnp.full(3, 1.02)):
+    """A family of one method. It gives ones on the CPU, and `second()` on the other device.
+
+    Noise from a seeded key adds 0.01, and a fresh key gives `fresh()`.
+    """
+    results = iter([lambda: jnp.full(3, 1.01)] * 2 + [lambda: jnp.ones(3), second, fresh])
+
+    def prepare(method, epsilon):
+        result = next(results)
+        return lambda key: result()
+
+    monkeypatch.setattr(check_device, "FAMILIES", {"toy": (["only"], prepare)})
 
 
 @pytest.mark.slow
@@ -47,6 +55,7 @@ def test_timings_are_written_and_a_missing_accelerator_is_named(check, monkeypat
     ("second", "verdict"),
     [
         (lambda: jnp.ones(3).at[1].set(1.01), "mismatch"),
+        (lambda: jnp.ones(3) + 2**-12, "mismatch"),  # as TF32 rounds
         (lambda: jnp.ones(3) * math.nan, "mismatch"),
         (lambda: jnp.ones(1), "mismatch"),
         (lambda: 1 / 0, "error"),
@@ -56,7 +65,13 @@ def test_timings_are_written_and_a_missing_accelerator_is_named(check, monkeypat
 def test_a_wrong_result_fails(check, monkeypatch, second, verdict):
     plant(monkeypatch, second)
     status, report, _ = check()
-    assert (status, report["cases"][0]["status"]) == (1, verdict)
+    assert (status, report["cases"][1]["status"]) == (1, verdict)
+
+
+@pytest.mark.parametrize("value", [1.0, 2.0], ids=["no noise", "too much"])
+def test_a_fresh_key_with_the_wrong_noise_fails(check, monkeypatch, value):
+    plant(monkeypatch, lambda: jnp.ones(3), fresh=lambda: jnp.full(3, value))
+    assert [row["status"] for row in check()[1]["cases"]] == ["ok", "ok", "mismatch"]
 
 
 def test_running_out_of_time_fails(check, monkeypatch):

@@ -13,6 +13,7 @@ from dpjax.lm.generate import Generation, generate, sample
 from dpjax.lm.hub import Files
 from dpjax.privacy import seeded_key
 
+pytestmark = pytest.mark.usefixtures("float32_products")
 KEY = seeded_key(0)
 TOKENS = np.random.default_rng(0).integers(0, 256, 620)
 

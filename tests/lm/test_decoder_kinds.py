@@ -13,6 +13,7 @@ from dpjax import InputError
 from dpjax.lm.decoder import Decoder, load_decoder, reply_log_probs
 from dpjax.lm.generate import Generation
 
+pytestmark = pytest.mark.usefixtures("float32_products")
 REFERENCE = np.load(Path(__file__).with_name("decoder_reference.npz"))
 
 

@@ -21,6 +21,7 @@ from dpjax.lm.encoder import load_encoder
 from dpjax.lm.hub import Files
 from dpjax.lm.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.usefixtures("float32_products")
 REFERENCE = dict(np.load(Path(__file__).with_name("encoder_reference.npz")))
 TOKENS, MASK = REFERENCE.pop("tokens").astype(np.int32), REFERENCE.pop("mask")
 REAL_TEXTS = json.loads(REFERENCE.pop("texts").item())
