@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.noise import with_gaussian_noise
 
 Carry = TypeVar("Carry")
+Block = TypeVar("Block")  # a pytree of arrays with the same rows
+Pair = tuple[jax.Array, jax.Array]
 
 
 class TooLarge(InputError):
@@ -24,7 +26,7 @@ class TooLarge(InputError):
 
 
 def fold_rows(
-    step: Callable[[Carry, Any, jax.Array], Carry], start: Carry, rows: Any, size: int
+    step: Callable[[Carry, Block, jax.Array], Carry], start: Carry, rows: Block, size: int
 ) -> Carry:
     """`step(carry, block, is_new)` over blocks of `rows`, a pytree, without copying it.
 
@@ -67,7 +69,7 @@ def check_size(what: str, numbers: int, advice: str) -> None:
 
 
 LEFT_RADIUS, RIGHT_RADIUS = 255, 127  # of the factors; the right one is stored in a byte
-_OUTER_BLOCK = 512  # this many products of factors add up to under 2²⁴, which float32 holds
+BLOCK = 512  # this many products of factors add up to under 2²⁴, which float32 holds
 
 
 def to_whole(rows: jax.Array, radius: int) -> jax.Array:
@@ -82,45 +84,80 @@ def to_whole(rows: jax.Array, radius: int) -> jax.Array:
     return jnp.where(fits(near), near, jnp.where(fits(cut), cut, 0))
 
 
+def rows_per_pass(D: int, Dv: int) -> int:
+    """Return how many rows an accelerator takes at once: up to 64 blocks, as the widths allow.
+
+    It must not depend on N. Under add_remove, another shape could round every row differently.
+    """
+    return BLOCK * min(max(2**26 // (BLOCK * (D + Dv) + 2 * D * Dv), 1), 64)
+
+
 def encode_directions(
-    rows: Any, turn: Callable[[jax.Array], jax.Array]
+    rows: jax.Array, turn: Callable[[jax.Array], jax.Array], pass_size: int
 ) -> tuple[jax.Array, jax.Array]:
-    """The direction of each `turn(row)` as a right factor in bytes, and its length."""
+    """Return the direction of each `turn(row)` as a right factor in bytes, and its length."""
 
-    def write(done: Any, block: Any, _: jax.Array) -> Any:
-        direction, length = polar(turn(as_float(block[0]).astype(jnp.float32)))
-        new = to_whole(direction, RIGHT_RADIUS).astype(jnp.int8), length
+    def encode(block: jax.Array) -> tuple[jax.Array, jax.Array]:
+        direction, length = polar(turn(as_float(block).astype(jnp.float32)))
+        return to_whole(direction, RIGHT_RADIUS).astype(jnp.int8), length
+
+    def write(done: Pair, block: Pair, _: jax.Array) -> Pair:
+        (code, length), first = encode(block[0]), block[1][0]
         put = jax.lax.dynamic_update_slice_in_dim
-        return tuple(put(x, part, block[1][0], 0) for x, part in zip(done, new, strict=True))
+        return put(done[0], code, first, 0), put(done[1], length, first, 0)
 
-    start = jnp.zeros(rows.shape, jnp.int8), jnp.zeros((len(rows), 1), jnp.float32)
-    return fold_rows(write, start, (rows, jnp.arange(len(rows))), _OUTER_BLOCK)
+    def encode_all(rows: jax.Array, size: int) -> Pair:
+        start = jnp.zeros(rows.shape, jnp.int8), jnp.zeros((len(rows), 1), jnp.float32)
+        return fold_rows(write, start, (rows, jnp.arange(len(rows))), size)
+
+    def by_pass() -> Pair:
+        code, length = encode_all(_pad_to(rows, pass_size), pass_size)
+        return code[: len(rows)], length[: len(rows)]
+
+    return jax.lax.platform_dependent(cpu=lambda: encode_all(rows, BLOCK), default=by_pass)
 
 
 def noisy_sum(
-    key: jax.Array, factors: Callable[[Any], tuple[jax.Array, jax.Array]], rows: Any, std: ArrayLike
+    key: jax.Array, factors: Callable[[Block], Pair], rows: Block, std: ArrayLike, pass_size: int
 ) -> jax.Array:
-    """Σ left ⊗ right with Gaussian noise, where one row's term has a norm of at most 1.
+    """Return Σ left ⊗ right with Gaussian noise, where one row's term has a norm of at most 1.
 
     `factors(block)` gives left and right, each of norm up to 1. Right may be in bytes already.
+    A CPU takes one block at a time, which stays in its cache, and an accelerator `pass_size` rows.
     """
+    N = len(jax.tree.leaves(rows)[0])
+    first = jax.tree.map(lambda x: x[:BLOCK], rows)
+    factors = jax.jit(factors)  # so that finding the shape traces nothing more
+    left, right = jax.eval_shape(factors, first)
+    zero = exact_sum.zeros((left.shape[1], right.shape[1]))
 
-    def product(block: Any, is_new: jax.Array) -> jax.Array:
+    def add(total: Total, block: Block, counted: jax.Array) -> Total:
         left, right = factors(block)
-        right = (
-            right.astype(jnp.float32) if right.dtype == jnp.int8 else to_whole(right, RIGHT_RADIUS)
+        left = to_whole(left, LEFT_RADIUS) * counted[:, None]
+        is_coded = right.dtype == jnp.int8
+        right = right.astype(jnp.float32) if is_coded else to_whole(right, RIGHT_RADIUS)
+        if len(left) <= BLOCK:
+            return exact_sum.add(total, einsum("ni,nj->ij", left, right).astype(jnp.int32))
+        left, right = (x.reshape(-1, BLOCK, x.shape[1]) for x in (left, right))
+        sums = einsum("bni,bnj->bij", left, right).astype(jnp.int32)
+        return exact_sum.add(total, sums.sum(0, dtype=jnp.int32))
+
+    def by_pass() -> Total:
+        padded = jax.tree.map(lambda x: _pad_to(x, pass_size), (rows, jnp.ones(N, bool)))
+        return fold_rows(
+            lambda total, x, new: add(total, x[0], x[1] & new), zero, padded, pass_size
         )
-        left = to_whole(left, LEFT_RADIUS) * is_new[:, None]
-        return einsum("ni,nj->ij", left, right).astype(jnp.int32)
 
-    def add(total: Total, block: Any, is_new: jax.Array) -> Total:
-        return exact_sum.add(total, product(block, is_new))
-
-    shape = jax.eval_shape(product, jax.tree.map(lambda x: x[:1], rows), jnp.ones(1, bool)).shape
-    total = exact_sum.as_floats(fold_rows(add, exact_sum.zeros(shape), rows, _OUTER_BLOCK))
-    return with_gaussian_noise(key, total, jnp.float32(std) * (LEFT_RADIUS * RIGHT_RADIUS)) / (
-        LEFT_RADIUS * RIGHT_RADIUS
+    total = jax.lax.platform_dependent(
+        cpu=lambda: fold_rows(add, zero, rows, BLOCK), default=by_pass
     )
+    unit = LEFT_RADIUS * RIGHT_RADIUS
+    return with_gaussian_noise(key, exact_sum.as_floats(total), jnp.float32(std) * unit) / unit
+
+
+def _pad_to(rows: jax.Array, least: int) -> jax.Array:
+    """Add rows of zeros until there are `least`."""
+    return jnp.pad(rows, [(0, max(least - len(rows), 0))] + [(0, 0)] * (rows.ndim - 1))
 
 
 @jax.jit
@@ -128,7 +165,7 @@ def exact_attention(Q: jax.Array, K: jax.Array, V: jax.Array, scale: ArrayLike) 
     """softmax(scale·QKᵀ)V, with a running maximum so that no M×N matrix is formed."""
 
     def some(Q: jax.Array) -> jax.Array:
-        def step(state: Any, block: Any, is_new: jax.Array) -> Any:
+        def step(state: Pair, block: Pair, is_new: jax.Array) -> Pair:
             peak, total = state
             scores = jnp.where(is_new[:, None], matmul(block[0], scale * Q.T), -jnp.inf)
             higher = jnp.maximum(peak, scores.max(0))

@@ -6,15 +6,17 @@ descent is two matrix products.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import RIGHT_RADIUS, noisy_sum
+from dpjax.attention.blocks import RIGHT_RADIUS, Pair, noisy_sum
 from dpjax.attention.problem import Spec
 from dpjax.privacy.arrays import as_float, matmul
 from dpjax.privacy.clipping import polar
+from dpjax.pytrees import Static
 
 _LONGEST_STEP, _MOST_MOMENTUM = 8, 0.9
 _CLIP = 0.35  # of a label's residual
@@ -28,6 +30,13 @@ class Rows(NamedTuple):
     length: jax.Array  # of a turned key, over the bound on keys, (N, 1)
     value: jax.Array  # a label's number, or a value
     present: jax.Array  # (N, 1)
+    pass_size: Static  # how many an accelerator takes at once
+
+    def noisy_sum(
+        self, key: jax.Array, factors: Callable[["Rows"], Pair], std: ArrayLike
+    ) -> jax.Array:
+        """Return the sum of left ⊗ right over the rows, with Gaussian noise."""
+        return noisy_sum(key, factors, self, std, self.pass_size.value)
 
     def cosines(self, keys: jax.Array) -> jax.Array:
         """Each row's direction times each of `keys`, in whole numbers, which no kernel rounds."""
@@ -53,7 +62,7 @@ def descend(
     steps: int,
     total: jax.Array,
     safe: jax.Array,
-    clip: Any,
+    clip: ArrayLike,
 ) -> jax.Array:
     """The weights after steps whose sizes add up to `total` at most.
 
@@ -62,15 +71,15 @@ def descend(
     std, first = std * math.sqrt(steps), jnp.minimum(total / steps, _LONGEST_STEP * safe)
     momentum = jnp.minimum(1 - first * steps / total, _MOST_MOMENTUM)
 
-    def step(state: Any, each: Any) -> Any:
+    def step(state: tuple[jax.Array, ...], each: Pair) -> tuple[tuple[jax.Array, ...], None]:
         (W, speed, before, size), (key, done) = state, each
 
-        def factors(block: Rows) -> tuple[jax.Array, jax.Array]:
+        def factors(block: Rows) -> Pair:
             left = residual(W + momentum * speed, block, done) * block.present
             norm = jnp.linalg.norm(left, axis=1, keepdims=True)
             return left / jnp.maximum(norm, clip), block.code
 
-        now, last = noisy_sum(key, factors, rows, std), jnp.linalg.norm(before)
+        now, last = rows.noisy_sum(key, factors, std), jnp.linalg.norm(before)
         # A gradient that turns back, by more than noise can, shows a step too long for these keys.
         size = jnp.where(-jnp.vdot(now, before) > (0.3 * last + 4 * std) * last, size / 2, size)
         speed = momentum * speed + size * now
@@ -84,7 +93,7 @@ def descend(
 
 def fit_labels(
     schedule: Schedule, spec: Spec, key: jax.Array, rows: Rows, N: jax.Array, std: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+) -> Pair:
     """Slot j has the value e_j, and the loss is the cross-entropy."""
 
     def residual(W: jax.Array, block: Rows, done: jax.Array) -> jax.Array:
@@ -130,7 +139,7 @@ class _Sizes(NamedTuple):
 
 def fit_values(
     schedule: Schedule, spec: Spec, key: jax.Array, rows: Rows, N: jax.Array, std: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+) -> Pair:
     radius, keys = spec.values.unit_radius(spec.Dv), jax.random.split(key, 5)
 
     def values(block: Rows) -> jax.Array:
@@ -208,7 +217,7 @@ def _at_clusters(
 
     def lloyd(state: _Candidate, key: jax.Array) -> tuple[_Candidate, None]:
         keys = jax.random.split(key, 3)
-        total = noisy_sum(keys[0], lambda x: (members(state[0], x), x.code), rows, noise)
+        total = rows.noisy_sum(keys[0], lambda x: (members(state[0], x), x.code), noise)
         centres, mass = polar(total)
         mass = jnp.where(mass > noise * (math.sqrt(D) + 3), mass, 0)
         # A centre that is only noise starts again beside a heavy one, and splits it.
@@ -219,12 +228,12 @@ def _at_clusters(
     start = polar(jax.random.normal(first, shape, "f"))[0]
     centres = jax.lax.scan(lloyd, (start, start), jnp.stack(rounds))[0][1]
 
-    def factors(block: Rows) -> tuple[jax.Array, jax.Array]:
+    def factors(block: Rows) -> Pair:
         away = sizes.away(block)
         away /= jnp.maximum(jnp.linalg.norm(away, axis=1, keepdims=True), 1.5 * sizes.spread)
         return members(centres, block), with_constant(0.9 * away, math.sqrt(0.19))
 
-    total = noisy_sum(last, factors, rows, std)
+    total = rows.noisy_sum(last, factors, std)
     count = jnp.maximum(total[:, -1:] / math.sqrt(0.19), 1)
     trust = count / (count**2 + 3 * (total.shape[1] - 1) * std**2)
     # As sharp as it takes to tell a centre from the nearest other.
@@ -240,7 +249,7 @@ def _best(
     """The one with the least squared error, by noisy sums."""
     K, V = map(jnp.stack, zip(*tried, strict=True))
 
-    def factors(block: Rows) -> tuple[jax.Array, jax.Array]:
+    def factors(block: Rows) -> Pair:
         logits = jax.vmap(block.cosines)(K) * block.length / sizes.length
         error = (matmul(jax.nn.softmax(logits), V) - sizes.away(block)) / sizes.spread
         losses = jnp.sum(error**2, -1).T
@@ -248,18 +257,16 @@ def _best(
         norm = jnp.linalg.norm(losses, axis=1, keepdims=True)
         return losses / jnp.maximum(norm, 1), block.present.astype("f")
 
-    best = noisy_sum(key, factors, rows, std)[:, 0].argmin()
+    best = rows.noisy_sum(key, factors, std)[:, 0].argmin()
     return K[best], V[best]
 
 
-def _mean(
-    key: jax.Array, part: Callable[[Rows], jax.Array], rows: Rows, std: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _mean(key: jax.Array, part: Callable[[Rows], jax.Array], rows: Rows, std: jax.Array) -> Pair:
     """Of vectors in the unit ball, and about its noise. They go left, where the grid is finer."""
 
-    def factors(block: Rows) -> tuple[jax.Array, jax.Array]:
+    def factors(block: Rows) -> Pair:
         return with_constant(0.8 * part(block), 0.6), block.present.astype("f")
 
-    total = noisy_sum(key, factors, rows, std)[:, 0]
+    total = rows.noisy_sum(key, factors, std)[:, 0]
     count = 0.8 * jnp.maximum(total[-1], std + 0.5) / 0.6
     return total[:-1] / count, std / count

@@ -12,7 +12,14 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import check_size, encode_directions, noisy_sum
+from dpjax.attention.blocks import (
+    BLOCK,
+    Pair,
+    check_size,
+    encode_directions,
+    noisy_sum,
+    rows_per_pass,
+)
 from dpjax.attention.problem import (
     Context,
     Problem,
@@ -114,7 +121,7 @@ def _attend(release: Slots, Q: jax.Array) -> jax.Array:
     return from_unit(values, (answers - values.centre) / values.half)
 
 
-Fit = Callable[..., tuple[jax.Array, jax.Array]]
+Fit = Callable[..., Pair]
 """`(spec, key, rows, count, std)` to the slots' keys, for turned keys over their bound, and values.
 
 With a noise of `std`, one `noisy_sum` would spend all that is left of the budget.
@@ -161,9 +168,12 @@ def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: Any) -
     # Gradients through K and V would be computed from the rows themselves, without noise.
     K, V = jax.lax.stop_gradient((K, V))
 
-    def one(key: jax.Array, K: jax.Array, V: jax.Array, mask: jax.Array) -> Any:
+    # Heads already fill an accelerator, and padding each to a long pass would fill its memory.
+    pass_size = BLOCK if heads else rows_per_pass(spec.D, spec.Dv)
+
+    def one(key: jax.Array, K: jax.Array, V: jax.Array, mask: jax.Array) -> tuple[jax.Array, ...]:
         usable = jnp.isfinite(K).all(-1) & jnp.isfinite(V.reshape(len(V), -1)).all(-1)
-        return _one_head(spec, fit, std, key, K, V, (mask & usable)[:, None])
+        return _one_head(spec, fit, pass_size, std, key, K, V, (mask & usable)[:, None])
 
     if heads:
         key, one = (
@@ -177,7 +187,14 @@ def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: Any) -
 
 
 def _one_head(
-    spec: Spec, fit: Fit, std: Any, key: jax.Array, K: jax.Array, V: jax.Array, present: jax.Array
+    spec: Spec,
+    fit: Fit,
+    pass_size: int,
+    std: ArrayLike,
+    key: jax.Array,
+    K: jax.Array,
+    V: jax.Array,
+    present: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Embeddings share a direction, which tells no two apart, so it is shortened.
 
@@ -185,12 +202,12 @@ def _one_head(
     """
     (first, second), rest = jax.random.split(key), math.sqrt(1 - _COUNT**2)
 
-    def factors(block: Any) -> tuple[jax.Array, jax.Array]:
+    def factors(block: Pair) -> Pair:
         direction = rest * polar(as_float(block[0]))[0]
         return block[1].astype(jnp.float32), with_constant(direction, _COUNT)
 
     noise = std / math.sqrt(CENTRING)
-    total = noisy_sum(first, factors, (K, present), noise)[0]
+    total = noisy_sum(first, factors, (K, present), noise, pass_size)[0]
     count = jnp.maximum(total[-1] / _COUNT, jnp.maximum(noise / _COUNT, 1))
     axis, length = polar(total[:-1])
     square = jnp.maximum(length**2 - spec.D * noise**2, 0) / (rest * count) ** 2
@@ -200,8 +217,8 @@ def _one_head(
     def turn(keys: jax.Array) -> jax.Array:
         return (keys - lost * jnp.sum(keys * axis, -1, keepdims=True) * axis) / bound
 
-    code, length = encode_directions(K, turn)
-    rows = Rows(code, jnp.minimum(length, 1), V, present)
+    code, length = encode_directions(K, turn, pass_size)
+    rows = Rows(code, jnp.minimum(length, 1), V, present, Static(pass_size))
     keys, values = fit(spec, second, rows, count, std / math.sqrt(1 - CENTRING))
     return turn(keys) / spec.scale, values, count
 
@@ -265,11 +282,9 @@ def centroids(problem: Problem, *, adjacency: str = REPLACE) -> Mechanism:
     return _slots_mechanism(problem, _fit_means, adjacency)
 
 
-def _fit_means(
-    spec: Spec, key: jax.Array, rows: Rows, count: jax.Array, std: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    def factors(block: Rows) -> tuple[jax.Array, jax.Array]:
+def _fit_means(spec: Spec, key: jax.Array, rows: Rows, count: jax.Array, std: jax.Array) -> Pair:
+    def factors(block: Rows) -> Pair:
         return jax.nn.one_hot(block.value, spec.Dv, dtype=jnp.float32) * block.present, block.code
 
-    means = polar(noisy_sum(key, factors, rows, std))[0]
+    means = polar(rows.noisy_sum(key, factors, std))[0]
     return _SHARPNESS * means, jnp.eye(spec.Dv, dtype=jnp.float32)

@@ -5,11 +5,14 @@ rounding. So one memory can never change what the others contribute.
 
 Distances are taken directly. The matrix-product form cancels, so that its error grows with the
 distance from the origin and no margin could cover it.
+
+A CPU takes one block of the bank at a time, which stays in its cache. An accelerator takes as many
+as its memory allows, since each small kernel would cost it a launch.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +20,22 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dpjax.privacy import exact_sum
-from dpjax.privacy.exact_sum import Split, sums_of
+from dpjax.privacy.exact_sum import Split, Total, sums_of
 
 MOST_MEMORIES, MOST_DIMENSIONS = 2**27, 2**16  # beyond these the sums are no longer exact
 ROUNDOFF = 2.0**-24
+_BLOCK = 1008  # rows; as many as add up in an int32 at 2²¹ steps each
+_NARROW = 32  # up to this D, one loop over the rows does everything, and nothing is stored
+_GROUP = 16  # coordinates that a CPU takes at a time, in a wider bank
+_ACCELERATOR_NUMBERS = 2**27  # that an accelerator holds for all centres together
 _ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves the nearest whole number in the last bits
+
+_Tally = tuple[jax.Array, Total]  # the count within each radius, and the first's sum of steps
 
 
 class Gate(NamedTuple):
+    """The count and the sum of the memories near a centre."""
+
     size: jax.Array
     total: Split  # Σ (x − centre)
     outer: jax.Array  # the count within r + margin
@@ -37,73 +48,92 @@ class Gate(NamedTuple):
 
 
 def reach_factor(D: int) -> float:
-    """An offset in the gate is, with its rounding, at most this times r long."""
+    """Return the most that an offset in the gate can be over r, with its rounding."""
     return 1 + (D + 8 + 8 * math.sqrt(D)) * ROUNDOFF
+
+
+def in_blocks(bank: jax.Array, centres: int = 1) -> jax.Array:
+    """Return the bank as (passes, blocks, D, rows), padded with NaN rows, which are in no gate.
+
+    A pass is what an accelerator can hold when it finds the gates of this many centres at once.
+    """
+    N, D = bank.shape
+    needed = -(-N // _BLOCK)
+    passes = -(-needed // max(1, _ACCELERATOR_NUMBERS // (centres * (_BLOCK + D))))
+    blocks = passes * -(-needed // passes)
+    rows = -(-N // (8 * blocks)) * 8
+    padded = jnp.pad(bank, ((0, blocks * rows - N), (0, 0)), constant_values=jnp.nan)
+    return padded.reshape(passes, -1, rows, D).swapaxes(2, 3)
+
+
+def working_size(D: int) -> int:
+    """Return how many numbers a CPU holds for each centre while it reads a block."""
+    return D if D <= _NARROW else D + _BLOCK
 
 
 def gate(
     blocks: jax.Array, centre: jax.Array, r: ArrayLike, margin: ArrayLike | None = None
 ) -> Gate:
-    """The closed ball of radius r − margin. A row that is not finite is in no gate."""
+    """Return the gate of the closed ball of radius r − margin. No row with a NaN is in it."""
     r = jnp.asarray(r, centre.dtype)
-    step = step_of(r)
+    step = exact_sum.grid_step(r, 21)
     radii = [r] if margin is None else [r - margin, r + margin]
     limits = [jnp.where(radius >= 0, radius * radius, -1) for radius in radii]
+    counts, total = jax.lax.platform_dependent(
+        blocks, centre, limits, 1 / step, cpu=tally_by_block, default=tally_by_pass
+    )
+    # Two floats hold the total exactly, up to `MOST_MEMORIES`.
+    high, middle, low = exact_sum.as_floats(total, step.dtype)
+    return Gate(counts[0], ((high + middle) * step, low * step), counts[-1])
 
-    def add(carry: Any, block: jax.Array) -> Any:
-        squares = squared_distances(block, centre)
+
+def tally_by_pass(
+    blocks: jax.Array, centre: jax.Array, limits: list[jax.Array], scale: jax.Array
+) -> _Tally:
+    """Count and sum a gate in a few large kernels. `limits` are the squared radii."""
+
+    def add(tally: _Tally, many: jax.Array) -> tuple[_Tally, None]:
+        offsets = many - centre[:, None]
+        # The counts and the sums must read the same distances, however the compiler fuses them.
+        squares = jax.lax.optimization_barrier(jnp.square(offsets).sum(1))
+        counts = jnp.stack([jnp.sum(squares <= limit, dtype=jnp.int32) for limit in limits])
+        steps = jnp.where(squares[:, None] <= limits[0], _nearest_whole(offsets * scale), 0)
+        each = exact_sum.add(exact_sum.zeros(steps.shape[:2]), steps.sum(2, dtype=jnp.int32))
+        low = exact_sum.exact_sum(each.low)
+        high = tally[1].high + low.high + each.high.sum(0, dtype=jnp.int32)
+        return (tally[0] + counts, exact_sum.add(Total(high, tally[1].low), low.low)), None
+
+    empty = jnp.zeros(len(limits), jnp.int32), exact_sum.zeros(centre.shape)
+    return jax.lax.scan(add, empty, blocks)[0]
+
+
+def tally_by_block(
+    blocks: jax.Array, centre: jax.Array, limits: list[jax.Array], scale: jax.Array
+) -> _Tally:
+    """Count and sum a gate one block at a time. `limits` are the squared radii."""
+
+    def add(tally: _Tally, block: jax.Array) -> tuple[_Tally, None]:
+        squares = _squared_distances(block, centre)
         inside = [squares <= limit for limit in limits]
 
         def whole_steps(offset: jax.Array) -> jax.Array:
-            return jnp.where(inside[0], nearest_whole(offset * (1 / step)), 0)
+            return jnp.where(inside[0], _nearest_whole(offset * scale), 0)
 
-        steps, counts = offset_sums(
-            block, centre, whole_steps, [mask.astype(jnp.int32) for mask in inside]
-        )
-        count, outer, total = carry
-        return (count + counts[0], outer + counts[-1], exact_sum.add(total, steps)), None
+        steps, counts = _offset_sums(block, centre, whole_steps, inside)
+        return (tally[0] + jnp.stack(counts), exact_sum.add(tally[1], steps)), None
 
-    zero, zeros = jnp.int32(0), exact_sum.zeros(centre.shape)
-    count, outer, total = jax.lax.scan(add, (zero, zero, zeros), blocks)[0]
-    return Gate(count, as_lengths(total, step), outer)
+    empty = jnp.zeros(len(limits), jnp.int32), exact_sum.zeros(centre.shape)
+    return jax.lax.scan(add, empty, blocks.reshape(-1, *blocks.shape[2:]))[0]
 
 
-def step_of(r: jax.Array) -> jax.Array:
-    """The power of two that offsets are rounded to."""
-    return exact_sum.grid_step(jnp.asarray(r), 21)
-
-
-def nearest_whole(numbers: jax.Array) -> jax.Array:
-    """As int32, for numbers within ±2²². Unlike a cast, it vectorises on a CPU."""
+def _nearest_whole(numbers: jax.Array) -> jax.Array:
+    """Round numbers within ±2²² to int32. Unlike a cast, this vectorises on a CPU."""
     return (numbers.astype(jnp.float32) + _ROUNDER).view(jnp.int32) - _ROUNDER.view(np.int32)
 
 
-def as_lengths(total: exact_sum.Total, step: jax.Array) -> Split:
-    """Return a total of steps as two floats, which hold it exactly up to `MOST_MEMORIES`."""
-    high, middle, low = exact_sum.as_floats(total, step.dtype)
-    return (high + middle) * step, low * step
+def _squared_distances(block: jax.Array, centre: jax.Array) -> jax.Array:
+    """Return the squared distance from the centre to each row of a block."""
 
-
-BLOCK = 1008  # rows; as many as add up in an int32 at 2²¹ steps each
-_NARROW = 32  # up to this D, one loop over the rows does everything, and nothing is stored
-_GROUP = 16
-
-
-def in_blocks(bank: jax.Array) -> jax.Array:
-    """(N, D) as (blocks, D, rows), padded with NaN rows, which are in no gate."""
-    N, D = bank.shape
-    blocks = -(-N // BLOCK)
-    rows = -(-N // (8 * blocks)) * 8
-    padded = jnp.pad(bank, ((0, blocks * rows - N), (0, 0)), constant_values=jnp.nan)
-    return padded.reshape(blocks, rows, D).swapaxes(1, 2)
-
-
-def working_size(D: int) -> int:
-    """The numbers held for each centre during a pass."""
-    return D if D <= _NARROW else D + BLOCK
-
-
-def squared_distances(block: jax.Array, centre: jax.Array) -> jax.Array:
     def add(total: jax.Array, part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         return sum((x * x for x in _offsets(*part)), total), None
 
@@ -113,28 +143,30 @@ def squared_distances(block: jax.Array, centre: jax.Array) -> jax.Array:
     return jax.lax.scan(add, zero, _groups(block, centre))[0]
 
 
-def offset_sums(
+def _offset_sums(
     block: jax.Array,
     centre: jax.Array,
     term: Callable[[jax.Array], jax.Array],
-    others: Sequence[jax.Array],
+    masks: list[jax.Array],
 ) -> tuple[jax.Array, list[jax.Array]]:
-    """Over the rows: the sum of `term(x − centre)` for each coordinate, and of each of `others`."""
-    D = len(centre)
+    """Return each coordinate's sum of `term(x − centre)` over the rows, and each mask's count."""
+    D, members = len(centre), [mask.astype(jnp.int32) for mask in masks]
     if D <= _NARROW:
-        totals = sums_of([*map(term, _offsets(block, centre)), *others])
+        totals = sums_of([*map(term, _offsets(block, centre)), *members])
         return jnp.stack(totals[:D]), totals[D:]
     parts = jax.lax.map(
         lambda part: jnp.stack(sums_of([*map(term, _offsets(*part))])), _groups(block, centre)
     )
-    return parts.reshape(-1)[:D], sums_of(others)
+    return parts.reshape(-1)[:D], sums_of(members)
 
 
 def _offsets(block: jax.Array, centre: jax.Array) -> list[jax.Array]:
+    """Return x − centre as one array for each coordinate."""
     return [block[i] - centre[i] for i in range(len(centre))]
 
 
 def _groups(block: jax.Array, centre: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Cut the coordinates of a block and a centre into equal groups, padded with zeros."""
     spare = -len(centre) % _GROUP
     padded = jnp.pad(block, ((0, spare), (0, 0))).reshape(-1, _GROUP, block.shape[1])
     return padded, jnp.pad(centre, (0, spare)).reshape(-1, _GROUP)

@@ -21,6 +21,8 @@ from dpjax.pytrees import static_field
 UNIT = "memory"
 _ZERO = np.float32(0)
 
+Walked = tuple[jax.Array, dict[str, jax.Array]]  # the states, and more fields for the release
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +30,7 @@ class Plan:
     """Its numbers are traced, so that sweeps over β, ε and κ share compiled code."""
 
     method: str = static_field()  # the name that its releases carry
-    run: Callable[..., Any] = static_field()  # (plan, key, bank, queries) to states and extras
+    run: Callable[..., Walked] = static_field()  # of (plan, key, bank, queries)
     N: int = static_field()
     D: int = static_field()
     M: int = static_field()
@@ -37,7 +39,7 @@ class Plan:
     noise: np.float32 = _ZERO  # z where Δ depends on the bank, and else the standard deviation
 
     # For BRACE's walk alone.
-    bound: Callable[..., Any] | None = static_field(None)  # Δ, from the plan and the gate's count
+    bound: Callable[..., jax.Array] | None = static_field(None)  # Δ, of (plan, gate count)
     corrects: bool = static_field(False)  # whether the correction can fire at any step
     K: int = static_field(0)  # the certificate's levels, where it can
     tau: np.float32 = _ZERO

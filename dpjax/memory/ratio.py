@@ -1,8 +1,6 @@
 """The method `ratio`: release each gate's sum and count, and move by their ratio."""
 
-import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +8,7 @@ import numpy as np
 import scipy.special
 
 from dpjax.errors import InputError, fraction, unknown
-from dpjax.memory import shared_pass
-from dpjax.memory.gate import Gate, gate, reach_factor
+from dpjax.memory.gate import gate, reach_factor
 from dpjax.memory.problem import (
     LONE_GATE,
     PAIRS_FOR_ALL,
@@ -20,6 +17,7 @@ from dpjax.memory.problem import (
     Plan,
     Problem,
     Retrieval,
+    Walked,
     budget_of,
     neighbours,
     plan_for,
@@ -48,46 +46,28 @@ def ratio(problem: Problem) -> Mechanism:
     return mechanism_of(plan, guarantee, z=z, **advice)
 
 
-def _run(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+def _run(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Walked:
     each = draws(key, (len(queries), plan.T), plan.D + 1, queries.dtype)
-    apart = functools.partial(over_queries, _walk, plan)
-    if shared_pass.pays(plan.N, plan.D, len(queries), plan.T):
-        # An accelerator is slow to add many rows to one bin.
-        together = functools.partial(_walk_together, plan)
-        walks = jax.lax.platform_dependent(bank, queries, each, cpu=together, default=apart)
-    else:
-        walks = apart(bank, queries, each)
-    states, sums, counts = walks
+    states, sums, counts = over_queries(_walk, plan, bank, queries, each)
     return states, {"sums": sums, "counts": counts, "std": jnp.asarray(plan.noise)}
 
 
-def _walk(plan: Plan, blocks: jax.Array, query: jax.Array, each: jax.Array) -> Any:
-    """One query's states, noisy sums and noisy counts. `each` has a draw for each step."""
+def _walk(plan: Plan, blocks: jax.Array, query: jax.Array, each: jax.Array) -> list[jax.Array]:
+    """Return one query's states, noisy sums and noisy counts. `each` has a draw for each step."""
+    # A memory that enters the gate then costs r² + 3r², as much as one swapped inside it.
+    count_std = plan.noise / (math.sqrt(3) * plan.r)
+    stds = jnp.append(jnp.full(plan.D, plan.noise), count_std)
 
-    def step(state: jax.Array, draw: jax.Array) -> Any:
-        return _step(plan, state, gate(blocks, state, plan.r), draw)
+    def step(state: jax.Array, draw: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        here = gate(blocks, state, plan.r)
+        high, low = map(jnp.append, here.total, from_grid(here.size, 1))
+        noisy = with_noise((high, low), draw, stds)
+        total, count = noisy[:-1], noisy[-1]
+        moves = (count >= 3 * count_std) & (count > 0)
+        state += jnp.where(moves, clip_norm(total / jnp.where(moves, count, 1), plan.r), 0)
+        return state, [state, total, count]
 
     return jax.lax.scan(step, query, each)[1]
-
-
-def _walk_together(plan: Plan, bank: jax.Array, queries: jax.Array, each: jax.Array) -> Any:
-    """The same for all queries, which share each step's pass over the bank."""
-    gates = shared_pass.shared_gates(bank, queries, jnp.asarray(plan.r, bank.dtype))
-
-    def step(states: jax.Array, draws: jax.Array) -> Any:
-        return jax.vmap(_step, (None, 0, 0, 0))(plan, states, gates(states), draws)
-
-    return [x.swapaxes(0, 1) for x in jax.lax.scan(step, queries, each.swapaxes(0, 1))[1]]
-
-
-def _step(plan: Plan, state: jax.Array, here: Gate, draw: jax.Array) -> Any:
-    count_std = _count_std(plan.noise, plan.r)
-    high, low = map(jnp.append, here.total, from_grid(here.size, 1))
-    noisy = with_noise((high, low), draw, jnp.append(jnp.full(plan.D, plan.noise), count_std))
-    total, count = noisy[:-1], noisy[-1]
-    moves = (count >= 3 * count_std) & (count > 0)
-    state += jnp.where(moves, clip_norm(total / jnp.where(moves, count, 1), plan.r), 0)
-    return state, [state, total, count]
 
 
 def error_bars(
@@ -138,8 +118,3 @@ def _intervals(retrieval: Retrieval, k: float, of: str) -> tuple[jax.Array, jax.
         return low, high
     below, above = (jnp.sqrt(jnp.cumsum((end - after) ** 2, axis=-2)) for end in (low, high))
     return after - below, after + above
-
-
-def _count_std(std: Any, r: Any) -> jax.Array:
-    """A memory that enters the gate then costs r² + 3r², as much as one swapped inside it."""
-    return std / (math.sqrt(3) * r)

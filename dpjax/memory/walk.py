@@ -138,8 +138,10 @@ def _inputs(plan: Plan, data: Any) -> tuple[jax.Array, jax.Array]:
     return bank.astype(dtype), queries.astype(dtype)
 
 
-def over_queries(walk: Callable[..., Any], plan: Plan, bank: jax.Array, *each: jax.Array) -> Any:
-    blocks, size = in_blocks(bank), max(1, _HELD // ((plan.K + 1) * working_size(plan.D)))
+def over_queries(walk: Callable[..., Seen], plan: Plan, bank: jax.Array, *each: jax.Array) -> Seen:
+    """Return `walk(plan, blocks, query, ...)` for each query, running as many at once as fit."""
+    size = max(1, _HELD // ((plan.K + 1) * working_size(plan.D)))
+    blocks = in_blocks(bank, min(size, len(each[0])) * (plan.K + 1))
     return jax.lax.map(lambda one: walk(plan, blocks, *one), each, batch_size=size)
 
 

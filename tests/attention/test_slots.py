@@ -72,7 +72,11 @@ def test_add_remove_shows_nothing_of_the_number_of_rows(labels):
     jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(longer), jax.tree.leaves(plain))
 
 
-def test_sums_are_exact_and_each_term_is_bounded():
+@pytest.mark.parametrize("pass_size", [None, 2048, 16384])
+def test_sums_are_exact_and_each_term_is_bounded(monkeypatch, pass_size):
+    """With a `pass_size`, by the route that an accelerator takes."""
+    if pass_size:
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
     rng = np.random.default_rng(0)
     left, right = rng.uniform(0, 0.5, (2, 9000, 3)).astype("f") + np.float32([0.4, 0, 0])
     left[:3], right[3:6] = [[np.nan], [np.inf], [1e30]], [[np.nan], [-np.inf], [7]]
@@ -82,7 +86,9 @@ def test_sums_are_exact_and_each_term_is_bounded():
     )
     assert (np.square(a).sum(1) <= 255**2).all()
     assert (np.square(b).sum(1) <= 127**2).all()
-    found = jax.jit(lambda rows: blocks.noisy_sum(KEY, lambda x: x, rows, 0))((left, right))
+    found = jax.jit(lambda *rows: blocks.noisy_sum(KEY, lambda x: x, rows, 0, pass_size or 512))(
+        left, right
+    )
     np.testing.assert_allclose(found, a.T @ b / (255 * 127), rtol=2e-7)
 
 
