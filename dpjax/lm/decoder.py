@@ -115,9 +115,10 @@ class Linear(nnx.Module):
         biases = [weights[key] for name in names if (key := f"{prefix}{name}.bias") in weights]
         self.bias = nnx.data(nnx.Param(jnp.asarray(np.concatenate(biases))) if biases else None)
         self.adapter: tuple[nnx.LoRAParam, nnx.LoRAParam] | None = nnx.data(None)
+        self.narrow = False  # whether inputs are rounded to a weight in bfloat16
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = _project(x, self.weight[...])
+        y = _project(x, self.weight[...], self.narrow)
         if self.adapter is not None:
             y += x @ self.adapter[0][...].T @ self.adapter[1][...].T
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
@@ -230,6 +231,7 @@ class Ends(nnx.Module):
         self.table = nnx.Param(jnp.asarray(weights["model.embed_tokens.weight"]))
         self.norm = Norm(shape, weights, "", "model.norm")
         self.head = nnx.data(None if tied else Linear(weights, "", "lm_head"))
+        self.narrow = False  # as in `Linear`
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the embeddings, and the cosines and sines that each layer turns its heads by.
@@ -246,7 +248,7 @@ class Ends(nnx.Module):
 
     def logits(self, x: jax.Array) -> jax.Array:
         x = self.norm(x)
-        return _project(x, self.table[...]) if self.head is None else self.head(x)
+        return _project(x, self.table[...], self.narrow) if self.head is None else self.head(x)
 
 
 class Decoder(nnx.Module):
@@ -309,7 +311,7 @@ def _describe_precision() -> str:
     return f"in {narrow}, summed in float32; JAX_DEFAULT_MATMUL_PRECISION=highest gives float32"
 
 
-def _project(x: jax.Array, weight: jax.Array) -> jax.Array:
+def _project(x: jax.Array, weight: jax.Array, narrow: bool) -> jax.Array:
     """Return x·weightᵀ, in the form that is fastest for x's number of rows.
 
     For one row on a CPU, XLA would fuse the computing of x into the product, and repeat it for each
@@ -323,6 +325,8 @@ def _project(x: jax.Array, weight: jax.Array) -> jax.Array:
         lost = jnp.full((*x.shape[:-1], len(weight)), jnp.nan, x.dtype)
         return jax.lax.cond(jnp.isnan(x.ravel()[0]), lambda: lost, product)
 
+    if narrow and weight.dtype == jnp.bfloat16:
+        return jnp.inner(x.astype(weight.dtype), weight, preferred_element_type=x.dtype)
     rows = x.size // x.shape[-1]
     if 1 < rows <= _FEW_ROWS and weight.dtype != x.dtype:  # on the left, it is not transposed too
         return jnp.moveaxis(jnp.tensordot(weight.astype(x.dtype), x, (1, x.ndim - 1)), 0, -1)

@@ -58,8 +58,8 @@ class Generation:
         if not 0 <= tokens.min() <= tokens.max() < decoder.shape.vocabulary:
             raise InputError(f"tokens must be from 0 to {decoder.shape.vocabulary - 1}")
         self._ends, self._layers = (
-            _flatten(decoder.ends),
-            [_flatten(layer) for layer in decoder.layers],
+            flatten(decoder.ends),
+            [flatten(layer) for layer in decoder.layers],
         )
         self._caches = empty_caches(decoder.shape, len(prompts), size + max_tokens, sharding)
         self._padding, self._max_tokens = jax.device_put(size - lengths, sharding), max_tokens
@@ -132,10 +132,10 @@ def generate(
 def heads_at(decoder: Decoder, tokens: np.ndarray, layer: int, offset: int) -> Heads:
     """Return one layer's Q, K and V for (batch, length) tokens, from the position `offset` on."""
     padding = np.zeros(len(tokens), np.int32)
-    x, turns, _ = _embed(*_flatten(decoder.ends), tokens, np.int32(offset), padding)
+    x, turns, _ = _embed(*flatten(decoder.ends), tokens, np.int32(offset), padding)
     for below in decoder.layers[:layer]:
-        x = _forward(*_flatten(below), x, turns)
-    return _heads(*_flatten(decoder.layers[layer]), x, turns)
+        x = _forward(*flatten(below), x, turns)
+    return _heads(*flatten(decoder.layers[layer]), x, turns)
 
 
 @jax.jit
@@ -166,7 +166,7 @@ def _draw(
     return tokens[:, None].astype(jnp.int32), step + 1
 
 
-def _flatten(module: Module) -> tuple[Callable[[Leaves], Module], Leaves]:
+def flatten(module: Module) -> tuple[Callable[[Leaves], Module], Leaves]:
     """Return a function that rebuilds the module, and its arrays, which jit reads far faster."""
     graph, state = nnx.split(module)
     leaves, tree = jax.tree.flatten(state)
