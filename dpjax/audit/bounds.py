@@ -5,14 +5,12 @@ The events are chosen on runs that are then thrown away.
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import scipy.special
 from numpy.typing import ArrayLike
 
-from dpjax.audit.scores import LAST_BITS
 from dpjax.privacy import gaussian_epsilon
 
 EVENTS = 4  # that an audit counts
@@ -50,9 +48,11 @@ class Rule:
         return np.where(np.isnan(merit), -np.inf, merit)
 
     def epsilon(self, often: ArrayLike, seldom: ArrayLike) -> float:
+        """Return the ε that an event's two rates show."""
         return self.epsilon_of(float(self.merit(often, seldom)))
 
     def epsilon_of(self, merit: float) -> float:
+        """Return the ε that a merit stands for."""
         merit = max(merit, 0)
         return gaussian_epsilon(1 / merit, self.delta) if self.gaussian and merit else merit
 
@@ -91,8 +91,6 @@ def anytime_bound(
     most `risk`.
 
     `often`, `seldom` and `both` count the pairs of runs with A = 1, with B = 1, and with both.
-
-    The chance that it is ever above the true ε, at any number of runs, is at most `risk`.
     """
     counts = np.array([both, often - both, seldom - both, runs - often - seldom + both])
     A, B = np.array([[1, 1, 0, 0], [1, 0, 1, 0]])
@@ -106,7 +104,12 @@ def anytime_bound(
         least = np.minimum(log_wealth(epsilon), log_wealth(0))
         return bool(np.logaddexp.reduce(least) >= math.log(len(_STAKES) / risk))
 
-    low, high = 0.0, _LARGEST if refutes(0) else 0.0
+    return largest_refuted(refutes, _LARGEST) if refutes(0) else 0.0
+
+
+def largest_refuted(refutes: Callable[[float], bool], most: float) -> float:
+    """Return the largest ε up to `most` that is refuted, or 0. Any smaller one must be too."""
+    low, high = 0.0, most
     while high - low > 1e-6:
         middle = (low + high) / 2
         low, high = (middle, high) if refutes(middle) else (low, middle)
@@ -124,6 +127,11 @@ class Attack:
     often: int  # the neighbour, 0 or 1
     merit: float  # the bound that it promises
 
+    @property
+    def events(self) -> np.ndarray:
+        """Return the chosen thresholds."""
+        return self.thresholds[self.chosen]
+
     def hits(self, above: np.ndarray, runs: int) -> tuple[np.ndarray, np.ndarray]:
         """Return each event's count on the side where it is common, and then on the other."""
         hits = above[:, self.chosen] if self.above else runs - above[:, self.chosen]
@@ -134,7 +142,7 @@ class Attack:
         pairs = zip(*self.hits(above, runs), strict=True)
         return max((rule.interval(*pair, runs) for pair in pairs), key=lambda found: found[1])
 
-    def curve(self, above: np.ndarray, runs: int) -> dict[str, Any]:
+    def curve(self, above: np.ndarray, runs: int) -> dict[str, np.ndarray]:
         """Return an `Audit`'s `false_alarms` and `misses`, with a point for each threshold."""
         shares = above / max(runs, 1)
         shares = shares if self.above == self.often else 1 - shares[:, ::-1]
@@ -146,34 +154,7 @@ def count_above(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
     return len(scores) - np.searchsorted(np.sort(scores), thresholds, "right")
 
 
-def choose_attack(
-    scores: Mapping[str, Sequence[np.ndarray]], rule: Rule, test_runs: int, epsilon: float = 0
-) -> Attack:
-    """Choose the score, threshold and direction that promise the best bound on `test_runs` runs.
-
-    A leak in the last bits would hide any other fault, so it is chosen only if nothing else is.
-    """
-    usual, bits = best_attacks(scores, rule, test_runs, paired=False)
-    if bits and rule.epsilon_of(usual.merit) <= epsilon < rule.epsilon_of(bits.merit):
-        return bits
-    return usual
-
-
-def best_attacks(
-    scores: Mapping[str, Sequence[np.ndarray]], rule: Rule, test_runs: int, paired: bool
-) -> tuple[Attack, Attack | None]:
-    """Return the best attack that ignores the floats' last bits, and the one that reads them.
-
-    `paired` says that the two sides share their keys, run by run.
-    """
-    found = {
-        name: _attack_on_score(name, pair, rule, test_runs, paired) for name, pair in scores.items()
-    }
-    bits = found.pop(LAST_BITS, None)
-    return max(found.values(), key=lambda attack: attack.merit), bits
-
-
-def _attack_on_score(
+def attack_on_score(
     name: str, pair: Sequence[np.ndarray], rule: Rule, test_runs: int, paired: bool
 ) -> Attack:
     """Choose the events to count for one score, from its values on each neighbour."""

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import scipy.special
 
-from dpjax.audit.bounds import rate_interval
+from dpjax.audit.bounds import largest_refuted, rate_interval
 from dpjax.audit.pairs import ADD_REMOVE, REPLACE, stated_by
 from dpjax.audit.result import (
     INCONCLUSIVE,
@@ -135,13 +135,11 @@ def p_value(right: int, guesses: int, canaries: int, epsilon: float, delta: floa
 
 
 def bound(right: int, guesses: int, canaries: int, delta: float, risk: float) -> float:
-    """Return the largest ε that is refuted. A smaller one is a stronger promise, and falls too."""
-    low, high = 0.0, math.log(guesses + 1) + 1
-    while high - low > 1e-6:
-        middle = (low + high) / 2
-        is_refuted = p_value(right, guesses, canaries, middle, delta) <= risk
-        low, high = (middle, high) if is_refuted else (low, middle)
-    return low
+    """Return the largest ε that this many right guesses refute."""
+    return largest_refuted(
+        lambda epsilon: p_value(right, guesses, canaries, epsilon, delta) <= risk,
+        math.log(guesses + 1) + 1,
+    )
 
 
 def _count_canaries(canaries: Any, decoys: Any, data: Any) -> int:

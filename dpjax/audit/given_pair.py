@@ -1,33 +1,34 @@
 """The audit of a given pair: from inside, and then by counting events in many runs."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from dpjax.audit.bounds import choose_attack, count_above
+from dpjax.audit.counting import (
+    Plan,
+    choose_tally,
+    conclude,
+    count_nans,
+    describe_nans,
+    learn_attacks,
+)
 from dpjax.audit.inside import audit_inside
 from dpjax.audit.pairs import check_pair, check_stated
 from dpjax.audit.result import (
-    NOT_COVERED,
-    VIOLATED,
     Audit,
     check_functions,
     checked_promise,
     checked_runs,
     checked_seed,
-    decide_verdict,
-    describe_nans,
-    detection_limits,
     from_inside_alone,
     host_notes,
 )
-from dpjax.audit.runner import PREFIX, Runner, Stream, make_runner, pad_to_widest
-from dpjax.audit.scores import MOST_HELD, USER_SCORE, learn_scores, score_all
-from dpjax.audit.sequential import Plan, audit_in_time
+from dpjax.audit.runner import PREFIX, Runner, make_runner
+from dpjax.audit.scores import MOST_HELD
+from dpjax.audit.sequential import audit_in_time
 from dpjax.errors import InputError, positive
 
 _MOST_SET_ASIDE = 2**18  # runs, to learn from or to choose by
@@ -120,70 +121,53 @@ def audit(
 
 def _audit_in_runs(plan: Plan, a: Any, b: Any) -> Audit:
     """Audit a pair in this process: from inside, and with a fixed number of runs."""
-    inside = (
-        audit_inside(plan.mechanism, a, b, plan.promise, plan.seed) if plan.from_inside else None
-    )
-    if inside and (inside.verdict == NOT_COVERED or not plan.runs):
+    mechanism, runs = plan.mechanism, int(plan.runs)
+    inside = audit_inside(mechanism, a, b, plan.promise, plan.seed) if plan.from_inside else None
+    if inside and plan.is_settled_by(inside):
         return from_inside_alone(inside, plan.epsilon, plan.rule)
-    runner_on = functools.partial(make_runner, plan.mechanism, plan.score, (a, b), int(plan.runs))
-    found = _count_runs(plan, (a, b), runner := runner_on(plan.host))
+    runner = make_runner(mechanism, plan.score, (a, b), runs, plan.host)
+    found = _count_runs(plan, (a, b), runner)
     if found.violated and plan.host is None and not runner.is_faithful((a, b), 4):
-        found = _count_runs(plan, (a, b), runner_on(True))
+        found = _count_runs(plan, (a, b), make_runner(mechanism, plan.score, (a, b), runs, True))
     return dataclasses.replace(found, inside=inside)
 
 
 def _count_runs(plan: Plan, pair: tuple[Any, Any], runner: Runner) -> Audit:
     """Learn scores on some runs, choose events on others, and count those on the rest."""
-    epsilon, rule, runs = plan.epsilon, plan.rule, int(plan.runs)
-    stream = Stream(runner.outputs(pair, plan.seed, (0, 1), range(runs)), plan.progress)
-    scores, choosing = USER_SCORE, min(max(runs // 6, 1), _MOST_SET_ASIDE)
-    if plan.score is None:
-        numbers = stream.width - (PREFIX if runner.on_host else 0)
-        if not (numbers or stream.rest.any()):
-            raise InputError("the mechanism returned no numbers")
-        learning = min(runs // (20 if numbers == 1 else 5), MOST_HELD // stream.width)
-        sample = pad_to_widest(list(stream.take(min(max(learning, 1), _MOST_SET_ASIDE))))
-        a, b = np.concatenate(sample, axis=1)
-        scores = learn_scores(a, b, plan.last_bits and not rule.gaussian)
-    learnt = min(stream.used or choosing, choosing)
-    # The runs' order does not matter, and a histogram reads sorted numbers far faster.
-    batches = (np.sort(x, 1) if x.shape[2] == 1 else x for x in stream.take(choosing))
-    scored = [[score_all(scores, side) for side in batch] for batch in batches]
-    held = {
-        name: [np.concatenate([batch[side][i] for batch in scored]) for side in (0, 1)]
-        for i, name in enumerate(scores)
-    }
-    counted = runs - stream.used
-    attack = choose_attack(held, rule, counted, epsilon)
-    above = np.zeros((2, len(attack.thresholds)), int)
-    for batch in stream.take(counted):
-        above += [count_above(scores[attack.score](side), attack.thresholds) for side in batch]
+    rule, runs, nans = plan.rule, int(plan.runs), np.zeros(2, int)
+    batches = runner.outputs(pair, plan.seed, (0, 1), range(runs))
+    rest = next(batches)
 
-    estimate, low, high = attack.best(above, counted, rule)
-    said, notes = decide_verdict(
-        low, epsilon, rule.most(counted), runs, stream.nan_counts, attack.score
-    )
-    if said != VIOLATED and stream.nan_counts.all():
-        nans = describe_nans(stream.nan_counts)
-        raise InputError(f"the mechanism or its score returned {nans}; fix that first")
+    def take(left: int) -> Iterator[np.ndarray]:
+        """Yield the next runs, so that none is used twice."""
+        nonlocal rest, nans
+        while left:
+            ready = rest if rest.shape[1] else next(batches)
+            batch, rest = ready[:, :left], ready[:, left:]
+            left, nans = left - batch.shape[1], nans + count_nans(batch)
+            if plan.progress:
+                plan.progress(batch.shape[1])
+            yield batch
+
+    learning, choosing = 0, min(max(runs // 6, 1), _MOST_SET_ASIDE)
+    if plan.score is None:
+        numbers = rest.shape[2] - (PREFIX if runner.on_host else 0)
+        if not (numbers or rest.any()):
+            raise InputError("the mechanism returned no numbers")
+        learning = runs // (20 if numbers == 1 else 5)
+        learning = max(min(learning, MOST_HELD // rest.shape[2], _MOST_SET_ASIDE), 1)
+    counted = runs - learning - choosing
+    attacks = learn_attacks(plan, list(take(learning)), take(choosing), counted, paired=False)
+    tally = choose_tally(plan, *attacks)
+    for batch in take(counted):
+        tally.count(batch)
+    tally.nans = nans  # of all the runs
 
     def bound(often: float, seldom: float) -> float:
         return rule.epsilon(*rule.pessimistic(often * counted, seldom * counted, counted))
 
-    return Audit(
-        verdict=said,
-        lower_bound=low,
-        estimate=estimate,
-        upper_bound=high,
-        detectable=rule.most(counted),
-        epsilon=epsilon,
-        delta=rule.delta,
-        confidence=rule.confidence,
-        gaussian=rule.gaussian,
-        runs=runs,
-        counted=counted,
-        score=attack.score,
-        notes=(*notes, *host_notes(runner.why_on_host)),
-        **attack.curve(above, counted),
-        **detection_limits(bound, epsilon, learnt),
-    )
+    found = conclude(plan, tally, tally.attack.best(tally.above, counted, rule)[1], bound, runs)
+    if nans.all() and not found.violated:
+        causes = describe_nans(nans)
+        raise InputError(f"the mechanism or its score returned {causes}; fix that first")
+    return dataclasses.replace(found, notes=(*found.notes, *host_notes(runner.why_on_host)))

@@ -101,9 +101,8 @@ class Trial:
             return tape.run(self.mechanism, data)
         except (Exception, SystemExit) as error:
             if not (self.calls or tape.calls):
-                raise Undecided(
-                    "it ended in an error before any noise from dpjax.privacy"
-                ) from None
+                why = "it drew no noise from dpjax.privacy, and failed with an audit's key"
+                raise Undecided(why) from None
             self.calls, cause = 0, str(error).strip().rpartition("\n")[2]
             raise Undecided(f"it raised {type(error).__name__}: {cause}") from None
 
@@ -318,8 +317,8 @@ class Trial:
         names, sizes = list(still.calls), [call.value.size for call in still.calls.values()]
 
         def changes(nudged: list[bytes], alike: bool) -> np.ndarray:
-            how = {"push": push, "nudged": set(nudged), "nudge": _NUDGE, "nudges_alike": alike}
-            output = self.run(data, **how).output
+            tape = self.run(data, push=push, nudged=set(nudged), nudge=_NUDGE, nudges_alike=alike)
+            output = tape.output
             if output.shape != still.output.shape:
                 return np.zeros(0)
             with np.errstate(invalid="ignore"):

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from dpjax.audit.bounds import Rule
+from dpjax.audit.counting import Plan
 from dpjax.audit.given_pair import audit
 from dpjax.audit.pairs import ANY
 from dpjax.audit.result import INCONCLUSIVE, SURVIVED, Audit, checked_confidence, checked_runs
 from dpjax.audit.searching import search_from
-from dpjax.audit.sequential import Plan
 from dpjax.errors import InputError, count, positive, unknown
 from dpjax.limits import host_memory
 from dpjax.privacy import Family, Mechanism, Method, Neighbours, fresh_key, seeded_key

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +9,6 @@ import numpy as np
 import scipy.special
 
 from dpjax.audit.bounds import Rule
-from dpjax.audit.scores import LAST_BITS
 from dpjax.errors import InputError, count, positive, real
 from dpjax.privacy.guarantee import METRIC
 from dpjax.privacy.secure_keys import seed_words
@@ -21,9 +19,6 @@ if TYPE_CHECKING:
 VIOLATED, SURVIVED, INCONCLUSIVE = "violated", "no violation found", "inconclusive"
 COVERED, NOT_COVERED, LEFT = "covered", "not covered", "left to the statistical audit"
 NOISE_CALLS = "its noise calls"  # the score of a verdict that comes from inside
-
-_ENOUGH = 1000  # fewer runs would miss even half the noise
-_SIGHTINGS = 10  # times e^ε, for a score to learn an output and for it to be chosen
 
 
 class Promise(NamedTuple):
@@ -173,7 +168,7 @@ class Audit:
             axes.fill_between(rates, 1 - limit, 1, **forbidden)
             axes.plot(rates, 1 - limit, **promised)
             axes.plot(np.maximum(self.false_alarms, least), 1 - self.misses, **measured)
-            other = measured | {"linestyle": "--", "label": "with A and B swapped"}
+            other: dict[str, Any] = measured | {"linestyle": "--", "label": "with A and B swapped"}
             axes.plot(np.maximum(self.misses, least), 1 - self.false_alarms, **other)
             axes.set(xscale="log", yscale="log", xlim=(least / 2, 1), ylim=(least, 1.5))
         else:
@@ -261,55 +256,6 @@ def checked_promise(
     return epsilon * scale, Rule(delta, checked_confidence(confidence), bool(gaussian))
 
 
-def decide_verdict(
-    low: float, epsilon: float, most: float, runs: int, nan_counts: np.ndarray, score: str
-) -> tuple[str, list[str]]:
-    """Return the verdict and its notes. `most` is the bound of a test that never errs."""
-    notes = [f"The mechanism returned {describe_nans(nan_counts)}."] if nan_counts.any() else []
-    if low > epsilon:
-        bits = (
-            "A result's last bits show the value under its noise if that noise is drawn in floats, "
-            "or is drawn by dpjax.privacy on a constant and added or rescaled afterwards, which "
-            "shifts its grid. Give the private value itself to privacy.add_gaussian_noise or "
-            "add_laplace_noise. To test the rest, set last_bits=False (--no-last-bits)."
-        )
-        return VIOLATED, [*notes, bits] if score == LAST_BITS else notes
-    if np.count_nonzero(nan_counts) == 1:
-        rare = "That is a leak, too rare for these runs to put it past delta."
-        return INCONCLUSIVE, [*notes, rare]
-    if runs < _ENOUGH or most <= epsilon:
-        return INCONCLUSIVE, ["These runs are too few: use more, or audit at a smaller epsilon."]
-    return SURVIVED, notes
-
-
-def describe_nans(counts: np.ndarray) -> str:
-    """Say how many runs on each side gave NaN."""
-    return f"NaN in {counts[0]:,} of the runs on A and {counts[1]:,} on B"
-
-
 def host_notes(why: str) -> list[str]:
     """Return the note that says why JAX did not run the mechanism, if there is a reason."""
     return [f"It ran as plain Python, one call at a time, as it {why}."] if why else []
-
-
-def detection_limits(
-    bound: Callable[[float, float], float], epsilon: float, learnt: int
-) -> dict[str, Any]:
-    """Return an `Audit`'s `rarest` and `faintest`, given the bound that two rates would give.
-
-    `learnt` is the number of runs that had to show an event for it to be counted.
-    """
-
-    def least(passes: Callable[[float], bool], low: float, high: float) -> float:
-        if not passes(high):
-            return math.inf
-        for _ in range(12):
-            middle = math.sqrt(low * high)
-            low, high = (low, middle) if passes(middle) else (middle, high)
-        return high
-
-    rate = least(lambda rate: bound(rate, 0) > epsilon, 1e-10, 1)
-    excess = least(lambda more: bound(0.5, 0.5 * math.exp(-epsilon - more)) > epsilon, 1e-5, 20)
-    # At those values the bound passes the promise half the time, so both are doubled.
-    rarest = max(2 * rate, _SIGHTINGS * math.exp(min(epsilon, 700)) / max(learnt, 1))
-    return {"rarest": rarest if rarest < 1 else math.inf, "faintest": epsilon + 2 * excess}

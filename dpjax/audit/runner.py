@@ -75,27 +75,6 @@ class Runner:
             yield self.finish(ready)[:, : runs.stop - first]
 
 
-class Stream:
-    """Hands out each run once."""
-
-    def __init__(
-        self, batches: Iterator[np.ndarray], progress: Callable[[int], None] | None
-    ) -> None:
-        self.batches, self.progress, self.rest = batches, progress, next(batches)
-        self.width, self.used, self.nan_counts = self.rest.shape[2], 0, np.zeros(2, int)
-
-    def take(self, runs: int) -> Iterator[np.ndarray]:
-        while runs:
-            ready = self.rest if self.rest.shape[1] else next(self.batches)
-            batch, self.rest = ready[:, :runs], ready[:, runs:]
-            runs, self.used = runs - batch.shape[1], self.used + batch.shape[1]
-            if (missing := np.isnan(batch)).any():
-                self.nan_counts += missing.any(2).sum(1)
-            if self.progress:
-                self.progress(batch.shape[1])
-            yield batch
-
-
 def make_runner(
     mechanism: Function,
     score: Callable[[Any], Any] | None,
@@ -316,7 +295,7 @@ SPLITMIX = define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: jnp.stack([seed.astype(np.uint32), np.uint32(0)]),
     split=lambda words, shape: _splitmix_words(words, _indices(shape)),
-    fold_in=_splitmix_words,
+    fold_in=lambda words, number: _splitmix_words(words, jnp.asarray(number)),
     random_bits=lambda words, bits, shape: _splitmix_words(words, _indices(shape), f"uint{bits}"),
     name="splitmix64",
     tag="splitmix64",

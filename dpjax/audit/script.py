@@ -8,9 +8,9 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
+from dpjax.audit.counting import Plan
 from dpjax.audit.result import Audit
-from dpjax.audit.sequential import Plan
-from dpjax.audit.workers import packings
+from dpjax.audit.workers import pickled
 from dpjax.io.arrays import npz_bytes
 from dpjax.io.atomic import write_atomic
 from dpjax.io.code import is_library
@@ -72,7 +72,7 @@ def write_script(folder: Path, plan: Plan, adjacency: str, found: Audit) -> Path
     return folder / "reproduce.py"
 
 
-def _code_for_function(folder: Path, name: str, function: Any) -> str:
+def _code_for_function(folder: Path, name: str, function: object) -> str:
     """Return the code that loads a function, by name if it can, so that a later fix is seen."""
     module, own = (getattr(function, key, "") for key in ("__module__", "__name__"))
     file = getattr(sys.modules.get(module), "__file__", None)
@@ -81,13 +81,12 @@ def _code_for_function(folder: Path, name: str, function: Any) -> str:
     if file and module != "__main__" and getattr(sys.modules[module], own, None) is function:
         where = module if "." in module or is_library(Path(file)) else Path(file).absolute()
         return f"{search_path}{name} = function_named({f'{where}:{own}'!r})"
-    for files, packed in packings(function, [function]):
-        if not files:
-            write_atomic(folder / f"{name}.pkl", packed)
-            return (
-                f"{search_path}# A copy from the search. Import yours here to test a change.\n"
-                f'{name} = pickle.loads((HERE / "{name}.pkl").read_bytes())'
-            )
+    if packed := pickled(function, [function]):
+        write_atomic(folder / f"{name}.pkl", packed)
+        return (
+            f"{search_path}# A copy from the search. Import yours here to test a change.\n"
+            f'{name} = pickle.loads((HERE / "{name}.pkl").read_bytes())'
+        )
     return f'{name} = function_named("module:function")  # it could not be copied: name yours here'
 
 

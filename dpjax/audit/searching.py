@@ -19,8 +19,8 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from dpjax.audit import workers as tasks
 from dpjax.audit.candidates import climb_columns, distinct, pair_hash, patterns, random_move
+from dpjax.audit.counting import Plan
 from dpjax.audit.pairs import REPLACE, check_stated, relation, stated_by, why_not_adjacent
 from dpjax.audit.result import (
     COVERED,
@@ -36,10 +36,11 @@ from dpjax.audit.result import (
     checked_seed,
     from_inside_alone,
 )
+from dpjax.audit.sampler import Appraisal, Sampler
 from dpjax.audit.script import write_script
-from dpjax.audit.sequential import Plan, Pool, SequentialTests, run_tests
+from dpjax.audit.sequential import SequentialTests, run_tests
 from dpjax.audit.space import Pair, Space, describe, space_of
-from dpjax.audit.workers import Job, run_jobs
+from dpjax.audit.workers import Pool, task
 from dpjax.errors import InputError, as_path, count, positive
 from dpjax.io.atomic import check_writable
 from dpjax.privacy import Mechanism
@@ -166,7 +167,7 @@ def search_space(plan: Plan, space: Space, known: Sequence[Pair] = ()) -> Audit:
     with contextlib.closing(Pool(plan, space.inputs(next(iter(pairs.values()))))) as pool:
         if inside := pool.open():
             inside, pair, tried = _search_inside(pool, space, pairs, inside)
-            if inside.verdict == NOT_COVERED or not plan.runs:
+            if plan.is_settled_by(inside):
                 found = from_inside_alone(inside, plan.epsilon, plan.rule)
                 notes = describe(space, pair, tried, found.violated) if inside.calls else []
                 return dataclasses.replace(found, neighbours=space.inputs(pair), notes=tuple(notes))
@@ -182,11 +183,8 @@ def _search_inside(
     `first` is that of the first pattern. The others follow, then a climb from the one that spends
     most, and then random moves for as long as they gain.
     """
-    plan, rng, (start, *others) = (
-        pool.plan,
-        np.random.default_rng(pool.plan.seed),
-        patterns.values(),
-    )
+    plan, (start, *others) = pool.plan, patterns.values()
+    rng = np.random.default_rng(plan.seed)
     found = {pair_hash(start): (first, start)}
     patience = 5 + 5 * (time.monotonic() - pool.start)
     end = pool.start + plan.seconds * (_INSIDE_SHARE if plan.runs else 1)
@@ -196,19 +194,12 @@ def _search_inside(
         is_left = first.verdict == LEFT or verdicts.count(LEFT) >= _MOST_LEFT
         return not is_left and NOT_COVERED not in verdicts and time.monotonic() < end
 
-    def job(pair: Pair) -> Job | None:
-        if not goes_on():
-            return None
-        task = functools.partial(tasks.look_inside, pair=space.inputs(pair), promise=plan.promise)
-        return (plan.seed, 0), task, patience
-
     def most_spent(*pairs: Pair) -> float:
         """Audit the pairs, a few at a time, and return the largest share of any so far."""
-        for first in range(0, len(pairs), len(pool.workers)):
-            some = pairs[first : first + len(pool.workers)]
-            for pair, inside in zip(
-                some, run_jobs(pool.workers, job, some, pool.deadline), strict=True
-            ):
+        while pairs and goes_on():
+            some, pairs = pairs[: len(pool.workers)], pairs[len(pool.workers) :]
+            tasks = [task(Sampler.look_inside, pair=space.inputs(pair)) for pair in some]
+            for pair, inside in zip(some, pool.run(tasks, seconds=patience), strict=True):
                 # A pair on which the mechanism fails is left out. The statistical audit names it.
                 if isinstance(inside, Inside) and inside.calls:
                     found[pair_hash(pair)] = inside, pair
@@ -340,32 +331,31 @@ class Race:
         self, pairs: Sequence[Pair], runs: int, kept: int, is_final: bool = False
     ) -> list[Pair]:
         """Run the pairs on the same keys and return the best `kept`, or none if over budget."""
-        pool, stream, runs = self.pool, self.pool.new_stream(), self.pool.rounded(runs)
+        pool, runs = self.pool, self.pool.rounded(runs)
         pairs = [x for name, x in distinct(self.space, pairs).items() if name not in self.failed]
         if self.tests.is_over or (self.appraised and pool.spent(runs * len(pairs)) > SEARCH_SHARE):
             return []
-        how: dict[str, Any] = {"last_bits": self.plan.last_bits, "keep": False}
-        how["test_runs"] = max(pool.affordable(0.4), runs)
-        share = min(len(pool.workers) / (6 * len(pairs) + 1), 0.1)
-
-        def job(pair: Pair) -> Job | None:
-            if pool.spent() > SEARCH_SHARE + 0.1:
-                return None
-            return pool.appraisal(self.space.inputs(pair), stream, runs, share, **how)
-
+        results = pool.appraise(
+            [self.space.inputs(pair) for pair in pairs],
+            runs,
+            share=min(len(pool.workers) / (6 * len(pairs) + 1), 0.1),
+            until=SEARCH_SHARE + 0.1,
+            test_runs=max(pool.affordable(0.4), runs),
+            last_bits=self.plan.last_bits,
+            keep=False,
+        )
         entries = []
-        for pair, found in zip(pairs, pool.map(job, pairs, runs), strict=True):
+        for pair, found in zip(pairs, results, strict=True):
             if isinstance(found, Exception):
                 self.failed[pair_hash(pair)] = found
                 found.add_note(pair.name)
-            elif found:
+            elif isinstance(found, Appraisal):
                 self.appraised.add(pair_hash(pair))
                 self.varies |= found.varies
-                entries.append(
-                    Entry(found.usual.merit, pair, not self.space.how_outside(pair), found.runs)
-                )
-                if found.bits and found.bits.merit > self.bits[0]:
-                    self.bits = found.bits.merit, pair
+                is_inside = not self.space.how_outside(pair)
+                entries.append(Entry(found.merit, pair, is_inside, found.runs))
+                if found.bits_merit > self.bits[0]:
+                    self.bits = found.bits_merit, pair
         entries.sort(key=lambda entry: -entry.merit)
         self.best = entries[0].merit if entries else self.best
         # A fault within the bounds is the graver, so those pairs keep places and are tested first.
@@ -389,17 +379,14 @@ class Race:
         if pair is None or width <= 2 or self.tests.is_over or pool.spent(cost) > SEARCH_SHARE:
             return []
         self.climbed.add(pair_hash(pair))
-        task = functools.partial(
-            tasks.climb, space=self.space, pair=pair, stream=stream, runs=runs, columns=columns
-        )
-        found = pool.map(lambda task: pool.job((stream, 0), cost, task), [task], 0)
+        how = {"space": self.space, "pair": pair, "runs": runs, "columns": columns}
+        pace, found = pool.pace, pool.run([task(Sampler.climb, stream=stream, **how)], cost)
+        pool.pace = pace  # of an appraisal
         return [pair for pair in found if isinstance(pair, Pair)]
 
 
-def find_and_test(
-    space: Space, patterns: Sequence[Pair], tests: SequentialTests
-) -> Callable[[Audit], Audit]:
-    """Find the hardest pair and test it. Return the function that adds it to the result.
+def find_and_test(space: Space, patterns: Sequence[Pair], tests: SequentialTests) -> Audit:
+    """Find the hardest pair, and return its audit.
 
     Each round has four times the runs of the one before, while the budget allows.
     """
@@ -430,7 +417,7 @@ def find_and_test(
     for pair in leaders or patterns[:1]:  # the next, only if the mechanism fails on this one
         if not (tests.is_over or tests.has_finished) and pool.spent() < 0.9:
             tests.last(space.inputs(pair), pair)
-    return functools.partial(_add_search_notes, race, patterns)
+    return _add_search_notes(race, patterns, tests.result())
 
 
 def _improve_leaders(race: Race, leaders: list[Pair], runs: int) -> list[Pair]:
@@ -446,10 +433,10 @@ def _improve_leaders(race: Race, leaders: list[Pair], runs: int) -> list[Pair]:
 
 def _add_search_notes(race: Race, patterns: Sequence[Pair], found: Audit) -> Audit:
     """Add the hardest pair to an audit, and what the search could not try."""
-    tally, verdict, notes = race.tests.best(), found.verdict, []
+    test, verdict, notes = race.tests.best(), found.verdict, []
     tried = race.appraised | race.failed.keys()
-    if tally:
-        notes = describe(race.space, tally.label, len(tried), found.violated)
+    if test and test.pair:
+        notes = describe(race.space, test.pair, len(tried), found.violated)
     if verdict == SURVIVED and (left := sum(pair_hash(x) not in tried for x in patterns)):
         verdict = INCONCLUSIVE
         notes.append(f"The budget left {left} of the {len(patterns)} patterns untried.")
@@ -463,5 +450,5 @@ def _add_search_notes(race: Race, patterns: Sequence[Pair], found: Audit) -> Aud
                 f"may itself leak. One: {errors[0].__notes__[0]}"
                 f"{f' ({errors[0]})' if str(errors[0]) else ''}."
             )
-    changes: dict[str, Any] = {"verdict": verdict, "neighbours": tally and tuple(tally.pair)}
+    changes: dict[str, Any] = {"verdict": verdict, "neighbours": test and tuple(test.inputs)}
     return dataclasses.replace(found, notes=(*notes, *found.notes), **changes)

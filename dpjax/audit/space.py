@@ -156,8 +156,8 @@ def _part(leaf: Any, of_rows: bool) -> Part:
     except ValueError:
         raise InputError("the example's rows must be of one length") from None
     if array.dtype.kind not in "biuf" or not (is_plain or hasattr(leaf, "__array_namespace__")):
-        kind = type(leaf).__name__ if is_pandas(leaf) or array.dtype == object else array.dtype
-        raise InputError(f"the example must be arrays of real numbers, and it holds {kind}")
+        held = type(leaf).__name__ if is_pandas(leaf) or array.dtype == object else array.dtype
+        raise InputError(f"the example must be arrays of real numbers, and it holds {held}")
     if of_rows and not array.ndim:
         raise InputError(
             "each array of the example needs rows; keep what is public in the function"

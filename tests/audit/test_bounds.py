@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 
 from dpjax import audit as audits
 from dpjax import privacy
-from dpjax.audit.bounds import Rule, choose_attack, count_above, rate_interval
+from dpjax.audit.bounds import Rule, attack_on_score, count_above, rate_interval
 from dpjax.audit.runner import SPLITMIX, host_keys
 
 audit = functools.partial(audits.audit, from_inside=False)
@@ -66,7 +66,7 @@ def test_as_tight_as_jax_privacy_on_the_same_scores(name):
             rng.laplace(size=(2, runs)) if name == "laplace" else STD * rng.normal(size=(2, runs))
         )
         choosing, counted = np.hsplit(noise + np.array([[0], [1]]), [held])
-        attack = choose_attack({"given": tuple(choosing)}, rule, runs - held)
+        attack = attack_on_score("given", choosing, rule, runs - held, paired=False)
         above = np.stack([count_above(side, attack.thresholds) for side in counted])
         peer = auditing.CanaryScoreAuditor(*counted[::-1])
         theirs = peer.epsilon_clopper_pearson(0.05, rule.delta, one_sided=False)

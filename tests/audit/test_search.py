@@ -168,7 +168,7 @@ def test_the_assertion(tmp_path):
 
 
 def test_an_audit_stops_once_it_has_its_proof(monkeypatch):
-    monkeypatch.setattr("dpjax.audit.sequential.cores", lambda: 0)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 0)
     found = audit(lambda key, x: noisy(key, x), 0.0, 9.0, epsilon=1, seconds=600, host=True)
     assert found.violated
     assert found.runs < 5000

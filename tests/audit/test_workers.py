@@ -11,7 +11,10 @@ import numpy as np
 import psutil
 import pytest
 
-from dpjax.audit import audit, search, sequential, workers
+from dpjax.audit import audit, search, workers
+from dpjax.audit.bounds import Rule
+from dpjax.audit.counting import Plan
+from dpjax.audit.sampler import Sampler
 
 pytestmark = pytest.mark.slow
 OPTIONS = {"bounds": (0, 1), "epsilon": 1, "out": None, "seconds": 600, "runs": 20_000}
@@ -55,8 +58,8 @@ def crashes_on_nan(key, rows):
 @pytest.mark.parametrize(
     ("mechanism", "words"),
     [
-        (hangs_on_nan, "did not return in time on 1 of"),
-        (hangs_in_jax, "did not return in time on 1 of"),
+        (hangs_on_nan, "did not return in time on"),
+        (hangs_in_jax, "did not return in time on"),
         (crashes_on_nan, "ended its process"),
     ],
 )
@@ -100,9 +103,10 @@ def test_a_slow_mechanisms_own_state_is_seen_too():
             time.sleep(0.16)
             return np.random.default_rng(next(seeds)).laplace(x)
 
-        return workers.probe(workers.WorkerState(slow, None, 0, 16, (0.0, 1.0), True), (0.0, 1.0))
+        plan = Plan(slow, None, 1, Rule(0, 0.95, False), 60, 100, 0, host=True)
+        return Sampler(plan, (0.0, 1.0)).probe((0.0, 1.0))
 
-    assert sequential._share_noise([probed(), probed()])
+    assert workers._share_noise([probed(), probed()])
 
 
 def test_what_cannot_be_copied_runs_here():
