@@ -25,7 +25,7 @@ from dpjax.text.redaction.visible import Visible, visible
 
 _NO_NAMES = words.SMALL_WORDS | words.ROLES | words.GENERIC | words.PARTICLES
 _UNBLANKED = re.compile(rf"[^\W_](?:[^{BLANK}]*[^\W_])?")
-_HOUSE_BEFORE = re.compile(r"(?<![\w.,:/$£€-])(?:\d{1,6}[A-Za-z]?,? ){1,2}\Z")
+_HOUSE_BEFORE = re.compile(r"(?<![\w.,:/$£€-])(?:\d{1,6}(?:[A-Za-z]|-\d{1,4})?,? ){1,2}\Z")
 _HOUSE_AFTER = re.compile(r"(?: [a-zà-ž]{1,12}\.?){0,2}? \d{1,4}[A-Za-z]?\b(?![%/:-]|[.,]\d)")
 _NEXT_IN_ADDRESS = re.compile(r"\.?[\s,()]{1,4}([^\W_]+(?:-[^\W_]+)?)")
 
@@ -121,7 +121,8 @@ def _with_names(text: str, formed: list[Span], names: list[Span]) -> list[Span]:
 def _whole_handle(text: str, span: Span) -> Span:
     """Return a person's span, or the whole of a handle such as ann_l that it begins."""
     more = re.compile(r"(?:[._][a-z\d]+)+").match(text, span.end)
-    if more and span.kind == "person" and re.fullmatch(r"[a-z]+", text[span.start : span.end]):
+    is_someone = more and (span.kind == "person" or text.startswith(": ", more.end()))
+    if more and is_someone and re.fullmatch(r"[a-z]+", text[span.start : span.end]):
         return Span(span.start, more.end(), "username")
     return span
 
@@ -133,19 +134,8 @@ def _with_whole_addresses(text: str, spans: list[Span], tagger: Headed | None) -
     for span in spans:
         start, end, kind = span
         if kind in NAMES:
-            # A name with a number is a street, if it is a place or more of an address follows.
-            house = _HOUSE_AFTER.match(rest, end)
-            if not house or kind == "name" or is_quantity(text, end + 1, house.end()):
+            if not (end := _end_of_street(text, rest, span, starting)):
                 continue
-            following = _NEXT_IN_ADDRESS.match(text, house.end())
-            then = following and starting.get(following.start(1))
-            goes_on = then and then.kind in ("address", "postcode", "place")
-            between = house[0].split()[:-1]
-            if any(words.is_frequent(word.strip(".")) and len(word) > 1 for word in between):
-                continue
-            if kind != "place" and not goes_on and not _follows_number(text, start):
-                continue
-            end = house.end()
         elif kind not in ("address", "postcode"):
             continue
         if kind != "postcode":
@@ -158,11 +148,22 @@ def _with_whole_addresses(text: str, spans: list[Span], tagger: Headed | None) -
     return merged([*spans, *added])
 
 
-def _follows_number(text: str, place: int) -> bool:
-    """Return whether a number of its own, or a word such as "at", stands before a place."""
-    return bool(
-        re.search(r"(?:\b\d{2,6}|\b(?:at|address:?|address is)) \Z", text_before(text, place))
-    )
+def _end_of_street(text: str, rest: str, name: Span, starting: dict[int, Span]) -> int:
+    """Return where a name ends with its house number if it is a street's, and else 0."""
+    before, house = text_before(rest, name.start), _HOUSE_AFTER.match(rest, name.end)
+    if house:
+        between = [word.strip(".") for word in house[0].split()[:-1]]
+        is_prose = any(len(word) > 1 and words.is_frequent(word) for word in between)
+        if is_prose or name.kind == "name" or is_quantity(text, name.end + 1, house.end()):
+            house = None
+    end = house.end() if house else name.end
+    following = _NEXT_IN_ADDRESS.match(text, end)
+    then = following and starting.get(following.start(1))
+    goes_on = then and then.kind in ("address", "postcode", "place")
+    if house:
+        is_introduced = re.search(r"\b(?:\d{2,6}|at|address:?|address is) \Z", before)
+        return end if name.kind == "place" or goes_on or is_introduced else 0
+    return end if name.kind == "place" and goes_on and _HOUSE_BEFORE.search(before) else 0
 
 
 def _rest_of_address(
@@ -185,6 +186,10 @@ def _rest_of_address(
             if is_label or following[0][0] == "." or (word.istitle() and is_ordinary(word, tagger)):
                 return
             span = Span(*following.span(1), "place")
+        elif (then := starting.get(following.end() + 1)) and then.kind == "postcode":
+            if not word.islower() or word in _NO_NAMES or "code" in word or word == "zip":
+                return
+            span = Span(*following.span(1), "place")  # such as bath, before its postcode
         else:
             return
         yield span
@@ -200,7 +205,7 @@ def _across_lines(copy: Visible, spans: list[Span]) -> list[Span]:
             head = re.search(rf"[^\s{BLANK}:=\"'(<]+ \Z", text_before(rest, start, 200))
             if head and copy.is_wrap(start - 1) and _is_fragment(head[0]):
                 start -= len(head[0])
-            while tail := re.compile(rf"[^\s{BLANK}]? [^\s{BLANK}]*[\w/=]").match(rest, end):
+            while tail := re.compile(rf"[^\s{BLANK}\"')>]? [^\s{BLANK}]*[\w/=]").match(rest, end):
                 if not copy.is_wrap(end + tail[0].index(" ")) or not _is_fragment(tail[0], True):
                     break
                 end = tail.end()
@@ -235,7 +240,12 @@ def _spellings(value: str, kind: str, tagger: Headed | None) -> dict[Words, str]
     if kind in ("date", "year", "weekday") or len("".join(own)) < 2:
         return {}  # the patterns find each of these, and the same digits elsewhere are an amount
     if kind not in NAMES:
-        return {own: kind, ("".join(own),): kind}
+        spellings = {own: kind, ("".join(own),): kind}
+        if tagger and kind in ("email", "username"):  # brown@ gives away the Brown beside it
+            for word in words_of(value.lstrip("@").partition("@")[0]):
+                if len(word) > 2 and is_often_a_name(word, tagger):
+                    spellings.setdefault((word,), "person")
+        return spellings
     spellings = {own: kind}
     for word in own:
         is_telling = kind == "person" or (tagger and not is_ordinary(word, tagger))

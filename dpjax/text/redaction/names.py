@@ -1,5 +1,6 @@
 """Finding people, places and organisations: by a tagger, and by the words that introduce them."""
 
+import collections
 import functools
 import itertools
 import re
@@ -19,6 +20,7 @@ _WINDOW, _OVERLAP = 254, 24  # tokens
 _BATCH = 32  # windows
 # The least chance of being a name. A miss costs more than a false alarm.
 _LEAST, _LEAST_IF_UNKNOWN = 0.3, 0.03
+_COMMON = 8000  # a place in the tagger's vocabulary, within which Smith is and Mason is not
 _JOINS = re.compile(r" ?[-'.&]? ?")
 
 _NAME_WORD = r"(?:[A-Z]\. ?){0,3}[^\W\d_]{2,}(?:['-][^\W\d_]{2,})?"
@@ -33,6 +35,10 @@ _PERSON_CUE = re.compile(
     r"|\b(?:name|cardholder|patient|signed|attn|cc|witness|tenant|landlord|employee):))"
     rf"\s(?=(?P<name>{_NAME_WORD}(?: {_NAME_WORD}){{0,2}}))"
 )
+_TO_SOMEONE = re.compile(r"(?i)\b(?:tell|told|ask(?:ed)?|ping|(?:spoke|speak|talk(?:ed)?) to) \Z")
+_NO_SPEAKERS = words.SMALL_WORDS | words.ROLES | words.LABELS | {"cc", "fwd", "note", "re", "todo"}
+_SPEECH = re.compile(r":(?: [^\W\d_][\w']*[,?!]?){3}(?![\w:])")
+_LABEL_ENDING = re.compile(r"(?:[ts]ion|ment|ings?|ies|ity|ator|ewe[er]|name|word|mail|ed)s?\Z")
 _CAPITALISED = r"[^\W\d_a-z][\w&'-]{1,30}"
 _BY_FORM = {
     "organisation": re.compile(
@@ -46,16 +52,18 @@ _BY_FORM = {
 # What makes an unknown word a drug or a disease.
 _DRUG_BEFORE = re.compile(
     r"(?i)\b(?:allerg(?:ic|y|ies)(?: to|:)|controlled (?:on|with)|doses? of|mg of|diagnosed with"
-    r"|treated with|(?:medications?|meds):|(?:was|been|is) prescribed) \Z"
+    r"|treated with|(?:medications?|meds):|(?:was|been|is) prescribed) (?:\w+-)?\Z"
 )
 _PERHAPS_DRUG_BEFORE = re.compile(
-    r"(?i)(?:\b(?:takes?|taking|(?:started|commenced|is|remains) on|continue|(?:dis)?continued)"
+    r"(?i)(?:\b(?:takes?|taking|(?:started|commenced|is|remains) on|(?:dis)?continued?"
+    r"|switched (?:from|to|from \w+ to))"
     r"|(?:\b(?:medications?|meds):|\d ?mg\b)(?:[^.:;]|\.\d){0,120}(?:,| and)) \Z"
 )
 _DOSE_AFTER = re.compile(r"(?i) \(?[\d./]+ ?(?:mg|mcg|[µμ]g|ml|iu)\b| (?:tablets?|inhaler|dose)\b")
 _CONDITION_AFTER = re.compile(
     r"(?i) (?:disease|syndrome|palsy|lymphoma|sarcoma|thyroiditis|o?esophagus|virus|fever|score"
-    r"|(?:coma )?scale|catheter|criteria)\b"
+    r"|(?:coma )?scale|catheter|criteria|ana?emia|disorder|deficiency|ataxia|dystrophy|sclerosis"
+    r"|\w{3,}(?:itis|opathy)|(?:[12] )?diabetes)\b"
 )
 
 
@@ -67,7 +75,9 @@ def find_names(
     for text, tagged in zip(texts, _tag(texts, tagger, progress), strict=True):
         trimmed = (_trimmed(text, span) for span in merged([*_by_form(text), *tagged]))
         names = [span for span in trimmed if span and _is_name(text, span, tagger)]
-        found.append(merged([*_introduced(text, tagger), *names]))
+        names += [*_in_chat(text, tagger), *_speakers(text, tagger)]
+        whole = [_with_first_name(text, span, tagger) for span in names]
+        found.append(merged([*_introduced(text, tagger), *whole]))
     return found
 
 
@@ -232,6 +242,48 @@ def _introduced(text: str, tagger: Headed) -> Iterator[Span]:
             yield Span(start, end, "person")
 
 
+def _in_chat(text: str, tagger: Headed) -> Iterator[Span]:
+    """Yield the names in lower case that are spoken to, or that English only has with a capital."""
+    for found in re.finditer(r"(?<![\w'./-])[a-z]{3,20}\b(?![.'(/-]\w\w)", text):
+        word, before = found[0], text_before(text, found.start())
+        if words.is_medical(word) or word in words.LABELS:
+            continue
+        if is_ordinary(word, tagger):
+            is_name = is_often_a_name(word, tagger, margin=1.5) and _TO_SOMEONE.search(before)
+        else:
+            is_common = _rank(word.title(), tagger) < _COMMON
+            is_name = is_often_a_name(word, tagger) and (
+                is_common or _is_informal(text, found.start())
+            )
+        if is_name:
+            yield Span(*found.span(), "person")
+
+
+def _speakers(text: str, tagger: Headed) -> Iterator[Span]:
+    """Yield the names that stand before a colon more than once, as in a transcript."""
+    labels = list(re.finditer(r"(?<!\S)[^\W\d_]{2,20}(?=:\s)", text))
+    times = collections.Counter(label[0] for label in labels)
+    talking = {label[0] for label in labels if _SPEECH.match(text, label.end())}
+    for label in labels:
+        word = label[0]
+        if times[word] < 2 or word not in talking or (word.isupper() and len(word) < 4):
+            continue
+        if word.lower() in _NO_SPEAKERS or words.is_medical(word):
+            continue
+        is_rare = not is_ordinary(word, tagger) and not _LABEL_ENDING.search(word.lower())
+        if is_rare or (word.islower() and is_often_a_name(word, tagger, margin=1.5)):
+            yield Span(*label.span(), "person")
+
+
+def _with_first_name(text: str, span: Span, tagger: Headed) -> Span:
+    """Return a surname in lower case with the name before it, which is also a word, as grace is."""
+    first = re.search(r"(?<![\w'-])([a-z]{3,20}) \Z", text_before(text, span.start))
+    if span.kind != "person" or not first or not text[span.start : span.end].islower():
+        return span
+    is_name = is_often_a_name(first[1], tagger)
+    return span._replace(start=span.start - len(first[0])) if is_name else span
+
+
 def _trimmed(text: str, span: Span) -> Span | None:
     """Return a name without the small words and titles before it, or None if nothing is left."""
     leading = words.SMALL_WORDS | (words.ROLES if span.kind == "person" else words.TITLES)
@@ -256,6 +308,10 @@ def _is_name(text: str, span: Span, tagger: Headed) -> bool:
         return span.kind == "person" and own[-1] not in words.ROLES | {"company"}
     if span.kind == "name" and len(value) == 2:
         return False  # such as TV
+    if span.kind == "name" and _is_clinical_term(text, span, tagger):
+        return False
+    if re.fullmatch(r"\w+(?:ing|ed) Part(?:y|ies)", value):
+        return False  # such as Disclosing Party
     if span.kind == "person" or not all(is_ordinary(word, tagger) for word in others):
         return True
     if value.islower() and not _is_informal(text, span.start):
@@ -263,7 +319,18 @@ def _is_name(text: str, span: Span, tagger: Headed) -> bool:
     is_term = len(own) == 1 and re.search(r'(?i)\b(?:the|this|each|any|such) "?\Z', before)
     is_heading = value.isupper() and len(value) > 4 and not words.GENERIC.intersection(own)
     is_plain = not any(is_often_a_name(word, tagger) for word in others)
-    return not (own[-1] in words.ROLES or (is_plain and (is_term or is_heading)))
+    return not (is_plain and (own[-1] in words.ROLES or is_term or is_heading))
+
+
+def _is_clinical_term(text: str, span: Span, tagger: Headed) -> bool:
+    """Return whether a name is only English words among medical ones, as Folic Acid may be."""
+    own = words_of(text[span.start : span.end])
+    if own[0] in words.GENERIC or own[-1].endswith(("an", "ese", "ish", "i")):  # of a people
+        return False
+    if any(is_often_a_name(word, tagger) or not words.in_dictionary(word) for word in own):
+        return False
+    nearby = WORD.findall(text, max(span.start - 200, 0), span.end + 200)
+    return sum(map(words.is_medical, set(nearby))) > 1
 
 
 def _is_medical_here(text: str, span: Span) -> bool:
@@ -287,8 +354,12 @@ def _is_medical_here(text: str, span: Span) -> bool:
     if span.kind == "person":
         return False
     if _CONDITION_AFTER.fullmatch(" " + value.rpartition(" ")[2]) and "'" not in value:
-        return True
+        # A firm's name may end in Score or Scale too, but no reading follows it.
+        is_measure = value.lower().endswith(("score", "scale")) and span.kind == "organisation"
+        return not is_measure or bool(re.search(r"\d", text[span.end : span.end + 10]))
     if " " in value or words.in_dictionary(value):
         return False
-    is_changed = span.kind == "name" and re.search(r"(?i)\b(?:start|stopp?)(?:ed)? \Z", before)
-    return bool(is_changed or _PERHAPS_DRUG_BEFORE.search(text_before(text, span.start, 150)))
+    if span.kind == "name" and re.search(r"(?i)\b(?:takes?|taking|started|stopped) \Z", before):
+        return True
+    is_clinical = _DOSE_AFTER.search(text, max(span.start - 400, 0), span.end + 400)
+    return bool(is_clinical and _PERHAPS_DRUG_BEFORE.search(text_before(text, span.start, 150)))

@@ -18,27 +18,39 @@ _UNIT = (
     r"(?:%|°|/[µμmd]?[lL]\b|(?:[µμnmck]?(?:g|l|L|m|mol|Eq)|(?i:mg|mcg|ml|iu|mmhg|bpm|kcal|kwh|rpm)"
     r"|(?:milli|micro|kilo)?(?:gram|lit(?:er|re)|met(?:er|re))s|[kKMGT]i?B|EUR|USD|GBP|CHF|ms|ft"
     r"|lbs?|units|calories|miles|feet|acres|tons|tonnes|seconds|minutes|hours|bytes|euros?|dollars"
-    r"|pounds|copies|cells|shares|steps|words|rows|per)\b|[€£](?! ?\d))"
+    r"|pounds|copies|cells|shares|steps|words|rows|per|[kMGh]?(?:Pa|Hz|Wh)|[kMGm][VW]|mAh|psi|kJ|Nm"
+    r"|sq\.? ?(?:ft|m|km|mi)|square (?:feet|met\w+|miles|kilo\w+)|[VWJ](?![.&-]\s?[A-Z0-9]| [A-Z])"
+    r")\b|[€£](?! ?\d))"
 )
-UNIT_AFTER = re.compile(rf" ?{_UNIT}")
+_UNIT_AFTER = re.compile(rf" ?{_UNIT}")
 _MEASURE_BEFORE = re.compile(
     r"(?:[$£€¥₹]|\b(?:EUR|USD|GBP|CHF)|(?i:\b(?:platelets?|count|load|level|dose|total|amount|sum"
     r"|salary|rent|price|cost|fee|balance|population|weight|score)(?: (?:is|was|were|of))?:?)) ?\Z"
+)
+_PLURAL_AFTER = re.compile(r" ([a-z]{2,}[^\Wsu]s|people|staff|men|women|children)\b")
+_COUNT_BEFORE = re.compile(
+    r"(?i)\b(?:ha[ds]|have|[a-z]{2,}ed|sold|sent|paid|made|bought|took|are|were|with|only|nearly"
+    r"|almost|over|than|least|most|another|total of|up to) \Z"
 )
 
 # Passwords, keys and codes.
 _PASSWORD = r"pass(?:word|wd|phrase|code)|\bpwd?"
 _KEY = r"(?:api|access|secret|private|licen[cs]e|auth|account|recovery|product)[ _-]?(?:key|token)"
-_USER = r"\buser[ _]?(?:name|id)|\blogin"
+_USER = r"\b(?:user[ _]?(?:name|id)|login|my (?:handle|insta(?:gram)?|twitter|discord|github))"
 _VALUE = (
     r"""(?:"(?P<a>[^"\0]{1,200})"|'(?P<b>[^'\0]{1,200})'"""
-    r"""|(?P<c>[^\s\0]{0,500}[^\s\0.,;:"')])(?=[.,;"')]*(?:\s|\Z)))"""
+    r"""|(?P<c>[^\s\0]{0,500}[^\s\0.,;:"')])(?=[.,;"')]*(?:[\s\0]|\Z)))"""
 )
+_LOGIN = r"""["']?(?P<a>\w[\w.\\-]{0,60}\w)(?![\w:])"""
 _SET_TO = r"""["']?\s?(?:=>|[:=])\s?"""
 _SAID_TO_BE = (
     r"(?: (?:for|to|of|on)(?: [^\s.,]{1,30}){1,4}?)?"
     r"(?:'s| is| was| (?:has been )?(?:changed|reset|set) to| to| will be)(?: now| still)?:? "
 )
+_WORDS_IN_A_ROW = (
+    rf"(?P<a>(?:(?!(?:{'|'.join(sorted(SMALL_WORDS))})\b)[a-z]{{3,12}}\b ?){{3,24}})(?<! )"
+)
+_LOCK = r"(?i:\b(?:codes?|pin|otp|cv[vc]|combination|alarm|keypad|(?:pad|key ?)?lock|safe)\b)"
 _STATES = {"wrong", "incorrect", "correct", "invalid", "valid", "weak", "strong", "too", "reset"}
 _STATES |= {"set", "sent", "none", "null", "true", "false", "empty", "blank", "never", "unknown"}
 
@@ -68,7 +80,7 @@ _DATES = (
     rf"\b(?<![:.,]\d)(?<!\d[:.,]){_DAY} (?:(?:day )?of (?i:{_MONTH})|(?!ma[yr])(?i:{_MONTH}))",
     rf"\b(?i:{_MONTH}\.?,? (?:of )?{_YEAR}){_ENDS}",
     rf"\b(?!ma[yr])(?i:{_MONTH}\.? (?:the )?{_DAY}){_ENDS}",
-    rf"(?i)\b(?:on|since|until|dated) (?P<a>\d\d?/\d\d?){_ENDS}",
+    rf"(?i)\b(?:on|since|until|dated|due|seen|born|admitted|f/u) (?P<a>\d\d?/\d\d?){_ENDS}",
     rf"(?<![\d/])(?:0[1-9]|1[0-2])/{_YEAR}{_ENDS}",
     r"(?i)\b(?:exp|expiry|expires|valid thru)(?: date)?[.:]? (?P<a>\d\d/\d\d)\b",
 )
@@ -86,7 +98,7 @@ _ROAD_ENDING = (
     r"|katu)"
 )
 _ADDRESSES = (
-    rf"\b\d{{1,6}}\w?,? (?:(?:{_NAME}|\d{{1,3}}(?:st|nd|rd|th)) ){{1,4}}{_ROAD}",
+    rf"\b\d{{1,6}}(?:-\d{{1,4}}|\w)?,? (?:(?:{_NAME}|\d{{1,3}}(?:st|nd|rd|th)) ){{1,4}}{_ROAD}",
     r"\b\d{1,6}[a-z]? (?:(?!the |on |of |in |to )[a-z']{2,20} ){1,2}"
     r"(?:st|street|rd|road|ave|avenue|boulevard|lane|crescent|terrace)\b",
     rf"\b(?:\d{{1,5}},? )?{_ROAD_FIRST} (?:[a-z']{{1,5}} ){{0,2}}(?:{_NAME},? ){{1,4}}\d{{1,5}}\b",
@@ -108,7 +120,7 @@ _DIGITS = r"(?:\((?=\+?\d{1,5}\)))?\+?\d(?:(?:\.|[ /()-]{0,3})\d)"  # a repeat f
 _EXTENSION = r"(?: ?(?:x|ext\.? ?)\d{1,6})?"
 _LABEL = (
     r"(?i:\b(?:mrn|ssn|id|acct|account|ref|reference|passport|policy|licen[cs]e|serial|invoice"
-    r"|badge|vat|reg|registration|plate|ext|extension|no(?=[.:])|number|ending(?: in| with)?)\b"
+    r"|badge|booking|confirmation|vat|reg|registration|plate|ext|extension|no(?=[.:])|number|ending(?: in| with)?)\b"
     r"(?: is| was)?[\s.:#=]{1,4}(?:is )?)"
 )
 _PHONE_BEFORE = re.compile(r"(?i)\b(?:tel|(?:tele)?phone|mobile|cell|fax|call|ring)\b[^\d\0]*\Z")
@@ -130,7 +142,7 @@ def find_patterns(text: str) -> list[Span]:
 
 def is_quantity(text: str, start: int, end: int) -> bool:
     """Return whether a number has a unit after it, or a currency or a measure before it."""
-    return bool(UNIT_AFTER.match(text, end) or _MEASURE_BEFORE.search(text_before(text, start)))
+    return bool(_UNIT_AFTER.match(text, end) or _MEASURE_BEFORE.search(text_before(text, start)))
 
 
 def _matches(text: str, pattern: re.Pattern[str], judge: Judge | str) -> Iterator[Span]:
@@ -175,6 +187,11 @@ def _unless_word(kind: str) -> Judge:
     return judge
 
 
+def _passphrase(_: re.Match[str], value: str) -> str | None:
+    """Return "secret" for a row of words, and nothing for one such as "stored somewhere safe"."""
+    return None if re.search(r"(?:ed|ing|ly|ble)\b", " ".join(value.split()[:2])) else "secret"
+
+
 def _random_key(_: re.Match[str], value: str) -> str | None:
     """Return "secret" for a long run of letters and digits that no person would write."""
     for run in re.findall(r"[A-Za-z0-9]{12,}", value):
@@ -198,7 +215,7 @@ def _access_code(found: re.Match[str], value: str) -> str | None:
     label = text_before(found.string, found.start())
     if re.search(r"(?i)(?:error|exit|exited with|status|return|response|http|icd\S*)[ _]\Z", label):
         return None
-    return "secret" if len(value) > 2 and not UNIT_AFTER.match(found.string, found.end()) else None
+    return "secret" if len(value) > 2 and not _UNIT_AFTER.match(found.string, found.end()) else None
 
 
 def _code(_: re.Match[str], value: str) -> str | None:
@@ -258,14 +275,25 @@ def _card(_: re.Match[str], value: str) -> str | None:
     return "card" if luhn.is_valid("".join(value.split())) else None
 
 
-def _year(found: re.Match[str], _: str) -> str | None:
-    """Return "year" for four digits that are no quantity."""
-    return None if is_quantity(found.string, *found.span()) else "year"
+def _year(found: re.Match[str], value: str) -> str | None:
+    """Return "year" for four digits that are no quantity, and no count as in "sold 1750 seats"."""
+    text, (start, end) = found.string, found.span()
+    plural = _PLURAL_AFTER.match(text, end)
+    may_count = plural and plural[1] not in SMALL_WORDS and (value < "1900" or int(value) % 50 == 0)
+    is_count = may_count and _COUNT_BEFORE.search(text_before(text, start))
+    return None if is_count or is_quantity(text, start, end) else "year"
 
 
 _FORMS: list[tuple[str, Judge | str]] = [
     (r"-----BEGIN [A-Z ]{3,40}-----\s?(?P<a>[\w+/=:,\s\\-]{16,9999}?)\s?(?:-----END|\Z)", "secret"),
     (r"""\b[A-Za-z][A-Za-z\d+]{1,20}://[^\s<>"\0]{0,2000}[\w/=]""", "url"),
+    (rf"(?i:(?:pass|seed |recovery )phrase(?:{_SET_TO}|{_SAID_TO_BE})){_WORDS_IN_A_ROW}", "secret"),
+    (rf"(?i:password(?:{_SET_TO}| is )){_WORDS_IN_A_ROW}(?=[.\n]|\Z)", _passphrase),
+    (
+        r"(?:\bmysql\w*|\bsshpass)(?: \S{1,60}){0,6}? -p ?(?P<a>[^\s-]\S{3,80})",
+        _unless_word("secret"),
+    ),
+    (r"\bpass (?P<a>(?=\S{0,40}\d)[A-Za-z]\S{3,40}[^\s.,])", "secret"),
     (
         rf"(?i)(?:{_PASSWORD}|{_KEY}|(?<![a-z])pass|secret|token|_key){_SET_TO}{_VALUE}",
         _unless_prose("secret"),
@@ -285,29 +313,31 @@ _FORMS: list[tuple[str, Judge | str]] = [
     (r"(?i)(?<![\w.:])(?:[\da-f]{0,4}:){2,7}[\da-f]{1,4}(?![\w:])", _ip_address),
     (r"(?<![\w+/-])[\w+/-]{12,}={0,2}", _random_key),
     (r"(?<!\S)(?=\S{0,40}\d)(?=\S{0,40}[A-Z])[A-Za-z\d]{3,40}[!#$&*]\w{0,40}(?<!\d\*)", "secret"),
-    (rf"(?i)(?:{_USER}|\buser){_SET_TO}{_VALUE}", _unless_word("username")),
-    (rf"(?i)(?:{_USER}){_SAID_TO_BE}{_VALUE}", _unless_prose("username")),
+    (rf"(?i)(?:{_USER}|\buser){_SET_TO}{_LOGIN}", _unless_word("username")),
+    (rf"(?i)(?:{_USER}){_SAID_TO_BE}{_LOGIN}", _unless_prose("username")),
     (
         rf"(?:(?i:{_USER}|\buser)|(?:password|publickey) for|logged in as|\s-u) (?!\d+\b)"
         r"(?P<a>[a-z][\w.-]{1,40}\w)",
         _unless_word("username"),
     ),
-    (r"(?<![\w.])@\w[\w.]{1,30}\w|[/\\](?:home|Users)[/\\](?P<a>[\w.-]{1,40}\w)", "username"),
+    (r"(?<![\w.])@\w[\w.-]{1,30}\w|[/\\](?:home|Users)[/\\](?P<a>[\w.-]{1,40}\w)", "username"),
     (r"(?i)\bsort code(?: is|:)? (?P<a>\d\d[ -]?\d\d[ -]?\d\d)\b", "id"),
     (r"-?\b\d\d?\.\d{4,}°?(?: ?[NS])?, ?-?\d{1,3}\.\d{4,}", "id"),  # a point on the map
     *((form, "date") for form in _DATES),
     (r"(?<!\d)(?<!\d )\d{4}(?:\s\d{4}){3}(?! ?\d{3})", _card),
     *((form, "postcode") for form in _POSTCODES),
     (
-        r"(?i:\b(?:code|pin|otp|cv[vc]|combination)\b)(?:(?i:" + _SAID_TO_BE + r")|[\s:=#]{1,3})"
+        rf"{_LOCK}(?:(?i:{_SAID_TO_BE})|[\s:=#]{{1,3}})"
         r"(?P<a>[A-Z#*-]{0,8}\d(?:[\w#*-]|(?<=\d) (?=\d{3}))*)",
         _access_code,
     ),
     (r"\b[A-Z]{2}(?: ?\d\d){3} ?[A-D]\b|\b[A-Z]{2}\d\d ?[A-Z]{3}\b", "id"),  # UK: insurance, cars
+    (r"(?i)\b(?:plate|reg)(?: is| was|:)? (?P<a>[a-z]{1,3}\d{1,3} ?[a-z]{3})\b", "id"),
     (
         rf"{_LABEL}(?P<a>(?:[A-Z]{{1,4}}[ -]?)?{_DIGITS}*{_EXTENSION}(?:[/-]?\w){{0,40}})",
         _labelled_number,
     ),
+    (rf"{_LABEL}(?P<a>(?=[A-Z]{{0,11}}\d)(?=\d{{0,11}}[A-Z])[A-Z\d]{{5,12}})\b(?![/-]\w)", "id"),
     (r"\b(?<!\d[.-])(?![\d-]+x\d)[A-Za-z\d](?:[_/-]?[A-Za-z\d]){5,80}", _code),
     (r"\b(?!covid|float)[a-z][a-z._]{3,30}[a-z]\d\d+\b", "username"),
     # Long numbers come before addresses, so that their last digits do not pass for a house's.

@@ -32,7 +32,8 @@ nurse officer operator owner parties partner party patient payee payer period ph
 plaintiff premises president processor product products property provider purchaser recipient
 registrar representative resident respondent schedule secretary section seller services shareholder
 sirs software solicitor sponsor subcontractor subscriber supervisor supplier surgeon team tenant
-term territory therapist treasurer trustee user vendor witness""")
+term territory therapist treasurer trustee user vendor witness
+engineering finance head human legal marketing operations resources rights sales vice""")
 
 # These stay in a name's stand-in, and tell the reader what sort of thing it is.
 GENERIC = _listed("""academy act agency airport and association at authority avenue bank bay board
@@ -44,7 +45,7 @@ park partners plc project province republic river road school sea society south 
 street surgery the treaty trust unit university valley war ward west western""")
 
 # Labels and currencies, which the tagger takes for bodies or joins to the name before them.
-LABELS = _listed("chf dob eur fax gbp iban majeure mrn ssn tel usd vat")
+LABELS = _listed("abn chf dob eur fax gbp iban majeure mrn passport ssn tel usd vat")
 
 PARTICLES = _listed("al bin da de del della den der di dos du el la le van von")
 
@@ -62,8 +63,8 @@ seretide seroquel sertraline singulair spiriva spironolactone suboxone symbicort
 tamoxifen tramadol trazodone trimethoprim trulicity truvada tylenol valium valproate venlafaxine
 ventolin verapamil viagra vicodin vitamin voltaren vyvanse warfarin wegovy wellbutrin xanax xarelto
 zantac zithromax zocor zofran zoloft zolpidem zopiclone zyprexa zyrtec
-angina asthma cancer carcinoma chlamydia cholera covid dementia dengue diabetes ebola eczema
-epilepsy glaucoma gout herpes hypertension influenza lupus lymphoma malaria measles melanoma
+anaemia anemia angina asthma cancer carcinoma chlamydia cholera covid dementia dengue diabetes ebola
+eczema epilepsy glaucoma gout herpes hypertension influenza lupus lymphoma malaria measles melanoma
 migraine myeloma pneumonia psoriasis sarcoma schizophrenia sepsis syphilis
 aureus coli difficile pylori staphylococcus streptococcus
 creatinine ferritin haemoglobin hemoglobin potassium sodium troponin egfr hb hba1c spo2 vasc""")
@@ -76,13 +77,18 @@ _DRUG = re.compile(
     r"\w{2,}(?:afil|apine|azepam|azolam|azole|azosin|bicin|buterol|butamol|caine|cillin|codone"
     r"|coxib|cycline|dipine|dronate|floxacin|formin|gliflozin|gliptin|glutide|grel|grelor|lukast"
     r"|[iu]mab|micin|mycin|olol|ilol|opram|oxetine|parin|pentin|abalin|platin|[aio]pril"
-    r"|profen|[ht]asone|icasone|isolone|nisone|tisone|sartan|semide|setron|statin|sulosin|taxel|thiazide"
-    r"|thyroxine|tidine|tinib|triptan|triptyline|(?:[cn]a|gra|clo|fo|mi)vir|xaban|azide)|ce(?:f|ph)[a-z]{4,}[en]e?"
+    r"|profen|[ht]asone|icasone|isolone|nisone|tisone|sartan|semide|setron|statin|sulosin"
+    r"|taxel|thiazide"
+    r"|thyroxine|tidine|tinib|triptan|triptyline|(?:[cn]a|gra|clo|fo|mi)vir|xaban|azide|limod)"
+    r"|ce(?:f|ph)[a-z]{4,}[en]e?"
 )
 # Names end like these too, so the word must be in the dictionary or in lower case.
 _CONDITION = re.compile(
-    r"\w{3,}(?:itis|osis|a?emia|algia|ectomy|otomy|oscopy|plasty|opathy|cardia|pno?ea|oidism"
-    r"|openia|plegia|ology|ologist|iatrist|iatrics?|iatry)"
+    r"\w{3,}(?:itis|osis|a?emia|algia|opathy|cardia|pno?ea|openia|plegia|ology)"
+)
+_PROCEDURE_OR_SPECIALITY = re.compile(
+    r"\w*(?:ectomy|otomy|oscopy|plasty|oidism|ologist|iatrist|iatrics?|iatry"
+    r"|(?:nephr|a?emat|rheumat|onc|ur|dermat|crin|enter|pulmon|gyna?ec)ology)"
 )
 # Diseases that are written as a name with 's.
 EPONYMS = _listed("""addison alzheimer asperger barrett bell burkitt crohn cushing down dupuytren
@@ -113,6 +119,6 @@ def is_medical(word: str) -> bool:
     lower = word.lower()
     if lower in _MEDICAL or word in _MEDICAL_CAPITALS:
         return True
-    if _DRUG.fullmatch(lower):
+    if _DRUG.fullmatch(lower) or _PROCEDURE_OR_SPECIALITY.fullmatch(lower):
         return len(lower) > 7
     return bool(_CONDITION.fullmatch(lower)) and (word.islower() or in_dictionary(word))
