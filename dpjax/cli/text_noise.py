@@ -13,7 +13,7 @@ import logging
 import math
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,14 @@ from dpjax.text.vocabulary import typical_distance
 log = logging.getLogger("dpjax")
 
 _OLD_DRAWS = "[0-9a-f]" * 16 + ".safetensors"  # as dpjax 0.1.0 left them, unsealed
+
+
+class _Noise(NamedTuple):
+    """The noise that the flags ask for. None leaves a setting to a saved release."""
+
+    method: str
+    epsilon: float | None
+    cap: float | None
 
 
 def adds_noise(args: argparse.Namespace) -> bool:
@@ -111,30 +119,21 @@ def noisy_text(
     if not len(tokens := vocabulary.encode(document)):
         raise InputError(f"{vocabulary.name} has no token for anything in {args.file}")
     method = args.mechanism or (saved.method if saved else next(iter(text.FAMILY.methods)))
-    noise = {"method": method, "epsilon": args.epsilon, "cap": args.cap}
+    epsilon, cap = args.epsilon, args.cap
     if args.keep is not None:
-        noise["epsilon"] = text.epsilon_for(args.keep, vocabulary, method=method, cap=args.cap)
+        epsilon = text.epsilon_for(args.keep, vocabulary, method=method, cap=cap)
     if saved is None:
-        built = text.mechanism(embeddings=vocabulary, **noise)
-        asked = text.Problem(table=vocabulary, epsilon=noise["epsilon"]).guarantee
-        if built.guarantee != asked:
+        built = text.mechanism(method, embeddings=vocabulary, epsilon=epsilon, cap=cap)
+        if built.guarantee != text.Problem(table=vocabulary, epsilon=epsilon).guarantee:
             raise InputError(f"{method} must state problem.guarantee, and states {built.guarantee}")
-        noise["cap"] = built.settings.get("cap")
+        cap = built.settings.get("cap")
+    noise, origin = _Noise(method, epsilon, cap), _origin(args, tokens)
 
-    origin = _origin(args, tokens)
     with open_ledger() as ledger:
-        mine = (ledger.digest(tokens), vocabulary.fingerprint)
-        earlier = [draw for draw in ledger.draws if (draw.document, draw.embeddings) == mine]
         kept = KeptDraws(ledger, tokens, vocabulary)
         kept.seal_old()
         if path is None and remember:
-            latest = {draw.path: draw for draw in ledger.draws}  # a name may have been used again
-            same = (
-                p
-                for p, d in latest.items()
-                if p and d in earlier and noise.items() <= vars(d).items()
-            )
-            path = next(filter(Path.exists, map(locate, same)), new_path())
+            path = kept.path_for(noise)
             saved = kept.load(path) if path.exists() else None
         if saved:
             _check_saved(path, saved, tokens, noise, ledger)
@@ -145,14 +144,14 @@ def noisy_text(
         check_room(ledger, origin, cost)
         with progress_bar("perturbing", len(tokens), "tokens") as advance:
             release = release_by(built, method, fresh_key(), tokens, vocabulary, advance)
-        where = path and str(path.absolute())
-        draw = Draw(mine[0], ledger.digest(release.tokens), mine[1], path=where, **noise)
+        digests = ledger.digest(tokens), ledger.digest(release.tokens), vocabulary.fingerprint
+        draw = Draw(*digests, path=path and str(path.absolute()), **noise._asdict())
         with charged(ledger, origin, cost, path, draw):
             if path:
                 kept.save(path, release)
                 log.info("This is a new draw, which spends epsilon. It is saved in %s.", path)
-    if earlier:
-        total = noise["epsilon"] + sum(draw.epsilon for draw in earlier)
+    if earlier := kept.draws:
+        total = epsilon + sum(draw.epsilon for draw in earlier)
         log.warning(
             "This is draw %d of this text. If all are sent, epsilon is %g.", len(earlier) + 1, total
         )
@@ -160,7 +159,7 @@ def noisy_text(
 
 
 def _check_saved(
-    path: Path, saved: text.Release, tokens: np.ndarray, noise: dict[str, Any], ledger: Ledger
+    path: Path, saved: text.Release, tokens: np.ndarray, noise: _Noise, ledger: Ledger
 ) -> None:
     """Refuse a saved release of another text, which only the ledger can tell, or other noise."""
     if saved.guarantee is None:
@@ -169,11 +168,10 @@ def _check_saved(
     sources = {draw.document for draw in ledger.draws if draw.release == digest}
     if len(saved.tokens) != len(tokens) or (sources and ledger.digest(tokens) not in sources):
         raise InputError(f"{path} was made from another text; choose another --release")
-    noise = noise | {"method": Path(noise["method"]).name}  # a release holds no folder
-    method = Path(saved.method).name
-    found = {"method": method, "epsilon": saved.guarantee.epsilon, "cap": saved.cap}
-    for name, value in found.items():
-        if noise[name] not in (None, value):
+    asked = noise._replace(method=Path(noise.method).name)  # a release holds no folder
+    found = _Noise(Path(saved.method).name, saved.guarantee.epsilon, saved.cap)
+    for name, wanted, value in zip(_Noise._fields, asked, found, strict=True):
+        if wanted not in (None, value):
             raise InputError(f"{path} was made with {name}={value}; choose another --release")
     if not sources:
         log.warning("There is no record here that %s was made from this very text.", path)
@@ -217,7 +215,17 @@ class KeptDraws:
         self._key = hmac.digest(sealing, np.asarray(tokens, "<i4").tobytes(), "sha256")
         self._vocabulary = vocabulary
         mine = ledger.digest(tokens), vocabulary.fingerprint
-        self._draws = [draw for draw in ledger.draws if (draw.document, draw.embeddings) == mine]
+        self.draws = [draw for draw in ledger.draws if (draw.document, draw.embeddings) == mine]
+        self._latest = {draw.path: draw for draw in ledger.draws}  # a name may have been used again
+
+    def path_for(self, noise: _Noise) -> Path:
+        """Return the path of a draw of this text with that noise, or else an unused path."""
+        for path, draw in self._latest.items():
+            if path and draw in self.draws and (draw.method, draw.epsilon, draw.cap) == noise:
+                sealed = state_folder() / Path(path).with_suffix(SUFFIX).name  # since it was drawn
+                if found := next(filter(Path.exists, [sealed, Path(path)]), None):
+                    return found
+        return state_folder() / f"{secrets.token_hex(8)}{SUFFIX}"
 
     def save(self, path: Path, release: text.Release) -> None:
         """Write a draw, sealed unless it goes to a file that the user named."""
@@ -244,7 +252,7 @@ class KeptDraws:
         """Seal the draws of this text that an earlier version left, and all of its journals."""
         folder = state_folder()
         seal_old_journals(folder)
-        names = {Path(draw.path).name for draw in self._draws if draw.path}
+        names = {Path(draw.path).name for draw in self.draws if draw.path}
         for old in folder.glob(_OLD_DRAWS):
             if old.name in names:
                 with contextlib.suppress(InputError):  # a damaged one is refused where it is used
@@ -257,17 +265,6 @@ class KeptDraws:
                 "after which asking about those documents spends epsilon again.",
                 *(folder, left),
             )
-
-
-def new_path() -> Path:
-    """Return an unused path for a sealed draw."""
-    return state_folder() / f"{secrets.token_hex(8)}{SUFFIX}"
-
-
-def locate(recorded: str) -> Path:
-    """Return where the draw that the ledger recorded is now: it may have been sealed since."""
-    sealed = state_folder() / Path(recorded).with_suffix(SUFFIX).name
-    return sealed if sealed.exists() else Path(recorded)
 
 
 def _is_sealed(path: Path) -> bool:

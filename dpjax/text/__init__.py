@@ -9,7 +9,7 @@ from dpjax.privacy import save
 from dpjax.text.attack import Leaks, leaks
 from dpjax.text.calibration import epsilon_for
 from dpjax.text.family import FAMILY, mechanism, sanitize
-from dpjax.text.problem import Problem
+from dpjax.text.mechanisms import Problem
 from dpjax.text.readers import ExtractiveReader, ModelReader, SpanReader
 from dpjax.text.reading import Reader, read
 from dpjax.text.redaction.protected import Protected, protect

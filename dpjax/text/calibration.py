@@ -15,7 +15,6 @@ from dpjax.privacy import Method, seeded_key
 from dpjax.privacy.arrays import einsum
 from dpjax.text import mechanisms
 from dpjax.text.family import mechanism
-from dpjax.text.problem import perturbation_of
 from dpjax.text.vocabulary import Table, Vocabulary, distances
 
 _SAMPLE = 512  # tokens
@@ -57,7 +56,7 @@ def epsilon_for(
     if not len(tokens):
         raise InputError("the vocabulary has no token for the public text; give epsilon")
     tokens = tokens[((np.arange(_SAMPLE) + 0.5) * len(tokens) / _SAMPLE).astype(int)]
-    step = perturbation_of(built)
+    step = mechanisms.perturbation_of(built)
     ours = step.func if step and np.isclose(step.args[1], 1) else None  # and at the ε asked
     if step and ours is mechanisms.perturb_by_weights:
         most = step.args[2]

@@ -15,8 +15,15 @@ from dpjax.privacy.family import name_of
 from dpjax.privacy.mechanism import label_for, run, run_bound
 from dpjax.privacy.release import SEEDED
 from dpjax.privacy.secure_keys import is_strong
-from dpjax.text.mechanisms import exponential, laplace, truncated
-from dpjax.text.problem import Problem, checked_tokens, neighbours, perturbation_of
+from dpjax.text.mechanisms import (
+    Problem,
+    checked_tokens,
+    exponential,
+    laplace,
+    neighbours,
+    perturbation_of,
+    truncated,
+)
 from dpjax.text.release import Release
 from dpjax.text.vocabulary import Table, Vocabulary
 

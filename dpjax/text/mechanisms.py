@@ -1,30 +1,37 @@
-"""The three ways to replace a token: `exponential`, `truncated` and `laplace`.
+"""The public problem, and three ways to replace a token: `exponential`, `truncated`, `laplace`.
 
 The first two draw y with a chance proportional to exp(−ε·min(d(x, y), cap)/2). `laplace` adds noise
 of density ∝ exp(−ε‖z‖) to the embedding, and takes the nearest token. A fresh key draws exactly, by
 `exact_samplers`. A seeded key, which is for experiments, draws in float32.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, positive
-from dpjax.privacy import Mechanism, noise, secure_keys
-from dpjax.privacy.arrays import einsum
+from dpjax.privacy import Guarantee, Mechanism, Neighbours, noise, secure_keys
+from dpjax.privacy.arrays import Sizes, einsum
+from dpjax.privacy.exactness import mark_exact
+from dpjax.privacy.guarantee import METRIC
+from dpjax.privacy.release import EXACT
 from dpjax.pytrees import is_compiling, is_known
 from dpjax.text import exact_samplers, sampling
-from dpjax.text.problem import Problem, perturbation_of, perturbing, rounded_down
 from dpjax.text.sampling import LEAST_BLOCK, Law, block_size, draw_tokens
 from dpjax.text.vocabulary import (
     Table,
+    Vocabulary,
     distances,
     is_own,
+    make_table,
     squares_by_product,
     to_host,
     typical_distance,
@@ -32,6 +39,59 @@ from dpjax.text.vocabulary import (
 
 _LAPLACE_BLOCK = 512  # tokens at once
 _ROWS_AT_ONCE = 2048  # rows at once
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Problem:
+    """What is public about perturbing a text.
+
+    A mechanism for it takes a key and a vector of tokens, and returns as many noisy tokens.
+
+    Attributes:
+        table: The embeddings: `rows`, (V, D), and `drawable`, which is False for special tokens.
+            It may be given as a vocabulary or a matrix.
+        epsilon: The budget for each unit of distance between rows. `inf` asks for no noise.
+        delta: Always 0.
+    """
+
+    table: Any  # a Table, once it is built
+    epsilon: float
+    delta: float = dataclasses.field(default=0.0, init=False)
+
+    def __post_init__(self) -> None:
+        table = self.table.table if isinstance(self.table, Vocabulary) else self.table
+        epsilon = positive("epsilon", self.epsilon, allow_inf=True)
+        if epsilon < math.inf and not 1e-9 <= epsilon <= 1e9:
+            raise InputError(f"epsilon must be from 1e-9 to 1e9, got {epsilon:g}")
+        vars(self).update(
+            epsilon=epsilon, table=table if isinstance(table, Table) else make_table(table)
+        )
+
+    @property
+    def V(self) -> int:
+        """The number of tokens."""
+        return int(self.table.rows.shape[0])
+
+    @property
+    def D(self) -> int:
+        """The width of an embedding."""
+        return int(self.table.rows.shape[1])
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        """The metric guarantee that is asked for, or None at ε=inf."""
+        if self.epsilon == math.inf:
+            return None
+        return Guarantee(self.epsilon, 0.0, "unit of embedding distance", METRIC)
+
+
+def neighbours(epsilon: float, delta: float) -> dict[str, Neighbours]:
+    """Return the hardest pair of texts: one has a lone token, and the other its neighbour."""
+    # That step goes towards a crowd, so it lowers the lone token's weight and raises their sum.
+    places = np.r_[0, 1, 2 + np.arange(30) / 100]
+    problem = Problem(table=np.stack([places, np.zeros_like(places)], axis=1), epsilon=epsilon)
+    pair = Neighbours(problem, np.array([0, 5]), np.array([1, 5]), 1.0, options={"cap": 2})
+    return {"a step towards a crowd": pair}
 
 
 def exponential(problem: Problem) -> Mechanism:
@@ -57,7 +117,7 @@ def _weighted(problem: Problem, most: float, /, **settings: float) -> Mechanism:
         diameter = 2 * math.sqrt(np.asarray(problem.table.squares).max())
         if problem.epsilon * diameter * exact_samplers.rounding_error(problem.D) > 1:
             raise InputError(f"epsilon={problem.epsilon:g} is too large for embeddings this long")
-    return perturbing(problem, perturb_by_weights, rounded_down(most), **settings)
+    return _mechanism_of(problem, perturb_by_weights, _rounded_down(most), **settings)
 
 
 def law_of(mechanism: Mechanism) -> Law | None:
@@ -102,6 +162,7 @@ def perturb_by_weights(
     """Replace each token by one that is drawn by its weights."""
     traced = not all(map(is_known, (key, tokens, epsilon, table.rows))) or is_compiling()
     long = not traced and block_size(len(table.rows), len(tokens)) > LEAST_BLOCK
+    like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
     if secure_keys.is_strong(key):
         # Bounds that round in another way could draw other tokens, so they need another key.
         label = "on the device" if long else "on the host"
@@ -110,7 +171,6 @@ def perturb_by_weights(
         )
         arrays = table, epsilon, cap, jax.random.key_data(key), tokens
         if traced:
-            like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
             return secure_keys.on_host(_draw_by_rejection, like, *arrays, each=True)
         rough = functools.partial(device_bounds, table, epsilon, cap) if long else None
         draw_now = functools.partial(_draw_by_rejection, rough=rough, progress=progress)
@@ -118,11 +178,12 @@ def perturb_by_weights(
 
     bits = jax.random.bits(key, (len(tokens), 2), jnp.uint32)
     if traced:  # the distinct tokens are not known, so each position gets a row
-        return sampling.draw_under_jit(weights(table, epsilon, cap, tokens), bits)
+        rows = weights(table, epsilon, cap, tokens)
+        return secure_keys.on_host(sampling.draw_from_each, like, rows, bits)
     laws: list[Law] = [functools.partial(weights, table, epsilon, cap)]
     if long:
         laws.insert(0, functools.partial(quick_weights, table, epsilon, cap))
-    draw = functools.partial(_draw_by_bits, np.asarray(bits))
+    draw = functools.partial(_draw_seeded, np.asarray(bits))
     return jnp.asarray(draw_tokens(laws, draw, np.asarray(tokens), len(table.rows), progress))
 
 
@@ -142,7 +203,7 @@ def _draw_by_rejection(
     return draw_tokens(laws, sampler.draw, tokens, len(table.rows), progress)
 
 
-def _draw_by_bits(
+def _draw_seeded(
     bits: np.ndarray,
     tokens: np.ndarray,
     rows: np.ndarray,
@@ -151,12 +212,12 @@ def _draw_by_bits(
     places: np.ndarray,
 ) -> np.ndarray:
     """Return a seeded key's draws for one block of rows."""
-    return sampling.draw_on_host(rows, sums, which, bits[places])
+    return sampling.draw_by_bits(rows, sums, which, bits[places])
 
 
 def laplace(problem: Problem) -> Mechanism:
     """Add noise to each token's embedding, and send the nearest token (arXiv 2610.13132)."""
-    return perturbing(problem, perturb_by_laplace)
+    return _mechanism_of(problem, perturb_by_laplace)
 
 
 def unit_noise(key: jax.Array, size: int, dim: int) -> jax.Array:
@@ -233,3 +294,62 @@ def _laplace_block(
 ) -> jax.Array:
     shift = unit_noise(key, len(tokens), table.rows.shape[1])
     return nearest(table, table.rows[tokens] + shift / epsilon)
+
+
+# What all three share.
+
+
+def _mechanism_of(
+    problem: Problem, perturb: Callable[..., jax.Array], *more: ArrayLike, **settings: float
+) -> Mechanism:
+    """Make a mechanism of `perturb(table, epsilon, *more, key, tokens, progress)`.
+
+    With a fresh key, `perturb` must draw from its law exactly.
+    """
+    step = (
+        Partial(perturb, problem.table, _rounded_down(problem.epsilon), *more)
+        if problem.guarantee
+        else Partial(_unchanged)
+    )
+    return Mechanism(Partial(_run, step, problem.table), problem.guarantee, settings, noise=EXACT)
+
+
+def _rounded_down(value: float) -> np.float32:
+    """Return a float32 just below a positive number."""
+    return np.nextafter(np.float32(value), np.float32(0))
+
+
+def perturbation_of(mechanism: Mechanism) -> Partial | None:
+    """Return the `perturb` of one of our mechanisms, or None for any other mechanism."""
+    kernel = mechanism.kernel
+    return kernel.args[0] if isinstance(kernel, Partial) and kernel.func is _run else None
+
+
+def checked_tokens(tokens: ArrayLike, V: int, name: str = "tokens") -> np.ndarray | jax.Array:
+    """Return the tokens as a vector, refusing any that are not whole numbers below V."""
+    clean = Sizes().check(name, tokens, "length")
+    clean = np.asarray(clean) if is_known(clean) else clean
+    if clean.dtype.kind not in "iu":
+        raise InputError(f"{name} must hold whole numbers, one for each token, got {clean.dtype}")
+    if is_known(clean) and not 0 <= clean.min() <= clean.max() < V:
+        raise InputError(f"{name} must hold token numbers from 0 to {V - 1}")
+    return clean
+
+
+def _run(
+    perturb: Partial,
+    table: Table,
+    key: jax.Array,
+    tokens: ArrayLike,
+    *progress: Callable[[int], None],
+) -> jax.Array:
+    """Check the tokens, and return their perturbation."""
+    clean = jnp.asarray(checked_tokens(tokens, len(table.rows)), jnp.int32)
+    noisy = perturb(key, jnp.clip(clean, 0, len(table.rows) - 1), *progress)
+    if perturb.func is _unchanged or not secure_keys.is_strong(key):
+        return noisy
+    return mark_exact(noisy, key, 1.0, clean)  # so that a method built on ours earns the label
+
+
+def _unchanged(key: jax.Array, tokens: jax.Array, *progress: Callable[[int], None]) -> jax.Array:
+    return tokens

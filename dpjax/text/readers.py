@@ -17,6 +17,8 @@ from dpjax.lm.client import PromptTooLong, Server
 from dpjax.lm.heads import Window, load_headed
 from dpjax.text.release import CHUNK
 
+log = logging.getLogger("dpjax")
+
 _FORMAT = 1
 _CONFIG_KEY = "dpjax"  # in a model's config.json
 _FIELD = re.compile(r"\{(question|memory|chunk)\}")
@@ -44,7 +46,6 @@ Notes:
 {memory}
 
 Question: {question}"""
-log = logging.getLogger("dpjax")
 _DIRECT_PROMPT = """\
 Document:
 {document}
@@ -54,7 +55,7 @@ stand.
 
 Question: {question}"""
 
-_KEPT_SENTENCES = 16  # sentences for each thing asked
+_KEPT_SENTENCES = 16  # for each thing asked
 _LONGEST_SENTENCE = 600  # characters in a sentence
 _K1, _B = 1.2, 0.75  # BM25's usual constants
 _SENTENCE_END = re.compile(r"(?:(?<=[^A-Z][.!?])|(?<=[.!?][\"”’)]))\s+|(?<=[。！？])|\n\s*\n")
@@ -97,7 +98,7 @@ class Style:
         given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
         return dataclasses.replace(self, **given)
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, dict[str, str | int]]:
         """Return the entry that keeps the style in a model's config."""
         return {_CONFIG_KEY: {"format": _FORMAT} | dataclasses.asdict(self)}
 
@@ -316,11 +317,9 @@ class ExtractiveReader:
 
 def best_chunks(question: str, chunks: Sequence[str], most: int) -> list[str]:
     """Return the `most` chunks that hold the best sentences, in the text's order."""
-    split, memory = list(map(_sentences, chunks)), ExtractiveReader().start(question)
-    memory = _with_sentences(
-        question, memory, [sentence for sentences in split for sentence in sentences]
-    )
-    places = {s: i for i, sentences in reversed(list(enumerate(split))) for s in sentences}
+    placed = [(sentence, i) for i, chunk in enumerate(chunks) for sentence in _sentences(chunk)]
+    memory = _with_sentences(question, ExtractiveReader().start(question), [s for s, _ in placed])
+    places = dict(reversed(placed))  # a sentence that repeats counts for its first chunk
     rankings = [_ranked(terms, memory, list(places)) for terms in _terms_asked(question)]
     turns = sorted((rank, places[s]) for ranking in rankings for rank, s in enumerate(ranking))
     chosen = list(dict.fromkeys([*(place for _, place in turns), *range(len(chunks))]))[:most]

@@ -145,7 +145,7 @@ class Journal:
         self._path = folder / f"{name}{SUFFIX}"
         self._key = hmac.digest(digest.encode(), b"key", "sha256")
 
-    def load(self) -> tuple[int, Any] | None:
+    def load(self) -> tuple[int, object] | None:
         """Return how many chunks are done and the memory after them, if a whole file has them."""
         try:
             saved = read_sealed(self._path, self._key)
@@ -153,10 +153,12 @@ class Journal:
             return None
         return saved["done"], saved["memory"]
 
-    def save(self, done: int, memory: Any) -> None:
+    def save(self, done: int, memory: object) -> None:
+        """Write the memory after that many chunks."""
         write_sealed(self._path, self._key, {"done": done, "memory": memory})
 
     def delete(self) -> None:
+        """Remove the file, once the reading is done."""
         self._path.unlink(missing_ok=True)
 
 

@@ -49,10 +49,8 @@ def restore(answer: str, release: Release, document: str | ArrayLike) -> str:
     if unchanged or normalise(answer) in ("yes", "no"):
         return answer
     noisy = release.spelling._replace(text=release.text.translate(_SPACES))
-    alignment, flat = (
-        _Alignment(noisy, spell(release.vocabulary, clean, "\r\f\v")),
-        answer.translate(_SPACES),
-    )
+    alignment = _Alignment(noisy, spell(release.vocabulary, clean, "\r\f\v"))
+    flat = answer.translate(_SPACES)
     units = [unit.span() for unit in _UNITS.finditer(flat)]
 
     def span(first: int, stop: int) -> slice:

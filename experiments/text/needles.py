@@ -20,6 +20,7 @@ from dpjax.io.cache import until_edited
 from dpjax.io.documents import read_text
 from dpjax.privacy.secure_keys import numpy_generator
 from dpjax.text.calibration import public_prose
+from dpjax.text.readers import best_chunks
 from dpjax.text.scores import majority
 
 DATA_KEYS = ("L", "examples", "embeddings", "task", "value", "haystack", "data")
@@ -146,7 +147,7 @@ niah = sweep.Experiment(
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AblationConfig(Config):
     method: str = "memory"
-    window: int = 512  # the tokens that `truncated` keeps
+    window: int = 512  # the tokens that `truncated` and `retrieved` keep
 
 
 class Reading(NamedTuple):
@@ -164,17 +165,26 @@ def _by_vote(
     return majority([_from_one(reader, question, chunk) for chunk in chunks])
 
 
+def _by_retrieval(config: AblationConfig, release: text.Release, question: str) -> str:
+    """Answer at once from the passages that BM25 ranks best, as many as fill one chunk."""
+    size = min(_PASSAGE, config.chunk)
+    passages = best_chunks(question, release.chunks(size), config.chunk // size)
+    return _from_one(common.reader_of(config), question, "\n\n".join(passages))
+
+
+_PASSAGE = 128  # tokens, near the 100 words that retrievers usually index
 _at_once = functools.partial(_by_vote, most=1)
 _READINGS = {
     "whole": Reading(lambda config: config.L, _at_once),
     "truncated": Reading(lambda config: min(config.window, config.L), _at_once),
+    "retrieved": Reading(lambda config: min(config.window, config.L), _by_retrieval),
     "chunks": Reading(lambda config: config.chunk, _by_vote),
     "memory": Reading(lambda config: config.chunk, common.read),
 }
 
 
 def prepare_ablation(config: AblationConfig) -> sweep.Setup:
-    """Set up the reading. `whole` and `truncated` are one point at every chunk size."""
+    """Set up the reading. One that reads only once is one point at every chunk size."""
     if config.method not in _READINGS:
         raise unknown("method", config.method, _READINGS)
     count("window", config.window)
@@ -189,9 +199,9 @@ def answer(config: AblationConfig, release: text.Release, question: str) -> str:
 
 
 def _from_one(reader: text.Reader, question: str, chunk: str) -> str:
-    """Return the reader's answer from one chunk alone."""
+    """Return the reader's answer from one chunk alone, asked as `dpjax ask` would ask it."""
     if isinstance(reader, text.ModelReader):
-        return reader.answer(question, chunk)
+        return (reader.answer if reader.trained else reader.answer_directly)(question, chunk)
     return reader.answer(question, reader.update(question, reader.start(question), chunk))
 
 

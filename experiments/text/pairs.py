@@ -8,7 +8,6 @@ import functools
 import hashlib
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ STYLE = Style(
 _TWIN, _OTHER = 1.0, 5.0  # about how far a word is from its twin, and from any other
 
 
-def tokenizer_files() -> dict[str, Any]:
+def tokenizer_files() -> dict[str, object]:
     """Return the files of a tokenizer with a token for each word."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     added = [{"id": i, "content": word, "special": True} | flags for i, word in enumerate(SPECIAL)]
@@ -117,7 +116,7 @@ CONFIG = {
 _SHAPE = read_shape(CONFIG, "the tiny decoder")
 
 
-def documents(style: Style) -> dict[str, Any]:
+def documents(style: Style) -> dict[str, object]:
     """Return the tiny decoder's files, other than its weights."""
     return tokenizer_files() | {"config.json": CONFIG | style.stored()}
 

@@ -276,7 +276,7 @@ def data(key: jax.Array, config: Config) -> Callable[[], Weights]:
 
 def trial(
     key: jax.Array, first_weights: Callable[[], Weights], plan: Plan, workspace: sweep.Workspace
-) -> dict[str, Any]:
+) -> dict[str, float | np.ndarray]:
     """Score the reader, train it, save its policy, and return its scores before and after."""
     config, folder = plan.config, workspace.folder
     log.info("Training reads clean text, and the policy may reveal it. Use public data only.")
@@ -296,7 +296,9 @@ def trial(
 
     test = functools.partial(_test, actor, config, task)
     scores = test(test_key, 1)
-    row = {f"{name}_before": scores[name] for name in ("sub_em", "em")}
+    row: dict[str, float | np.ndarray] = {
+        f"{name}_before": scores[name] for name in ("sub_em", "em")
+    }
     if config.T:
         row |= _train(train_key, actor, plan, task, workspace)
         scores = test(test_key, 1)
@@ -314,9 +316,8 @@ def trial(
 
 def _train(
     key: jax.Array, actor: Actor, plan: Plan, task: Task, workspace: sweep.Workspace
-) -> dict[str, Any]:
+) -> dict[str, float | np.ndarray]:
     """Train, and return the curves with a value for each step, and a usual step's times."""
-
     config = plan.config
     noise = config if REGIMES[config.method].on_noise else dataclasses.replace(config, **_NO_NOISE)
 
@@ -368,7 +369,7 @@ def _episodes(key: jax.Array, noise: Config, examples: Sequence[Example], L: int
 
 def _ask_command(config: Config, folder: Path) -> str:
     """Return the command that uses the trained policy."""
-    flags: dict[str, Any] = {
+    flags: dict[str, object] = {
         "model": folder / "policy",
         "embeddings": config.embeddings or folder / "embeddings",
     }

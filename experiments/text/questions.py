@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,10 @@ class Questions:
 
     questions: list[Question]
     paragraphs: list[str]  # each with its title
+
+
+Record = Mapping[str, Any]  # as JSON gives it
+Parsed = tuple[list[Question], list[str]]  # a record's questions, and its paragraphs
 
 
 def read_questions(path: Path | None) -> Questions:
@@ -118,7 +122,7 @@ def _read(path: Path) -> Questions:
     return Questions(questions, list(paragraphs))
 
 
-def _records(path: Path) -> list[Any]:
+def _records(path: Path) -> list[Record]:
     """Return the file's records, whatever its format."""
     if (content := read_bytes(path)).startswith(b"PAR1"):
         import pyarrow.parquet  # slow to import
@@ -132,54 +136,62 @@ def _records(path: Path) -> list[Any]:
     return records
 
 
-def _parse(record: Any) -> tuple[list[Question], list[str]]:
-    """Return a record's questions and its paragraphs."""
-    if "paragraphs" in record:  # a SQuAD article
-        title = record["title"].replace("_", " ")
-        texts = [_paragraph(title, each["context"]) for each in record["paragraphs"]]
-        asked = [
-            (qa, p)
-            for p, each in zip(texts, record["paragraphs"], strict=True)
-            for qa in each["qas"]
-        ]
-        return [
-            Question(qa["question"], [_texts(qa["answers"])], (paragraph,))
-            for qa, paragraph in asked
-            if qa["answers"]
-        ], texts
+def _parse(record: Record) -> Parsed:
+    """Return a record's questions and its paragraphs, by the form that its keys show."""
+    if "paragraphs" in record:
+        return _from_squad(record)
     if "supporting_facts" in record:
-        context, facts = record["context"], record["supporting_facts"]
-        if isinstance(context, dict):  # the hub keeps columns
-            context, facts = (
-                zip(context["title"], context["sentences"], strict=True),
-                zip(facts["title"]),
-            )
-        titled = {title: _paragraph(title, "".join(sentences)) for title, sentences in context}
-        titles = list(dict.fromkeys(fact[0] for fact in facts))
-        if absent := [title for title in titles if title not in titled]:
-            raise ValueError(f"the supporting paragraph {absent[0]!r} is not in its context")
-        gold = tuple(titled[title] for title in titles)
-        return [Question(record["question"], [_texts(record["answer"])], gold)], list(
-            titled.values()
-        )
-    if "context" in record:
-        question = record["input" if "input" in record else "question"].strip()
-        answers = record["answers" if "answers" in record else "answer"]
-        if "title" not in record or "input" in record:
-            return [Question(question, [_texts(answers)], context=record["context"].strip())], []
-        paragraph = _paragraph(record["title"].replace("_", " "), record["context"])  # flat SQuAD
-        has_answer = answers["text"] if isinstance(answers, dict) else answers != []
-        return [Question(question, [_texts(answers)], (paragraph,))] if has_answer else [], [
-            paragraph
-        ]
-    # RULER ends its input with the question, and perhaps the start of the answer.
+        return _from_hotpotqa(record)
+    return _from_context(record) if "context" in record else _from_ruler(record)
+
+
+def _from_squad(article: Record) -> Parsed:
+    """Parse an article of SQuAD, without the questions that have no answer."""
+    questions, paragraphs = [], []
+    for each in article["paragraphs"]:
+        paragraphs.append(_paragraph(article["title"].replace("_", " "), each["context"]))
+        for qa in each["qas"]:
+            if qa["answers"]:
+                questions.append(
+                    Question(qa["question"], [_texts(qa["answers"])], (paragraphs[-1],))
+                )
+    return questions, paragraphs
+
+
+def _from_hotpotqa(record: Record) -> Parsed:
+    """Parse a record of HotpotQA, in its own form or the hub's."""
+    context, facts = record["context"], record["supporting_facts"]
+    if isinstance(context, dict):  # the hub keeps columns
+        context = zip(context["title"], context["sentences"], strict=True)
+        facts = zip(facts["title"])
+    titled = {title: _paragraph(title, "".join(sentences)) for title, sentences in context}
+    titles = list(dict.fromkeys(fact[0] for fact in facts))
+    if absent := [title for title in titles if title not in titled]:
+        raise ValueError(f"the supporting paragraph {absent[0]!r} is not in its context")
+    gold = tuple(titled[title] for title in titles)
+    return [Question(record["question"], [_texts(record["answer"])], gold)], list(titled.values())
+
+
+def _from_context(record: Record) -> Parsed:
+    """Parse a question with a ready-made context, or a row of SQuAD's flat form."""
+    question = record["input" if "input" in record else "question"].strip()
+    answers = record["answers" if "answers" in record else "answer"]
+    if "title" not in record or "input" in record:
+        return [Question(question, [_texts(answers)], context=record["context"].strip())], []
+    paragraph = _paragraph(record["title"].replace("_", " "), record["context"])
+    has_answer = answers["text"] if isinstance(answers, dict) else answers != []
+    questions = [Question(question, [_texts(answers)], (paragraph,))] if has_answer else []
+    return questions, [paragraph]
+
+
+def _from_ruler(record: Record) -> Parsed:
+    """Parse a record of RULER, whose input ends with the question and the start of the answer."""
     before, mark, _ = record["input"].rpartition("?")
     context, question = before.rsplit("\n", 1)
     outputs = _texts(record["outputs"])
     answers = [outputs] if question.startswith("Question:") else [[output] for output in outputs]
-    return [
-        Question(question.removeprefix("Question:").strip() + mark, answers, context=context)
-    ], []
+    question = question.removeprefix("Question:").strip() + mark
+    return [Question(question, answers, context=context)], []
 
 
 def _paragraph(title: str, body: str) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -27,7 +27,10 @@ from dpjax.text.redaction.spans import KINDS
 from dpjax.text.redaction.visible import visible
 from dpjax.text.scores import score_all
 
-_WAYS = ("none", "auto")
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_WAYS = {"none": ("noise alone", "#d55e00", "s"), "auto": ("stand-ins and noise", "#0072b2", "o")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,8 @@ class Config(common.Noise):
 
 
 class Case(NamedTuple):
+    """A passage and a question about it, as they are and with stand-ins."""
+
     passage: str
     answers: list[list[str]]
     question: str
@@ -49,6 +54,7 @@ class Case(NamedTuple):
 
 
 def prepare(config: Config) -> sweep.Setup:
+    """Check the settings, and set up the point."""
     if config.protect not in _WAYS:
         raise unknown("protect", config.protect, _WAYS)
     most = len(read_questions(config.data).questions)
@@ -57,7 +63,8 @@ def prepare(config: Config) -> sweep.Setup:
     return config.setup()
 
 
-def data(key: jax.Array, config: Any) -> list[Case]:
+def data(key: jax.Array, config: Config) -> list[Case]:
+    """Draw a trial's questions, and find their values in one pass of the tagger."""
     questions = read_questions(config.data).questions
     drawn = [
         questions[i] for i in numpy_generator(key).permutation(len(questions))[: config.examples]
@@ -74,42 +81,41 @@ def data(key: jax.Array, config: Any) -> list[Case]:
 
 
 def trial(key: jax.Array, cases: list[Case], config: Config) -> dict[str, float]:
+    """Return the scores of the restored answers, and the shares that an attacker recovers."""
     noise_key, law_key = jax.random.split(key)
     vocabulary, hides = config.vocabulary(), config.protect == "auto"
     examples = [common.Example(vocabulary.encode(c.passage), c.question, c.answers) for c in cases]
-    noisy = config.sanitize_all(noise_key, examples)
-    sent = [c.hidden.cover(each) for c, each in zip(cases, noisy, strict=True)] if hides else noisy
-    asked = [c.hidden.question if hides else c.question for c in cases]
-    spans = best_spans(
-        text.SpanReader(config.model), [(q, s.text) for q, s in zip(asked, sent, strict=True)]
-    )
-    scores = [
-        score_all(
-            c.hidden.restore(span, s) if hides else text.restore(span, s, c.passage), c.answers
-        )
-        for c, s, (_, span) in zip(cases, sent, spans, strict=True)
-    ]
+    sent, questions = config.sanitize_all(noise_key, examples), [case.question for case in cases]
+    if hides:
+        sent = [case.hidden.cover(noisy) for case, noisy in zip(cases, sent, strict=True)]
+        questions = [case.hidden.question for case in cases]
+    pairs = [(question, release.text) for question, release in zip(questions, sent, strict=True)]
+    spans, scores = best_spans(text.SpanReader(config.model), pairs), []
+    for case, release, (_, span) in zip(cases, sent, spans, strict=True):
+        if hides:
+            scores.append(score_all(case.hidden.restore(span, release), case.answers))
+        else:
+            scores.append(score_all(text.restore(span, release, case.passage), case.answers))
     some = slice(config.attacked)
     leaked = _attacked(law_key, config, cases[some], sent[some])
     means = {name: float(np.mean([getattr(s, name) for s in scores])) for name in ("f1", "em")}
     return means | {"recovered": leaked.with_context, "recovered_spans": leaked.spans}
 
 
-def _attacked(key: jax.Array, config: Config, cases: list[Case], sent: list[text.Release]) -> Any:
+def _attacked(
+    key: jax.Array, config: Config, cases: list[Case], sent: list[text.Release]
+) -> text.Leaks:
     """Return what an attacker recovers. It does not try to name a replaced token."""
     vocabulary, noisy = config.vocabulary(), np.concatenate([each.tokens for each in sent])
     guesses = noisy
     if config.epsilon < math.inf:
         public = vocabulary.encode(public_prose())
-        counts, law = (
-            np.bincount(public, minlength=len(vocabulary.table.rows)),
-            law_of(key, config, public),
-        )
+        counts = np.bincount(public, minlength=len(vocabulary.table.rows))
+        law = law_of(key, config, public)
         guesses = attack.with_context(law, counts, noisy, vocabulary, config.attacker)
     cleans, rights, ranges = list[np.ndarray](), [], []
-    for case, guess in zip(
-        cases, np.split(guesses, np.cumsum([len(s.tokens) for s in sent])), strict=False
-    ):
+    cuts = np.cumsum([len(release.tokens) for release in sent])[:-1]
+    for case, guess in zip(cases, np.split(guesses, cuts), strict=True):
         clean, before = vocabulary.encode(case.passage), sum(map(len, cleans))
         places = np.arange(len(clean))
         if config.protect == "auto":  # where each sent token came from
@@ -124,24 +130,19 @@ def _attacked(key: jax.Array, config: Config, cases: list[Case], sent: list[text
     return scored(np.concatenate(cleans), right, right, ranges)
 
 
-def summary(results: Any) -> dict[str, Any]:
+def summary(results: sweep.Results) -> dict[str, "Figure"]:
+    """Draw F1 against the share recovered, with and without stand-ins."""
     from matplotlib.figure import Figure
 
     from dpjax.sweep.style import keep_within_one
 
     figure = Figure(figsize=(8, 3.8), layout="constrained")
     titles = {"recovered": "all tokens", "recovered_spans": "names and long numbers"}
-    ways = {
-        "none": ("noise alone", "#d55e00", "s"),
-        "auto": ("stand-ins and noise", "#0072b2", "o"),
-    }
-    for axes, (x, title) in zip(
-        figure.subplots(1, 2, sharex=True, sharey=True), titles.items(), strict=True
-    ):
-        for (way, *_), line in results.points.sort_values("epsilon").groupby(
-            ["protect", *(k for k in results.axes if k not in ("protect", "epsilon"))]
-        ):
-            name, colour, marker = ways[way]
+    keys = ["protect", *(key for key in results.axes if key not in ("protect", "epsilon"))]
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    for axes, (x, title) in zip(panels, titles.items(), strict=True):
+        for (way, *_), line in results.points.sort_values("epsilon").groupby(keys):
+            name, colour, marker = _WAYS[way]
             bars = (line.f1_high - line.f1, line[f"{x}_high"] - line[x])
             axes.errorbar(
                 line[x], line.f1, *bars, color=colour, marker=marker, elinewidth=0.6, label=name

@@ -8,6 +8,7 @@ import pytest
 
 from dpjax import InputError, text
 from dpjax.experiments.text import common as text_common
+from dpjax.experiments.text import needles
 from dpjax.experiments.text.needles import TASKS, check_needles, needles_example
 from dpjax.experiments.text.questions import haystack_example, read_questions
 from dpjax.text.attack import likeliest
@@ -44,6 +45,18 @@ def test_needles(tiny, task, value, haystack):
     config.L = 60
     with pytest.raises(InputError, match="too short"):
         check_needles(config)
+
+
+@pytest.mark.parametrize(("method", "shown"), [("truncated", False), ("retrieved", True)])
+def test_a_baseline_is_asked_once_and_greedily_about_its_window(tiny, server, method, shown):
+    vocabulary, filler = text.load_vocabulary(tiny), "Rain falls here. " * 60
+    tokens = vocabulary.encode(f"{filler}The vault opens with 4711. {filler}")
+    chat = {"reader": "model", "server": server.url, "model": "m"}
+    config = needles.AblationConfig(method=method, chunk=256, **chat)
+    needles.answer(config, text.Release(tokens, vocabulary, "none", None), "What opens the vault?")
+    (prompt,) = server.prompts
+    assert ("4711" in prompt, bodies(server)[0]["temperature"]) == (shown, 0)
+    assert prompt.count("Rain") <= 256 / 17 + 2
 
 
 def test_distractors_repeat_and_gold_does_not(tiny, tmp_path):

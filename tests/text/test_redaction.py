@@ -82,16 +82,24 @@ FORMS = {
     "card": ["«4111-1111-1111-1111»", "«5500 0000 0000 0004»"],
     "iban": ["«DE89 3704 0044 0532 0130 00»", "«gb82west12345698765432»"],
     "phone": ["«+44 (0)20 7946 0958»", "«(212) 555-0147 ext. 12»", "(«07700 900123»)"],
-    "id": ["«4111 1111 1111 1112»", "«536-22-1234»", "«AC-0099172»", "卡号«5500000000000005»"],
+    "id": [
+        "«4111 1111 1111 1112»",
+        "«536-22-1234»",
+        "«AC-0099172»",
+        "卡号«5500000000000005»",
+        "booking «XK7P2Q»",
+    ],
     "ip": ["«2001:db8::8a2e:370:7334»", "«203.0.113.9»:22"],
     "date": ["«3rd of March 2021»", "«2021-03-04»T10:00", "«4 july»", "on «30/5»"],
-    "address": ["«221B Baker Street»", "«Hauptstraße 5»", "at «14 elm close»"],
+    "address": ["«221B Baker Street»", "«22-24 Mill Lane»", "«Hauptstraße 5»", "at «14 elm close»"],
     "postcode": ["«LS6 2QT»", "«ls6 2qt»", "zip «3520»"],
-    "username": ["/home/«tbrandt»/app", "user=«kwame»", "«@ann_lee»"],
+    "username": ["/home/«tbrandt»/app", "user=«kwame»", "«@ann_lee»", "«@ann-lee»"],
     "secret": [
         "the wifi password is «sunflower»",
         'DB_PASSWORD="«two words»"',
         "PIN «4921»",
+        "mysql -u root -p«MyS3cret»",
+        "the passphrase is «purple otter lantern»",
         "«sk-proj-abcdefghijklmnop»",
         "«Zm9vYmFyMTIzNDU2Nzg5MGFi»",
         "-----BEGIN PRIVATE KEY----- «MIIEvQIBADANBg kqhkiG9w0BAQ==» -----END",
@@ -102,6 +110,8 @@ PLAIN = [
     "up 12.5% to $45000, or 1,250,000 at 10:30 in the 19th-century",
     "1000 mg, 500mg/5mL, 2000 IU, BP 120/80 135/85, viral load 45210, took 15234 ms",
     "the password is incorrect, exit code 137, see config.yaml and SHA-256",
+    "1500 kPa, 2000 V, 1900 Hz and 1250 sq ft, and we sold 1750 tickets",
+    "the password is stored somewhere safe.",
     "the user agreed that she may march, for EUR 125450 or 1 250 000 kr",
 ]
 
@@ -129,6 +139,10 @@ def test_each_line_of_a_column_is_a_value_of_its_own():
 def test_a_key_or_an_address_is_followed_over_a_lines_end():
     for value in ("accounts.paya\nble@acme.example", "ann@acme.\ncom", "https://a.io/x7\nkq9z"):
         assert left_of(hide(f"See\n{value}\nThanks", terms=[], kinds=BY_FORM)) == "SeeThanks"
+
+
+def test_a_closing_quote_ends_a_secret():
+    assert left_of(hide('secret="hunter2"\nmysqld', terms=[], kinds=BY_FORM)) == "secretmysqld"
 
 
 def test_a_terms_other_spellings_are_hidden_and_an_idle_rule_is_named(warnings):
@@ -219,6 +233,24 @@ def test_a_person_is_one_person_and_a_login_is_another_value(cases):
     assert f"Mr {last} is" in patient.text
     login, person = cases["signed.txt"].stand_ins
     assert cases["signed.txt"].restore(f"{person} is {login}") == "P. Raghunathan is praghunathan"
+
+
+WRITTEN = [
+    "Interviewer: Who came?\n«Anil»: Nobody came that day.\nInterviewer: Why?\n«Anil»: It rained.",
+    "Subtotal: 4. Qty: 2. Note: none. Subtotal: 5. Qty: 3. Note: two.",
+    "my flat is at «48 kingsmead rd», «bath» «ba1 2ae». ask «rose» about it",
+    "«grace hopper»,«gh@navy.example»\n«Brown»,«brown@x.example»",
+    '«HALVORSEN MARINE» ("Disclosing Party") pays the Purchase Price. Witness: «HOPE WHITE».',
+    "«Adeyemi» has Type 1 Diabetes and Atrial Fibrillation, and takes Ramipril and Folic Acid.",
+    "She was diagnosed with Ehlers-Danlos, and then with Takotsubo cardiomyopathy.",
+]
+
+
+@pytest.mark.slow
+def test_names_are_told_from_labels_roles_and_medical_terms(tagger):
+    for marked, hidden in zip(WRITTEN, hide_all([*map(unmarked, WRITTEN)], tagger), strict=True):
+        found = [hidden.document[start:end] for start, end, _ in hidden.spans]
+        assert found == re.findall("«(.*?)»", marked)
 
 
 @pytest.mark.slow

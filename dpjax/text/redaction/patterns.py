@@ -120,7 +120,8 @@ _DIGITS = r"(?:\((?=\+?\d{1,5}\)))?\+?\d(?:(?:\.|[ /()-]{0,3})\d)"  # a repeat f
 _EXTENSION = r"(?: ?(?:x|ext\.? ?)\d{1,6})?"
 _LABEL = (
     r"(?i:\b(?:mrn|ssn|id|acct|account|ref|reference|passport|policy|licen[cs]e|serial|invoice"
-    r"|badge|booking|confirmation|vat|reg|registration|plate|ext|extension|no(?=[.:])|number|ending(?: in| with)?)\b"
+    r"|badge|booking|confirmation|vat|reg|registration|plate|ext|extension|no(?=[.:])|number"
+    r"|ending(?: in| with)?)\b"
     r"(?: is| was)?[\s.:#=]{1,4}(?:is )?)"
 )
 _PHONE_BEFORE = re.compile(r"(?i)\b(?:tel|(?:tele)?phone|mobile|cell|fax|call|ring)\b[^\d\0]*\Z")
