@@ -54,8 +54,9 @@ def test_a_baseline_is_asked_once_and_greedily_about_its_window(tiny, server, me
     chat = {"reader": "model", "server": server.url, "model": "m"}
     config = needles.AblationConfig(method=method, chunk=256, **chat)
     needles.answer(config, text.Release(tokens, vocabulary, "none", None), "What opens the vault?")
-    (prompt,) = server.prompts
-    assert ("4711" in prompt, bodies(server)[0]["temperature"]) == (shown, 0)
+    (prompt,), (request,) = server.prompts, server.requests
+    body = json.loads(request[request.index(b"{") :])
+    assert ("4711" in prompt, body["temperature"]) == (shown, 0)
     assert prompt.count("Rain") <= 256 / 17 + 2
 
 

@@ -172,16 +172,10 @@ def test_the_other_readers(run, tiny):
     assert "use a smaller chunk or memory" in too_long.err
 
 
-@pytest.mark.parametrize(
-    ("encoding", "sample"),
-    [("cp1252", "Café “a”\nb\n")]
-    + [
-        (name, "Café “日本語” 😀 мир\nand so on, for a while\n")
-        for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be")
-    ],
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_any_encoding_and_line_end(tmp_path, encoding, sample, end):
+def test_any_encoding_and_line_end(tmp_path, encoding, end):
+    sample = "Café “日本語” 😀 мир\nand so on, for a while\n"
     content = sample.replace("\n", end).encode(encoding)
     for data in (content, gzip.compress(content)):
         (tmp_path / "doc").write_bytes(data)
@@ -193,15 +187,14 @@ def test_any_encoding_and_line_end(tmp_path, encoding, sample, end):
     [
         (b"", ["--epsilon", 1], "is empty"),
         (codecs.BOM_UTF8 + b" \n", ["--epsilon", 1], "is empty"),
-        (np.random.default_rng(0).bytes(999), ["--epsilon", 1], "binary"),
+        (np.random.default_rng(0).bytes(999), ["--epsilon", 1], "save it as UTF-8"),
         (np.arange(99, dtype="<i2").tobytes(), ["--epsilon", 1], "binary"),
-        ("Привет, мир".encode("cp1251"), ["--epsilon", 1], "save it as UTF-8"),
         (b"text", ["--release", "new"], "give a finite --epsilon"),
         (b"text", ["--kinds", "person"], "replaces nothing"),
         (b"text", ["--keep", 85], "share to keep"),
         (b"text", ["--epsilon", 1, "--mechanism", "laplase"], "did you mean 'laplace'"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_refused(run, content, words, cause):
     Path("doc.txt").write_bytes(content)

@@ -67,6 +67,7 @@ anaemia anemia angina asthma cancer carcinoma chlamydia cholera covid dementia d
 eczema epilepsy glaucoma gout herpes hypertension influenza lupus lymphoma malaria measles melanoma
 migraine myeloma pneumonia psoriasis sarcoma schizophrenia sepsis syphilis
 aureus coli difficile pylori staphylococcus streptococcus
+acid folic
 creatinine ferritin haemoglobin hemoglobin potassium sodium troponin egfr hb hba1c spo2 vasc""")
 _MEDICAL_CAPITALS = _listed("""ACE ADHD AF AIDS AKI ALS ALT AST BID BMI BNP BP CABG CAD CBC CHF CKD
 COPD CPAP CPR CRP CT CVA CXR DKA DM DNA DNR DVT ECG ED EEG EKG ENT ER ESR FBC GCS GERD GI HDL HIV
