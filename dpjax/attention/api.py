@@ -42,6 +42,8 @@ from dpjax.pytrees import is_known
 
 log = logging.getLogger("dpjax")
 
+Summary = Sketch | Trees | Slots
+
 FAMILY = Family(
     name="attention",
     problem=Problem,
@@ -137,9 +139,7 @@ def default_method(problem: Problem) -> tuple[str, dict[str, float]]:
     return "sketch", {}
 
 
-def attend(
-    release: Sketch | Trees | Slots | OwnRelease, Q: ArrayLike, *, outside: str = "error"
-) -> jax.Array:
+def attend(release: Summary | OwnRelease, Q: ArrayLike, *, outside: str = "error") -> jax.Array:
     """Answer attention queries from a release, at no further cost in privacy.
 
     It approximates softmax(scale·QKᵀ)V. Gradients flow to Q. The queries are not protected. See
@@ -182,7 +182,7 @@ def release(
     labels: Sequence[Any] | str | None = None,
     check_totals: bool = True,
     **options: Any,
-) -> Sketch | Trees | Slots:
+) -> Summary:
     """Make a private summary of keys and values, which answers any number of queries.
 
     It builds `mechanism` for the arrays' shapes, which are public, and calls it once. Rows are
@@ -231,14 +231,18 @@ def release(
     return dataclasses.replace(made, columns=columns)
 
 
-def _is_one_hot(V: Any) -> bool:
+def _is_one_hot(V: object) -> bool:
+    """Tell whether the first rows of V are one-hot."""
     if not (isinstance(V, (np.ndarray, jax.Array)) and is_known(V)) or V.shape[-1] < 2:
         return False
     rows = np.asarray(V)[:1000]
     return bool(np.isin(rows, (0, 1)).all() and (rows.sum(-1) == 1).all())
 
 
-def _release_labels(key: jax.Array, K: Any, V: Any, labels: Any, options: dict[str, Any]) -> Any:
+def _release_labels(
+    key: jax.Array, K: Any, V: Any, labels: object, options: dict[str, Any]
+) -> Summary:
+    """Return a release for labels, after releasing their set if that is private."""
     if options.get("values") is not None:
         raise InputError("labels need no bound; leave out values=")
     options |= {"values": 1.0, "keys": 1.0 if options.get("keys") is None else options["keys"]}
@@ -281,10 +285,11 @@ def _release(
     epsilon: float,
     delta: float,
     method: str | Method | None,
-    mask: Any,
+    mask: ArrayLike | None,
     labelled: bool = False,
     **options: Any,
-) -> Any:
+) -> Summary:
+    """Read the problem from the arrays' shapes, and return the method's release."""
     K, mask = as_array("K", K), None if mask is None else as_array("mask", mask)
     K, V = same_rows(Sizes(), K, V, has_heads=jnp.ndim(K) > 2)
     shape = K.shape

@@ -22,13 +22,13 @@ Pair = tuple[jax.Array, jax.Array]
 
 
 class TooLarge(InputError):
-    """The request is sound, and too large for this method."""
+    """Raised for a request that is sound, but too large for this method."""
 
 
 def fold_rows(
     step: Callable[[Carry, Block, jax.Array], Carry], start: Carry, rows: Block, size: int
 ) -> Carry:
-    """`step(carry, block, is_new)` over blocks of `rows`, a pytree, without copying it.
+    """Fold `step(carry, block, is_new)` over blocks of `rows`, and return the last carry.
 
     The last block overlaps the one before, and `is_new` is False for the rows seen there.
     """
@@ -44,19 +44,19 @@ def fold_rows(
 
 
 def grid_step(N: int) -> float:
-    """The finest grid on which N numbers within ±1 add up in an int32."""
+    """Return the step of the finest grid on which N numbers within ±1 add up in an int32."""
     if N >= 2**30:
         raise InputError(f"at most {2**30 - 1:,} rows are supported, got {N:,}")
     return 2.0 ** -min(23, 30 - math.ceil(math.log2(N)))
 
 
 def to_grid(x: jax.Array, step: float) -> jax.Array:
-    """Numbers within ±1 as whole steps."""
+    """Return numbers within ±1 as whole steps."""
     return jnp.round(jnp.clip(x, -1, 1) / step).astype(jnp.int32)
 
 
 def check_size(what: str, numbers: int, advice: str) -> None:
-    """Building a release holds about six arrays of its size."""
+    """Refuse a release of so many numbers that building it, with six such arrays, cannot fit."""
     if 24 * numbers > memory_limit() or numbers >= 2**31:
         size = f"{24 * numbers / 2**30:,.0f} GiB"
         raise TooLarge(f"{what} cannot fit in memory: it needs about {size}; {advice}")
@@ -73,7 +73,7 @@ BLOCK = 512  # this many products of factors add up to under 2²⁴, which float
 
 
 def to_whole(rows: jax.Array, radius: int) -> jax.Array:
-    """Rows of norm up to 1, as whole numbers of norm up to `radius`. Any other becomes zero."""
+    """Scale rows of norm up to 1 to whole numbers of norm up to `radius`. Others become zero."""
     # Rounding adds a twelfth to each square.
     scaled = rows.astype(jnp.float32) * math.sqrt((radius - 1) ** 2 - rows.shape[-1] / 12)
 
@@ -162,7 +162,7 @@ def _pad_to(rows: jax.Array, least: int) -> jax.Array:
 
 @jax.jit
 def exact_attention(Q: jax.Array, K: jax.Array, V: jax.Array, scale: ArrayLike) -> jax.Array:
-    """softmax(scale·QKᵀ)V, with a running maximum so that no M×N matrix is formed."""
+    """Return softmax(scale·QKᵀ)V, with a running maximum so that no M×N matrix is formed."""
 
     def some(Q: jax.Array) -> jax.Array:
         def step(state: Pair, block: Pair, is_new: jax.Array) -> Pair:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +45,7 @@ from dpjax.pytrees import Static, is_known, static_field
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Stream:
-    """Secret: the exact sum so far, and the noise of every position.
+    """A context that grows. It is secret, as it holds the exact sum and each position's noise.
 
     With a strong key it holds the key's `words` and each row's `terms`, and `noise` is Cx + z.
     """
@@ -140,16 +139,17 @@ def append(stream: Stream, K: ArrayLike, V: ArrayLike) -> tuple[Stream, Sketch]:
     if new + (int(stream.length) if is_known(stream.length) else 0) > most:
         raise InputError(f"the context would pass max_length={most}, which the budget covers")
     key = None if stream.words is None else wrap(stream.words)
-    return settled(lambda _: _append(stream, K, V), key)
+    return settled(lambda _: _append(stream, K, V), key)  # type: ignore[arg-type]
 
 
 def _unit(spec: Spec) -> float:
-    """No entry of a row's P(k)[v, 1]ᵀ is larger."""
+    """Return the largest size of an entry in a row's P(k)[v, 1]ᵀ."""
     return float(feature_bounds(spec.D, spec.degree, key_gain(spec)).max())
 
 
 @jax.jit
 def _open(spec: Spec, max_length: Static, std: ArrayLike, key: jax.Array) -> Stream:
+    """Return an empty stream, with all its noise drawn ahead if the key is seeded."""
     shape = (feature_count(spec), spec.Dv + 1)
     total, whole = jnp.zeros(shape, jnp.int32), (max_length.value, *shape)
     rest = (jnp.asarray(std), jnp.int32(0), spec)
@@ -163,6 +163,7 @@ def _open(spec: Spec, max_length: Static, std: ArrayLike, key: jax.Array) -> Str
 
 @jax.jit
 def _append(stream: Stream, K: jax.Array, V: jax.Array) -> tuple[Stream, Sketch]:
+    """Return the longer stream, and the noisy sums at the new positions."""
     spec, most = stream.spec, len(stream.noise)
     step, unit = grid_step(most), _unit(spec)
     features, values = row_factors(spec, *jax.lax.stop_gradient((K, V)))
@@ -190,5 +191,6 @@ def _append(stream: Stream, K: jax.Array, V: jax.Array) -> tuple[Stream, Sketch]
     return longer, release
 
 
-def _build(spec: Spec, max_length: Static, std: ArrayLike, key: jax.Array, data: Any) -> Sketch:
+def _build(spec: Spec, max_length: Static, std: ArrayLike, key: jax.Array, data: object) -> Sketch:
+    """Release all the positions of a context at once."""
     return append(_open(spec, max_length, std, key), *as_pair(data, "(K, V)"))[1]

@@ -6,7 +6,6 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -25,8 +24,8 @@ _TRUTHS = {"true": "1", "false": "0"}  # a column of nothing else is read as num
 _SHARE = 0.1  # of μ², for releasing the set
 
 
-def labels_as_strings(name: str, labels: Any) -> list[str]:
-    """A column of labels as text. A gap is empty."""
+def labels_as_strings(name: str, labels: object) -> list[str]:
+    """Return a column of labels as text, with an empty string for a gap."""
     if hasattr(labels, "to_pylist"):
         labels = labels.to_pylist()
     if isinstance(labels, (str, dict)) or not isinstance(labels, Iterable):
@@ -37,18 +36,20 @@ def labels_as_strings(name: str, labels: Any) -> list[str]:
     return list(map(_as_string, cells))
 
 
-def _as_string(cell: Any) -> str:
-    """One cell of 2.5 turns a column's 1 into 1.0, which must not show."""
+def _as_string(cell: object) -> str:
+    """Return a cell as text. A neighbouring 2.5 turns 1 into 1.0, so the ".0" is dropped."""
     text = "" if cell is None else str(cell).strip()
     text = "" if text in ("nan", "<NA>") else text
     return sys.intern(re.sub(r"^(-?\d+)\.0$", r"\1", text) if text.endswith(".0") else text)
 
 
 def _canonical(name: str) -> str:
+    """Return the spelling by which labels are compared."""
     return _TRUTHS.get(folded := label(name), folded)
 
 
-def public_label_set(labels: Any) -> tuple[str, ...]:
+def public_label_set(labels: object) -> tuple[str, ...]:
+    """Return the given labels, after refusing too few, empty ones and repeats."""
     names = labels_as_strings("labels", labels)
     if len(names) < 2 or not all(names):
         raise InputError("labels must name at least two labels, and none that is empty")
@@ -60,13 +61,13 @@ def public_label_set(labels: Any) -> tuple[str, ...]:
 
 
 def unused_labels(cells: Sequence[str], names: Sequence[str]) -> list[str]:
-    """The names that no row has."""
+    """Return the names that no row has."""
     found = set(map(_canonical, set(cells)))
     return [name for name in names if _canonical(name) not in found]
 
 
 def label_numbers(cells: Sequence[str], names: Sequence[str]) -> np.ndarray:
-    """Each row's place in `names`, or −1. The owner is told of those."""
+    """Return each row's place in `names`, or −1, and warn the owner of those."""
     places = {_canonical(name): i for i, name in enumerate(names)}
     known = {cell: places.get(_canonical(cell), -1) for cell in dict.fromkeys(cells)}
     numbers = np.array([known[cell] for cell in cells], np.int32)
@@ -79,7 +80,7 @@ def label_numbers(cells: Sequence[str], names: Sequence[str]) -> np.ndarray:
 def release_label_set(
     key: jax.Array, cells: Sequence[str], like: Guarantee, group: int
 ) -> tuple[tuple[str, ...], list[Guarantee], tuple[float, float]]:
-    """The labels whose noisy counts pass a threshold, their guarantees, and the (ε, δ) left.
+    """Return the labels whose noisy counts pass a threshold, their cost and the (ε, δ) left.
 
     The counts are a Gaussian release. A label that only one unit has passes with a chance of at
     most δ/2, which adds that to δ and −log(1 − δ/2) to ε.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import fold_rows
+from dpjax.attention.blocks import Pair, fold_rows
 from dpjax.attention.problem import (
     Box,
     Problem,
@@ -27,7 +27,7 @@ from dpjax.attention.sketch import FLOAT_BLOCK, ROUNDING
 from dpjax.errors import InputError, count
 from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.arrays import Sizes, as_float, as_pair, check_key, einsum
-from dpjax.privacy.exact_sum import add_exactly, in_blocks, sum_of_products
+from dpjax.privacy.exact_sum import Split, add_exactly, in_blocks, sum_of_products
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import low_signal_warning, warn
 from dpjax.privacy.noise import with_gaussian_noise
@@ -46,12 +46,12 @@ def per_query(
 ) -> Mechanism:
     """Add Gaussian noise to each query's own numerator and normaliser, for heads of any size.
 
-    Call it with a key and `(Q, K, V)`, for the answers. A weight is exp(logit − logits.high).
+    Call it with a key and `(Q, K, V)`, for the answers. A weight is exp(logit − its bound).
 
     Args:
         problem: The public sizes, bounds and budget.
         max_queries: How many queries the budget covers; by default the problem's M.
-        logits: They are clipped to this range; by default all that the bounds allow.
+        logits: They are clipped to this range; by default all that the bounds allow each query.
     """
     require_plain_rows(problem, "per_query")
     if max_queries is None and problem.M is None:
@@ -60,7 +60,9 @@ def per_query(
     max_queries = count("max_queries", problem.M if max_queries is None else max_queries)
     bound = spec.row_sensitivity(1, 0) * ROUNDING * budget.group
     std, guarantee = calibrate(bound, *budget[:2], unit=budget.unit, steps=max_queries)
-    kernel = Partial(_answer, spec, Static((max_queries, _logit_range(spec, logits))), std)
+    kernel = Partial(
+        _answer, spec, Static((max_queries, _logit_range(spec, logits), logits is None)), std
+    )
     settings = {"max_queries": max_queries, "noise_std": float(std)}
     settings |= _advice(spec, float(std), problem.N) if problem.N else {}
     return Mechanism(kernel, guarantee, settings, noise=EXACT, private=_context)
@@ -72,7 +74,7 @@ def _context(data: Any) -> Any:
 
 
 def _advice(spec: Spec, std: float, N: int) -> dict[str, Any]:
-    """Even rows of the greatest weight must outweigh the noise on an answer."""
+    """Return a warning if even N rows of the greatest weight would not outweigh the noise."""
     needed = std * math.sqrt(spec.Dv) / spec.values.unit_radius(spec.Dv)
     return low_signal_warning(needed, N, "fewer queries, or a store")
 
@@ -149,14 +151,15 @@ class Session:
 
 
 def weighted_sums(
-    spec: Spec, logits: Box, Q: jax.Array, K: jax.Array, V: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Σ weight·[v, 1] for each query, as two floats."""
+    spec: Spec, logits: Box, highest: jax.Array, Q: jax.Array, K: jax.Array, V: jax.Array
+) -> Split:
+    """Return Σ weight·[v, 1] for each query, as two floats. Its `highest` logit has weight 1."""
 
-    def step(total: Any, block: Any, is_new: jax.Array) -> Any:
+    def step(total: Split, block: Pair, is_new: jax.Array) -> Split:
         scores = spec.scale * einsum("qd,bdn->bqn", Q, in_blocks(as_float(block[0])))
         # Never the data's own maximum, which one row could move for all the others.
-        weights = jnp.minimum(jnp.exp((logits.to_unit(scores) - 1) * logits.half), 1)
+        below = logits.to_unit(scores) * logits.half - (highest - logits.centre)
+        weights = jnp.minimum(jnp.exp(below), 1)
         values = jnp.pad(
             spec.values.to_unit(as_float(block[1])), ((0, 0), (0, 1)), constant_values=1
         )
@@ -166,27 +169,41 @@ def weighted_sums(
     return fold_rows(step, (zero, zero), (K, V), min(FLOAT_BLOCK, 2**24 // max(len(Q), 1)))
 
 
+def _highest_logits(spec: Spec, logits: Box, Q: jax.Array) -> jax.Array:
+    """Return the highest logit that the bound on keys allows each query, (M, 1)."""
+    highest = spec.scale * spec.keys.centre * Q.sum(1, keepdims=True) + spec.reach_of(Q)
+    return jnp.clip(jnp.nan_to_num(highest), logits.low, logits.high)
+
+
 @jax.jit
 def _answer(spec: Spec, layout: Static, std: ArrayLike, key: jax.Array, data: Any) -> jax.Array:
+    """Return the noisy answers to the queries in `data`."""
     if hasattr(data, "Q"):
         data = (data.Q, *data)
     if len(as_pair(data, "(Q, K, V)", or_more=True)) != 3:
         raise InputError(_NO_RELEASE)
-    (max_queries, logits), (K, V) = layout.value, check_context(spec, *data[1:])
+    (max_queries, logits, from_bounds), (K, V) = layout.value, check_context(spec, *data[1:])
     Q = check_queries(spec, data[0], "M D")
     if len(Q) > max_queries:
         raise InputError(
             f"{len(Q)} queries were asked, and the budget covers max_queries={max_queries}"
         )
     # A gradient, even with respect to Q, would read the rows without noise.
-    exact = weighted_sums(spec, logits, *jax.lax.stop_gradient((Q, K, V)))
+    Q, K, V = jax.lax.stop_gradient((Q, K, V))
+    highest = (
+        _highest_logits(spec, logits, Q)
+        if from_bounds
+        else jnp.full((len(Q), 1), logits.high, Q.dtype)
+    )
+    exact = weighted_sums(spec, logits, highest, Q, K, V)
     sums = with_gaussian_noise(key, exact, std)
-    least = jnp.maximum(len(K) * jnp.exp(-2 * logits.half), 1e-9)
+    least = jnp.maximum(len(K) * jnp.exp(logits.low - highest), 1e-9)
     answers = from_unit(spec.values, sums[:, :-1] / jnp.maximum(sums[:, -1:], least))
     return jnp.where(jnp.isfinite(Q).all(-1, keepdims=True), answers, jnp.nan)
 
 
 def _logit_range(spec: Spec, logits: Box | tuple[float, float] | None) -> Box:
+    """Return the given range of logits, or else all that the bounds allow."""
     if logits is not None:
         given = as_domain("logits", logits)
         return Box(given.centre - given.half, given.centre + given.half)

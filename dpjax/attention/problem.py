@@ -152,19 +152,19 @@ Domain = Box | Ball
 
 
 def from_unit(domain: Domain, rows: jax.Array) -> jax.Array:
-    """The inverse of `to_unit`, for estimates that noise may have pushed outside."""
+    """Undo `to_unit`, and clip estimates that noise has pushed outside the bound."""
     if isinstance(domain, Ball):
         rows = rows * jax.lax.rsqrt(jnp.maximum(jnp.sum(rows**2, -1, keepdims=True), 1))
     return domain.centre + domain.half * jnp.clip(rows, -1, 1)
 
 
 def dual_order(domain: Domain) -> int:
-    """|⟨q, k − centre⟩| is at most `half` times the norm of q of this order."""
+    """Return the order of the norm of q that, times `half`, bounds |⟨q, k − centre⟩|."""
     return 1 if isinstance(domain, Box) else 2
 
 
 def as_domain(name: str, value: object) -> Domain:
-    """A Box or Ball, from itself, from [low, high], or from a radius."""
+    """Return a Box or a Ball, from itself, from [low, high], or from a radius."""
     if isinstance(value, (Box, Ball)):
         return value
     if isinstance(value, (list, tuple)) and len(value) == 2:
@@ -180,7 +180,7 @@ _DOMAINS = ("keys", "values", "queries")
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """softmax(scale·QKᵀ)V over rows within public bounds."""
+    """The sizes, bounds and scale of softmax(scale·QKᵀ)V, as a release stores them."""
 
     D: int
     Dv: int
@@ -201,7 +201,8 @@ class Spec:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Spec":
         """Return the spec that `as_json` described."""
-        return cls(**saved | {name: as_domain(name, saved[name]) for name in _DOMAINS})
+        fields: dict[str, Any] = {name: as_domain(name, saved[name]) for name in _DOMAINS}
+        return cls(**saved | fields)
 
     @property
     def reach(self) -> float:
@@ -210,7 +211,7 @@ class Spec:
         return self.scale * self.keys.half * largest
 
     def reach_of(self, queries: jax.Array) -> jax.Array:
-        """The same for each given query."""
+        """Return `reach` for each of these queries."""
         if dual_order(self.keys) == 1:
             norm = jnp.abs(queries).sum(-1, keepdims=True)
         else:
@@ -218,7 +219,7 @@ class Spec:
         return self.scale * self.keys.half * norm
 
     def row_sensitivity(self, most: float, least: float) -> float:
-        """Of φ(k)[v, 1]ᵀ for unit values, where least ≤ ⟨φ(k), φ(k′)⟩ ≤ most.
+        """Return the sensitivity of φ(k)[v, 1]ᵀ for unit values, if least ≤ ⟨φ(k), φ(k′)⟩ ≤ most.
 
         With ‖v‖² ≤ s, two rows differ by ‖a‖² + ‖b‖² − 2⟨φ, φ′⟩(⟨v, v′⟩ + 1) when squared. For a
         kernel that is never negative this is at most 4·most·s: the column of ones is free.
@@ -228,7 +229,7 @@ class Spec:
 
 
 class Budget(NamedTuple):
-    """`group` rows are protected at once."""
+    """A budget that protects `group` rows at once."""
 
     epsilon: float
     delta: float
@@ -240,17 +241,21 @@ class Budget(NamedTuple):
 
 
 def checked_budget(epsilon: float, delta: float, group: int) -> Budget:
+    """Return the budget, after refusing a bad ε, δ or group."""
     return Budget(*check_budget(epsilon, delta), count("group", group))
 
 
 def check_context(
     spec: Spec, K: ArrayLike, V: ArrayLike, heads: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """K and V as arrays, (N, D) and (N, Dv); with `heads`, (batch..., N, heads, D) as in Flax."""
+    """Return K and V as arrays: (N, D) and (N, Dv), or (batch..., N, heads, D) as in Flax."""
     return same_rows(Sizes(D=spec.D, Dv=spec.Dv, heads=heads or 1), K, V, heads is not None)
 
 
-def same_rows(sizes: Sizes, K: Any, V: Any, has_heads: bool) -> tuple[jax.Array, jax.Array]:
+def same_rows(
+    sizes: Sizes, K: ArrayLike, V: ArrayLike, has_heads: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Return K and V as arrays, after checking that they have the same rows."""
     rows = "... N heads" if has_heads else "N"
     K, V = sizes.check("K", K, f"{rows} D"), sizes.check("V", V, f"{rows} Dv")
     if K.shape[:-1] != V.shape[:-1]:
@@ -259,16 +264,18 @@ def same_rows(sizes: Sizes, K: Any, V: Any, has_heads: bool) -> tuple[jax.Array,
 
 
 def check_queries(spec: Spec, Q: ArrayLike, axes: str = "... D") -> jax.Array:
+    """Return the queries as floats, after checking their width."""
     return as_float(Sizes(D=spec.D).check("Q", Q, axes, allow_empty=True), "Q")
 
 
 def check_outside(outside: str) -> None:
+    """Refuse an unknown value of `outside`."""
     if outside not in ("error", "clip"):
         raise unknown("value of outside", outside, ("error", "clip"))
 
 
 def within_reach(spec: Spec, Q: ArrayLike, outside: str) -> jax.Array:
-    """Queries on which the polynomial holds.
+    """Return queries on which the polynomial holds.
 
     Any other is shortened if `outside` is "clip". If it is "error" it is refused, or under jit,
     where nothing can be raised, made NaN.
@@ -351,7 +358,7 @@ class Problem:
 
 @jax.tree_util.register_pytree_node_class
 class Context(tuple[Any, Any]):
-    """`(K, V)` in an experiment or an audit. It also knows the public queries, as `Q`."""
+    """The pair `(K, V)` in an experiment or an audit, which also has the public queries as `Q`."""
 
     Q: Any
 
@@ -380,14 +387,17 @@ def check_precision(name: str, bound: Domain) -> None:
 
 
 def budget_of(problem: Problem) -> Budget:
+    """Return the problem's ε, δ and group."""
     return Budget(problem.epsilon, problem.delta, problem.group)
 
 
 def spec_of(problem: Problem) -> Spec:
+    """Return the problem's sizes, bounds and scale."""
     return Spec(problem.D, problem.Dv, problem.keys, problem.values, problem.queries, problem.scale)
 
 
 def require_plain_rows(problem: Problem, method: str) -> None:
+    """Refuse heads and a mask, for a method that takes neither."""
     if problem.heads is not None:
         raise InputError(f"method {method} takes one head, with K of shape (N, D)")
     if problem.masked:
@@ -395,6 +405,7 @@ def require_plain_rows(problem: Problem, method: str) -> None:
 
 
 def required_count(name: str, value: int | None, method: str) -> int:
+    """Return an option that is a count, or say that the method needs it."""
     if value is None:
         raise InputError(f"method {method} needs {name}")
     return count(name, value)

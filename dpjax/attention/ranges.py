@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,11 +34,12 @@ from dpjax.pytrees import Static, static_field
 
 
 def level_sizes(cells: int) -> list[int]:
+    """Return the number of nodes in each level of a tree, from the leaves."""
     return [-(-cells // 2**level) for level in range(max(1, (cells - 1).bit_length()))]
 
 
 def build_tree(leaves: jax.Array) -> jax.Array:
-    """Every node's sum, along the first axis."""
+    """Return every node's sum, along the first axis."""
     levels = [leaves]
     for _ in level_sizes(len(leaves))[1:]:
         below = levels[-1]
@@ -49,7 +49,7 @@ def build_tree(leaves: jax.Array) -> jax.Array:
 
 
 def cover(cells: int, start: jax.Array, stop: jax.Array) -> Iterator[tuple[jax.Array, jax.Array]]:
-    """The nodes that tile the leaves start..stop − 1: two a level, each used or not."""
+    """Yield the nodes that tile the leaves start..stop − 1: two a level, each used or not."""
     sizes, first = level_sizes(cells), 0
     for level, size in enumerate(sizes):
         low, high, top = -(-start >> level), stop >> level, level == len(sizes) - 1
@@ -59,7 +59,7 @@ def cover(cells: int, start: jax.Array, stop: jax.Array) -> Iterator[tuple[jax.A
 
 
 def range_sum(nodes: jax.Array, cells: int, start: jax.Array, stop: jax.Array) -> jax.Array:
-    """For ends from 0 to `cells`. Level by level, which XLA fuses into one pass over the ranges."""
+    """Return the sum of the leaves start..stop − 1, for ends from 0 to `cells`."""
     total = jnp.zeros((), nodes.dtype)
     for index, used in cover(cells, start, stop):
         node = nodes.at[index * used].get(mode="promise_in_bounds", wrap_negative_indices=False)
@@ -79,7 +79,7 @@ _KINDS = ("laplace", "gaussian")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SumNoise:
-    """For sums of terms within ±1. Truncated Laplace stops at `cut` scales; Gaussian has no cut."""
+    """The noise for sums of terms within ±1: Gaussian, or Laplace cut at `cut` scales."""
 
     scale: np.ndarray
     cut: np.ndarray | None
@@ -88,7 +88,7 @@ class SumNoise:
         return jax.tree.map(lambda leaf: leaf[index], self)
 
     def add(self, key: jax.Array, steps: jax.Array, step: float) -> jax.Array:
-        """To sums that are held as whole steps."""
+        """Return noisy sums, from exact ones that are held as whole steps."""
         total = from_grid(steps, step)
         if self.cut is None:
             return with_gaussian_noise(key, total, self.scale)
@@ -110,7 +110,7 @@ class SumNoise:
 def share_budget(
     kind: str, budget: Budget, importance: np.ndarray, levels: np.ndarray | int
 ) -> tuple[SumNoise, Guarantee | None]:
-    """Noise for sums that are each released `levels` times, and that use the whole budget.
+    """Return the noise and the guarantee for sums that are each released `levels` times.
 
     A replaced row takes up to 1 from one node of a level and adds up to 1 to another, so a level's
     sensitivity is 2. The shares minimise Σ (importance·noise)². A sum of importance 0 gets no
@@ -145,6 +145,7 @@ def share_budget(
 
 
 def _round_up(x: np.ndarray) -> np.ndarray:
+    """Return float32 numbers that are at least x."""
     return np.asarray(x * (1 + 2.0**-22), np.float32)
 
 
@@ -155,16 +156,17 @@ def _round_up(x: np.ndarray) -> np.ndarray:
 
 
 def matrix_coefficients(length: int) -> np.ndarray:
+    """Return c_0 to c_{length − 1}, the first column of C."""
     return np.cumprod(np.r_[1, 1 - 0.5 / np.arange(1, length)])
 
 
 def matrix_gain(length: int) -> float:
-    """The factor on a record's L2 sensitivity: C's largest column norm, √Σc_k²."""
+    """Return the factor on a record's L2 sensitivity: C's largest column norm, √Σc_k²."""
     return math.sqrt(np.sum(matrix_coefficients(length) ** 2))
 
 
 def prefix_noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Cz for standard normal z, along the first axis. The padding stops the FFT wrapping."""
+    """Return Cz for standard normal z, along the first axis. Padding stops the FFT wrapping."""
     length = shape[0]
     z = standard_normal(key, (*shape[1:], length), jnp.float32)
     spectrum = jnp.fft.rfft(jnp.asarray(matrix_coefficients(length), jnp.float32), 2 * length)
@@ -181,10 +183,10 @@ def exact_prefix_sums(
     step: float,
     std: ArrayLike,
 ) -> tuple[jax.Array, jax.Array]:
-    """With a strong key, `new` more rows of Cx + z, and their prefix sums. NaN past the last row.
+    """Return `new` more rows of Cx + z with exact noise, and their prefix sums.
 
     Exact noise cannot be drawn ahead of its value. `steps` is x in whole steps, and `noisy` holds
-    Cx + z for the rows before `start`.
+    Cx + z for the rows before `start`. Rows past the last are NaN.
     """
     like = jax.ShapeDtypeStruct((new, *steps.shape[1:]), jnp.float32)
     words = jax.random.key_data(jax.random.fold_in(key, start))
@@ -204,6 +206,7 @@ def _draw_prefix_sums(
     new: int,
     step: float,
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Do the work of `exact_prefix_sums` on the host."""
     first, (rows, sums) = int(start), np.full((2, new, *steps.shape[1:]), np.nan, np.float32)
     known = steps[: first + new]
     if (size := len(known) - first) > 0:
@@ -222,6 +225,7 @@ def _draw_prefix_sums(
 
 
 def _times_c(x: np.ndarray) -> np.ndarray:
+    """Return Cx, in float64."""
     padded = 2 ** (2 * len(x) - 1).bit_length()
     spectrum = np.fft.rfft(x.T, padded) * np.fft.rfft(matrix_coefficients(len(x)), padded)
     return np.fft.irfft(spectrum, padded).T[: len(x)]
@@ -329,12 +333,14 @@ def _range_query(release: Ranges, start: ArrayLike, stop: ArrayLike) -> jax.Arra
 
 
 def _tree_noise(cells: int, budget: Budget, noise: str | None) -> tuple[SumNoise, Guarantee | None]:
+    """Return the noise on a tree's nodes, and its guarantee."""
     return share_budget(noise or "laplace", budget, np.ones(()), len(level_sizes(cells)))
 
 
 def _matrix_noise(
     cells: int, budget: Budget, noise: str | None
 ) -> tuple[SumNoise, Guarantee | None]:
+    """Return the matrix mechanism's noise z, and its guarantee."""
     if noise not in (None, "gaussian"):
         raise InputError(f"the matrix mechanism takes Gaussian noise only, got noise={noise}")
     bound = 2 * budget.group * matrix_gain(cells)
@@ -346,7 +352,10 @@ _NOISES = {"tree": _tree_noise, "matrix": _matrix_noise}
 
 
 @jax.jit
-def _build(layout: Static, bound: ArrayLike, noise: SumNoise, key: jax.Array, data: Any) -> Ranges:
+def _build(
+    layout: Static, bound: ArrayLike, noise: SumNoise, key: jax.Array, data: object
+) -> Ranges:
+    """Release the noisy tree or prefix sums of `(cell, weight)`."""
     (cells, is_tree), (cell, weight), sizes = layout.value, as_pair(data, "(cell, weight)"), Sizes()
     cell, weight = sizes.check("cell", cell, "N"), sizes.check("weight", weight, "N")
     if not jnp.issubdtype(cell.dtype, jnp.integer):

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +28,13 @@ from dpjax.attention.problem import (
 from dpjax.errors import InputError, count, positive
 from dpjax.privacy import Mechanism, calibrate
 from dpjax.privacy.arrays import as_array, as_float, as_pair, einsum, matmul
-from dpjax.privacy.exact_sum import add_exactly, in_blocks, rounding_allowance, sum_of_products
+from dpjax.privacy.exact_sum import (
+    Split,
+    add_exactly,
+    in_blocks,
+    rounding_allowance,
+    sum_of_products,
+)
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import low_signal_warning
 from dpjax.privacy.noise import with_gaussian_noise
@@ -42,11 +47,12 @@ _MOST_DEGREE = 80
 
 
 def taylor(t: float, degree: int) -> float:
+    """Return the Taylor polynomial of e^t."""
     return math.fsum(t**j / math.factorial(j) for j in range(degree + 1))
 
 
 def relative_error(reach: float, degree: int) -> float:
-    """The most that the polynomial differs from e^t, as a share of it, for |t| ≤ reach.
+    """Return the most that the polynomial differs from e^t, as a share of it, for |t| ≤ reach.
 
     That share is ∫₀ᵗ u^degree e^{−u} du / degree!, which is largest in size at t = −reach.
     """
@@ -56,18 +62,18 @@ def relative_error(reach: float, degree: int) -> float:
 
 
 def rounding_error(reach: float) -> float:
-    """The same share from float32: terms as large as e^reach cancel down to e^−reach."""
+    """Return the relative error of float32, as terms of size e^reach cancel down to e^−reach."""
     return 2.0**-22 * math.exp(2 * reach)
 
 
 def error_bound(spec: Spec) -> float:
-    """The most that an un-noised answer's coordinate differs from exact attention."""
+    """Return the most that a noiseless answer's coordinate differs from exact attention."""
     error = relative_error(spec.reach, spec.degree) + rounding_error(spec.reach)
     return spec.values.half * (min(2, error / (1 - error)) if error < 1 else 2)
 
 
 def choose_degree(spec: Spec, degree: int | None, tolerance: float) -> int:
-    """The given degree, or the least one within `tolerance`. Too many features are refused."""
+    """Return the given degree, or the least within `tolerance`. Refuse too many features."""
     advice = "tighten the bounds, lower the scale or the degree, or use slots or per_query"
     if spec.reach > MOST_REACH or (degree is None and rounding_error(spec.reach) >= tolerance):
         raise TooLarge(
@@ -85,8 +91,8 @@ def choose_degree(spec: Spec, degree: int | None, tolerance: float) -> int:
 
 def polynomial_spec(
     problem: Problem, degree: int | None, tolerance: float
-) -> tuple[Spec, dict[str, Any]]:
-    """The spec with its degree chosen, and the settings that report it."""
+) -> tuple[Spec, dict[str, object]]:
+    """Return the spec with its degree chosen, and the settings that report it."""
     spec, degree = spec_of(problem), None if degree is None else count("degree", degree, least=0)
     degree = choose_degree(spec, degree, positive("tolerance", tolerance))
     spec = dataclasses.replace(spec, degree=degree)
@@ -98,11 +104,12 @@ def polynomial_spec(
 
 
 def feature_count(spec: Spec) -> int:
+    """Return the number of Taylor features."""
     return math.comb(spec.D + spec.degree, spec.degree)
 
 
 def taylor_features(x: jax.Array, degree: int) -> jax.Array:
-    """x^α/√α! for every |α| ≤ degree, along the first axis: (D, ...) to (features, ...)."""
+    """Return x^α/√α! for every |α| ≤ degree, from (D, ...) to (features, ...)."""
     factors, coefficients = _monomials(len(x), degree)
     padded = jnp.concatenate([jnp.ones_like(x[:1]), x])
     product = coefficients.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1)) * padded[:1]
@@ -113,13 +120,13 @@ def taylor_features(x: jax.Array, degree: int) -> jax.Array:
 
 
 def feature_bounds(D: int, degree: int, coordinate: float) -> np.ndarray:
-    """Each feature's largest size, when no coordinate passes `coordinate`."""
+    """Return each feature's largest size, when no coordinate passes `coordinate`."""
     factors, coefficients = _monomials(D, degree)
     return coefficients * coordinate ** np.count_nonzero(factors, axis=1)
 
 
 def key_gain(spec: Spec) -> float:
-    """P takes gain·(unit key), and the query times `query_gain`.
+    """Return the factor on a unit key before P is applied.
 
     Any gain gives the same answers. The noise on one grows as ‖P(key)‖·‖P(query)‖, which is least
     when both have the same norm.
@@ -129,35 +136,36 @@ def key_gain(spec: Spec) -> float:
 
 
 def query_gain(spec: Spec) -> float:
-    """What makes the product of P's two inputs the centred logit."""
+    """Return the factor on a query that makes the product of P's inputs the centred logit."""
     return spec.scale * spec.keys.half / key_gain(spec)
 
 
 def largest_key_square(spec: Spec) -> float:
-    """The largest squared norm of a key as P takes it."""
+    """Return the largest squared norm of a key as P takes it."""
     return (key_gain(spec) * spec.keys.unit_radius(spec.D)) ** 2
 
 
 def key_features(spec: Spec, keys: jax.Array) -> jax.Array:
-    """Of keys (D, rows), which are clipped first."""
+    """Return the features of keys (D, rows), which are clipped first."""
     return taylor_features(spec.keys.to_unit(keys, axis=0) * key_gain(spec), spec.degree)
 
 
 def query_features(spec: Spec, queries: jax.Array) -> jax.Array:
-    """Of queries (..., D), as (..., features)."""
+    """Return the features of queries (..., D), as (..., features)."""
     scaled = jnp.moveaxis(queries, -1, 0) * query_gain(spec)
     return jnp.moveaxis(taylor_features(scaled, spec.degree), 0, -1)
 
 
 def sketch_sensitivity(spec: Spec) -> float:
-    """Of Σ P(k)[v, 1]ᵀ. A Taylor polynomial of e^t is positive or, at an odd degree, increasing."""
+    """Return the L2 sensitivity of Σ P(k)[v, 1]ᵀ."""
+    # A Taylor polynomial of e^t is positive or, at an odd degree, increasing.
     square = largest_key_square(spec)
     return spec.row_sensitivity(taylor(square, spec.degree), min(taylor(-square, spec.degree), 0))
 
 
 @functools.cache
 def _monomials(D: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each monomial's factors, with 0 for the number 1 and j for coordinate j − 1, and 1/√α!."""
+    """Return each monomial's factors, with 0 for 1 and j for coordinate j − 1, and its 1/√α!."""
     factors = list(itertools.combinations_with_replacement(range(D + 1), degree))
     weights = [math.prod(math.factorial(m.count(j)) for j in set(m) - {0}) ** -0.5 for m in factors]
     return np.array(factors, np.int32).reshape(len(factors), degree), np.array(weights)
@@ -194,7 +202,7 @@ class Sketch(Release):
         return jnp.ndim(self.rows) > (1 if self.layout == "causal" else 0)
 
     def attend(self, Q: ArrayLike, *, outside: str = "error") -> jax.Array:
-        """The answers to Q; see `attention.attend`."""
+        """Answer queries, as `attention.attend` does."""
         return attend_sketch(self, within_reach(self.spec, Q, outside))
 
 
@@ -226,7 +234,7 @@ def sketch(problem: Problem, *, degree: int | None = None, tolerance: float = 0.
 
 
 def row_factors(spec: Spec, K: jax.Array, V: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """P(k) and [v, 1] of rows (..., width), clipped. The width becomes the first axis."""
+    """Return P(k) and [v, 1] for clipped rows (..., width), with the width as the first axis."""
     values = spec.values.to_unit(jnp.moveaxis(as_float(V), -1, 0), axis=0)
     extended = jnp.concatenate([values, jnp.ones_like(values[:1])])
     return key_features(spec, jnp.moveaxis(as_float(K), -1, 0)), extended
@@ -235,7 +243,7 @@ def row_factors(spec: Spec, K: jax.Array, V: jax.Array) -> tuple[jax.Array, jax.
 def answers_from_sums(
     spec: Spec, sums: jax.Array, rows: ArrayLike, queries: jax.Array
 ) -> jax.Array:
-    """From each query's numerator and normaliser. The latter is floored at its least value."""
+    """Divide each query's numerator by its normaliser, which is floored at its least value."""
     least = jnp.exp(-spec.reach_of(queries)) * max(
         1 - relative_error(spec.reach, spec.degree), 0.01
     )
@@ -244,6 +252,7 @@ def answers_from_sums(
 
 @jax.jit
 def attend_sketch(release: Sketch, queries: jax.Array) -> jax.Array:
+    """Return a sketch's answers to queries that are within its reach."""
     spec, sums, rows = release.spec, release.sums, release.rows
     features = query_features(spec, queries)
     if release.layout == "single":
@@ -263,7 +272,8 @@ def attend_sketch(release: Sketch, queries: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: Any) -> Sketch:
+def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: object) -> Sketch:
+    """Release the noisy sketch of `(K, V)` or `(K, V, mask)`."""
     heads, labelled = how.value
     K, V, *rest = as_pair(data, "(K, V) or (K, V, mask)", or_more=True)
     mask = as_array("mask", rest[0]) if rest and rest[0] is not None else None
@@ -287,12 +297,11 @@ def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: Any) -
     return Sketch(sums, least_rows, spec, "single" if heads is None else "heads")
 
 
-def _total(
-    spec: Spec, K: jax.Array, V: jax.Array, mask: Any, labelled: bool
-) -> tuple[jax.Array, jax.Array]:
+def _total(spec: Spec, K: jax.Array, V: jax.Array, mask: jax.Array | None, labelled: bool) -> Split:
+    """Return one head's S as two floats. A masked row, or one with a gap, adds nothing."""
     F = feature_count(spec)
 
-    def step(total: Any, block: Any, is_new: jax.Array) -> Any:
+    def step(total: Split, block: tuple[jax.Array, ...], is_new: jax.Array) -> Split:
         present = is_new if mask is None else is_new & block[2].astype(bool)
         present &= jnp.isfinite(block[0]).all(-1) & jnp.isfinite(block[1]).all(-1)
         if labelled:

@@ -39,16 +39,19 @@ class Rows(NamedTuple):
         return noisy_sum(key, factors, self, std, self.pass_size.value)
 
     def cosines(self, keys: jax.Array) -> jax.Array:
-        """Each row's direction times each of `keys`, in whole numbers, which no kernel rounds."""
+        """Return each row's direction times each key, in whole numbers, which no kernel rounds."""
         step = jnp.linalg.norm(keys, axis=1) / 2**16 + 1e-30
         return matmul(self.code.astype(jnp.float32), jnp.round(keys.T / step)) * step / RIGHT_RADIUS
 
 
 def with_constant(rows: jax.Array, constant: float) -> jax.Array:
+    """Return the rows with one more column, which holds the constant."""
     return jnp.pad(rows, ((0, 0), (0, 1)), constant_values=constant)
 
 
 class Schedule(NamedTuple):
+    """How long gradient descent may run."""
+
     steps: int
     sharpness: float  # the most, for keys over their bound
 
@@ -64,7 +67,7 @@ def descend(
     safe: jax.Array,
     clip: ArrayLike,
 ) -> jax.Array:
-    """The weights after steps whose sizes add up to `total` at most.
+    """Return the weights after noisy gradient steps whose sizes add up to `total` at most.
 
     A step of `safe` suits any keys. Where the steps allowed fall short, momentum adds the rest.
     """
@@ -94,7 +97,7 @@ def descend(
 def fit_labels(
     schedule: Schedule, spec: Spec, key: jax.Array, rows: Rows, N: jax.Array, std: jax.Array
 ) -> Pair:
-    """Slot j has the value e_j, and the loss is the cross-entropy."""
+    """Return a key and the value e_j for each label j, fitted to the cross-entropy."""
 
     def residual(W: jax.Array, block: Rows, done: jax.Array) -> jax.Array:
         # Early weights are mostly noise, so they are trusted less.
@@ -108,7 +111,7 @@ def fit_labels(
 
 
 def _equalize_norms(W: jax.Array) -> jax.Array:
-    """Common labels grow longer keys, and would win queries that point elsewhere."""
+    """Rescale the labels' keys to one norm, so that frequent labels do not dominate."""
     W -= W.mean(0)
     norms = jnp.linalg.norm(W, axis=1, keepdims=True) + 1e-12
     return W * (norms.mean() / norms)
@@ -140,13 +143,14 @@ class _Sizes(NamedTuple):
 def fit_values(
     schedule: Schedule, spec: Spec, key: jax.Array, rows: Rows, N: jax.Array, std: jax.Array
 ) -> Pair:
+    """Return keys and values for numbers: the best of several fits, by a noisy comparison."""
     radius, keys = spec.values.unit_radius(spec.Dv), jax.random.split(key, 5)
 
     def values(block: Rows) -> jax.Array:
         return (spec.values.to_unit(as_float(block.value)) / radius).astype(jnp.float32)
 
     def roots(block: Rows) -> jax.Array:
-        """So that data far inside its bounds still stands out from the noise."""
+        """Return the roots of a row's sizes, in which small data still stands out from noise."""
         half = (values(block) - mean) / 2
         norms = jnp.linalg.norm(half, axis=1), jnp.abs(half).sum(1) / math.sqrt(spec.Dv)
         return jnp.sqrt(jnp.stack([*norms, block.length[:, 0]], axis=1) / 3)
@@ -179,7 +183,7 @@ def _along_axes(
     sharpness: jax.Array,
     N: jax.Array,
 ) -> _Candidate:
-    """The values ± reach·e_j, with the keys ±W_j.
+    """Fit slots that have the values ±reach·e_j and the keys ±W_j.
 
     The loss logsumexp(±Wk) − ⟨v, Wk⟩/reach is convex, and its residual is v − answer.
     """
@@ -208,7 +212,7 @@ def _at_clusters(
     std: jax.Array,
     sharpness: jax.Array,
 ) -> _Candidate:
-    """Private k-means on the keys' directions, from a random start, and each cluster's mean."""
+    """Fit slots at the centres of private k-means on the keys, with each cluster's mean value."""
     (M, D), (first, last, *rounds) = shape, jax.random.split(key, 2 + _ROUNDS)
     noise, std = std * math.sqrt(_ROUNDS / 0.7), std / math.sqrt(0.3)
 
@@ -246,7 +250,7 @@ def _at_clusters(
 def _best(
     key: jax.Array, tried: list[_Candidate], rows: Rows, sizes: _Sizes, std: jax.Array
 ) -> _Candidate:
-    """The one with the least squared error, by noisy sums."""
+    """Return the candidate with the least squared error, by noisy sums."""
     K, V = map(jnp.stack, zip(*tried, strict=True))
 
     def factors(block: Rows) -> Pair:
@@ -262,8 +266,9 @@ def _best(
 
 
 def _mean(key: jax.Array, part: Callable[[Rows], jax.Array], rows: Rows, std: jax.Array) -> Pair:
-    """Of vectors in the unit ball, and about its noise. They go left, where the grid is finer."""
+    """Return the noisy mean of `part(rows)`, vectors in the unit ball, and about its noise."""
 
+    # The vectors are the left factor, whose grid is finer.
     def factors(block: Rows) -> Pair:
         return with_constant(0.8 * part(block), 0.6), block.present.astype("f")
 

@@ -108,6 +108,7 @@ class Slots(Release):
 
 @jax.jit
 def _attend(release: Slots, Q: jax.Array) -> jax.Array:
+    """Return softmax attention over the slots, clipped to the bound on the values."""
     K, V, values = release.K * release.scale, release.V, release.spec.values
     if K.ndim == 2:
         answers = matmul(jax.nn.softmax(matmul(Q, K.T)), V)
@@ -122,14 +123,15 @@ def _attend(release: Slots, Q: jax.Array) -> jax.Array:
 
 
 Fit = Callable[..., Pair]
-"""`(spec, key, rows, count, std)` to the slots' keys, for turned keys over their bound, and values.
+"""A function of `(spec, key, rows, count, std)` that returns the slots' keys and values.
 
+Its keys are for the rows as `_one_head` turns them: shortened along their mean, over their bound.
 With a noise of `std`, one `noisy_sum` would spend all that is left of the budget.
 """
 
 
 def _slots_mechanism(problem: Problem, fit: Fit, adjacency: str, **settings: Any) -> Mechanism:
-    """Centre the keys privately, and spend the rest of the budget on `fit`."""
+    """Return a mechanism that centres the keys privately, and spends the rest on `fit`."""
     spec, budget = spec_of(problem), budget_of(problem)
     adjacency = check_sampling(1, adjacency, budget.delta)[1]
     if problem.labels and problem.heads:
@@ -156,7 +158,8 @@ def _slots_mechanism(problem: Problem, fit: Fit, adjacency: str, **settings: Any
 
 
 @jax.jit
-def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: Any) -> Slots:
+def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: object) -> Slots:
+    """Release the slots of `(K, V)` or `(K, V, mask)`."""
     (fit, labels, heads), (K, V, *rest) = how.value, as_pair(data, "(K, V)", or_more=True)
     K, V = check_context(spec, K, V, heads)
     V = jnp.where(V.max(1) > 0.5, V.argmax(1), -1) if labels else V
@@ -196,9 +199,10 @@ def _one_head(
     V: jax.Array,
     present: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Embeddings share a direction, which tells no two apart, so it is shortened.
+    """Return one head's slots and noisy count, fitted to keys whose mean direction is shortened.
 
-    To subtract the mean would take a bias for each slot, and plain attention has none.
+    Embeddings share a direction, which tells no two apart. To subtract the mean would take a bias
+    for each slot, and plain attention has none.
     """
     (first, second), rest = jax.random.split(key), math.sqrt(1 - _COUNT**2)
 
@@ -283,6 +287,8 @@ def centroids(problem: Problem, *, adjacency: str = REPLACE) -> Mechanism:
 
 
 def _fit_means(spec: Spec, key: jax.Array, rows: Rows, count: jax.Array, std: jax.Array) -> Pair:
+    """Return each label's noisy mean direction as its key, and e_j as its value."""
+
     def factors(block: Rows) -> Pair:
         return jax.nn.one_hot(block.value, spec.Dv, dtype=jnp.float32) * block.present, block.code
 

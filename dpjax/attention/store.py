@@ -147,7 +147,7 @@ class Store(store.Store):
         return domain.centre + domain.half * clipped  # in float64, as the bound may be far from 0
 
     def _round(self, books: Books, Q: np.ndarray) -> np.ndarray:
-        """Σ weight·value for each query, in whole steps."""
+        """Return Σ weight·value for each query, in whole steps, and charge the records."""
         D, Dv, least = (self.settings[name] for name in ("D", "Dv", "threshold"))
         books.asked += len(Q)
         # With more noise, a budget that is held back is worth less.
@@ -179,6 +179,7 @@ def _terms(
     threshold: float = 0.25,
     **budget: Any,
 ) -> dict[str, Any]:
+    """Return a new store's settings, after checking them."""
     if not -1 <= real("threshold", threshold) <= 0.999:
         raise InputError(f"threshold is a cosine, from -1 to 0.999, got {threshold}")
     if labels is not None:
@@ -198,12 +199,13 @@ def _terms(
 
 
 def _directions(rows: np.ndarray) -> np.ndarray:
+    """Return each row's direction in whole steps."""
     rows = rows / np.maximum(np.abs(rows).max(1, keepdims=True), 1e-300)
     return store.on_grid(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1), _KEY)
 
 
 def _to_ball(domain: Domain, rows: np.ndarray) -> np.ndarray:
-    """Clipped to the bound, and scaled into the unit ball."""
+    """Clip rows to the bound, and scale them into the unit ball."""
     unit = (np.clip(rows, -1e100, 1e100) - domain.centre) / domain.half
     if isinstance(domain, Box):
         return np.clip(unit, -1, 1) / domain.unit_radius(rows.shape[1])

@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import check_size, fold_rows, grid_step, to_grid
+from dpjax.attention.blocks import Pair, check_size, fold_rows, grid_step, to_grid
 from dpjax.attention.problem import Box, as_domain, checked_budget
 from dpjax.attention.ranges import (
     SumNoise,
@@ -119,25 +119,25 @@ def _distance_query(release: Distances, y: ArrayLike) -> jax.Array:
 
 
 def moment_importance(x_bound: np.ndarray, y_bound: np.ndarray, p: int) -> np.ndarray:
-    """The largest factor that each moment gets in (y − x)^p, as (D, p + 1, 1)."""
+    """Return the largest factor that each moment gets in (y − x)^p, as (D, p + 1, 1)."""
     terms = [math.comb(p, m) * y_bound ** (p - m) * x_bound**m for m in range(p + 1)]
     return np.stack(terms, axis=1)[..., None]
 
 
 def moment_trees(
-    prepare: Callable[[Any], tuple[jax.Array, jax.Array]],
-    rows: Any,
+    prepare: Callable[[Pair], Pair],
+    rows: Pair,
     cells: int,
     shape: tuple[int, ...],
 ) -> tuple[jax.Array, float]:
-    """Exact trees in whole steps, (nodes, *shape), and the step.
+    """Return exact trees in whole steps, (nodes, *shape), and the step.
 
     `prepare` makes a block of `rows` into points (n, D) and weights (n, columns), within ±1.
     """
     D, moments, _ = shape
     step = grid_step(len(jax.tree.leaves(rows)[0]))
 
-    def add(leaves: jax.Array, block: Any, is_new: jax.Array) -> jax.Array:
+    def add(leaves: jax.Array, block: Pair, is_new: jax.Array) -> jax.Array:
         x, w = prepare(block)
         cell = jnp.clip(((x + 1) / 2 * cells).astype(int), 0, cells - 1)
         powers = jnp.stack([x**m for m in range(moments)], axis=-1)
@@ -149,7 +149,7 @@ def moment_trees(
 
 
 def distance_sums(nodes: jax.Array, cells: int, y: jax.Array) -> jax.Array:
-    """Σ w|y − x|^p for each coordinate and column, from the sums on either side of y."""
+    """Return Σ w|y − x|^p for each coordinate and column, from the sums on either side of y."""
     p = nodes.shape[2] - 1
 
     def coordinate(nodes: jax.Array, y: jax.Array) -> jax.Array:
@@ -165,12 +165,13 @@ def distance_sums(nodes: jax.Array, cells: int, y: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _build(layout: Static, noise: SumNoise, key: jax.Array, data: Any) -> Distances:
+def _build(layout: Static, noise: SumNoise, key: jax.Array, data: object) -> Distances:
+    """Release the noisy trees of moments of `(x, w)`."""
     (cells, box, bound), (x, w) = layout.value, as_pair(data, "(x, w)")
     sizes = Sizes(D=len(noise.scale))
     x, w = as_float(sizes.check("x", x, "N D")), as_float(sizes.check("w", w, "N"))
 
-    def prepare(block: Any) -> tuple[jax.Array, jax.Array]:
+    def prepare(block: Pair) -> Pair:
         return box.to_unit(block[0]), clip_value(block[1] / bound, 1.0)[:, None]
 
     nodes, step = moment_trees(prepare, (x, w), cells, noise.scale.shape)
@@ -204,11 +205,12 @@ class Problem:
 
 
 def cell_of(x: jax.Array, cells: int) -> jax.Array:
+    """Return the cell of each point's first coordinate."""
     return jnp.minimum((jnp.clip(x[:, 0], 0, 1) * cells).astype(int), cells - 1)
 
 
 def range_tree(problem: Problem, *, noise: str = "laplace") -> Mechanism:
-    """Range sums from a binary tree of noisy sums.
+    """Release range sums from a binary tree of noisy sums.
 
     Args:
         problem: The public sizes and budget.
@@ -218,12 +220,12 @@ def range_tree(problem: Problem, *, noise: str = "laplace") -> Mechanism:
 
 
 def range_matrix(problem: Problem) -> Mechanism:
-    """Range sums by the matrix mechanism."""
+    """Release range sums by the matrix mechanism."""
     return _on_points(range_mechanism("matrix", **_shared(problem)), problem.cells)
 
 
 def distance(problem: Problem, *, p: int = 1) -> Mechanism:
-    """Weighted distances from trees of moments.
+    """Release weighted distances from trees of moments.
 
     Args:
         problem: The public sizes and budget.
@@ -233,22 +235,24 @@ def distance(problem: Problem, *, p: int = 1) -> Mechanism:
 
 
 def _shared(problem: Problem) -> dict[str, Any]:
-    return {key: getattr(problem, key) for key in ("cells", "epsilon", "delta")} | {
-        "weight_bound": 1
-    }
+    """Return the arguments that the range and distance mechanisms share."""
+    budget = {"epsilon": problem.epsilon, "delta": problem.delta}
+    return {"cells": problem.cells, "weight_bound": 1, **budget}
 
 
 def _on_points(built: Mechanism, cells: int) -> Mechanism:
+    """Make a mechanism for cells take points."""
     return dataclasses.replace(built, kernel=Partial(_in_cells, built.kernel, Static(cells)))
 
 
-def _in_cells(kernel: Any, cells: Static, key: jax.Array, data: Any) -> Any:
+def _in_cells(kernel: Callable[..., Release], cells: Static, key: jax.Array, data: Pair) -> Release:
     return kernel(key, (cell_of(data[0], cells.value), data[1]))
 
 
 def _neighbours(
     epsilon: float, delta: float, N: int = 4, D: int = 1, cells: int = 4
 ) -> dict[str, Neighbours]:
+    """Return a pair in which one point's weight flips."""
     x = 1e3 * np.eye(N, 1) * np.ones(D)
     problem = Problem(N=N, D=D, cells=cells, epsilon=epsilon, delta=delta)
     return {"opposite values": Neighbours(problem, (x, x[:, 0]), (x, -x[:, 0]))}

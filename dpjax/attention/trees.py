@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import check_size, fold_rows, grid_step, to_grid
+from dpjax.attention.blocks import Pair, check_size, fold_rows, grid_step, to_grid
 from dpjax.attention.problem import (
     Problem,
     Spec,
@@ -77,12 +76,12 @@ class Trees(Release):
         return jnp.ndim(self.rows) > 0
 
     def attend(self, Q: ArrayLike, *, outside: str = "error") -> jax.Array:
-        """The answers to Q; see `attention.attend`."""
+        """Answer queries, as `attention.attend` does."""
         return attend_trees(self, within_reach(self.spec, Q, outside))
 
 
 def copies_for(failure_probability: float) -> int:
-    """The fewest copies whose median is within three of one copy's standard deviations.
+    """Return the fewest copies whose median is within three of one copy's standard deviations.
 
     By Chebyshev a copy misses with probability 1/9 at most, and the median only if half do.
     """
@@ -106,7 +105,7 @@ def _trees(
     adaptive: bool = False,
     failure_probability: float = 0.001,
 ) -> Mechanism:
-    """The trees of arXiv 2407.14717: `published` is not private, and `tree` is our repair.
+    """Release the trees of arXiv 2407.14717: `published` is not private, and `tree` is our repair.
 
     As first published, the two plain sums and the normaliser get no noise. `tree` noises them too.
 
@@ -153,6 +152,7 @@ published: Method = _hardest(functools.partial(_trees, True))
 
 @jax.jit
 def attend_trees(release: Trees, queries: jax.Array) -> jax.Array:
+    """Return the median of the copies' answers to queries that are within reach."""
     spec = release.spec
     bounds = jnp.asarray(_bounds(spec)[0], queries.dtype)
 
@@ -172,7 +172,7 @@ def attend_trees(release: Trees, queries: jax.Array) -> jax.Array:
 
 
 def _bounds(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
-    """Each feature's largest size, for a key and a query. The constant adds no distance."""
+    """Return each feature's largest size for a key and for a query, without the constant."""
     gain = key_gain(spec)
     query = query_gain(spec) * spec.queries.largest_norm(1, 2)
     keys, queries = (feature_bounds(spec.D, spec.degree, x) for x in (gain, query))
@@ -180,22 +180,28 @@ def _bounds(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _square_bound(spec: Spec) -> float:
-    """The largest ‖P(k)‖²."""
+    """Return the largest ‖P(k)‖²."""
     return taylor(largest_key_square(spec), spec.degree)
 
 
 @jax.jit
 def _build(
-    spec: Spec, layout: Static, node_noise: SumNoise, sum_noise: SumNoise, key: jax.Array, data: Any
+    spec: Spec,
+    layout: Static,
+    node_noise: SumNoise,
+    sum_noise: SumNoise,
+    key: jax.Array,
+    data: object,
 ) -> Trees:
+    """Release the noisy trees and plain sums of `(K, V)`."""
     (cells, copies), (K, V) = layout.value, check_context(spec, *as_pair(data, "(K, V)"))
     bounds, step = _bounds(spec)[0].astype(np.float32), grid_step(len(K))
 
-    def prepare(block: Any) -> tuple[jax.Array, jax.Array]:
+    def prepare(block: Pair) -> Pair:
         features, values = row_factors(spec, *block)
         return jnp.clip(features[1:].T / bounds, -1, 1), values.T
 
-    def add(total: jax.Array, block: Any, is_new: jax.Array) -> jax.Array:
+    def add(total: jax.Array, block: Pair, is_new: jax.Array) -> jax.Array:
         features, values = row_factors(spec, *block)
         square = jnp.sum(features**2, axis=0) / _square_bound(spec)
         terms = to_grid(jnp.stack([values * square, values]) * is_new, step)

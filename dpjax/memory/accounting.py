@@ -18,14 +18,14 @@ _GAMMAS = np.geomspace(LEAST_GAMMA, 1, 81)
 
 
 def step_divergence(order: np.ndarray, z: float, gamma: float, D: int) -> np.ndarray:
-    """One step's Rényi divergence, for orders between 1 and 1/(1 − e^{−2γ})."""
+    """Return one step's Rényi divergence, for orders between 1 and 1/(1 − e^{−2γ})."""
     shift, spread = _terms(order, gamma, D)
     return shift / z**2 + spread
 
 
 @functools.lru_cache(maxsize=4096)
 def smooth_epsilon(z: float, gamma: float, D: int, steps: int, delta: float) -> float:
-    """The ε that `steps` steps at z certify. At z=inf it is the floor that γ sets."""
+    """Return the ε that `steps` steps at z certify. At z=inf it is the floor that γ sets."""
 
     def cost(order: np.ndarray) -> np.ndarray:
         return steps * step_divergence(order, z, gamma, D) + _conversion(order, delta)
@@ -34,7 +34,7 @@ def smooth_epsilon(z: float, gamma: float, D: int, steps: int, delta: float) -> 
 
 
 def smooth_multiplier(epsilon: float, gamma: float, D: int, steps: int, delta: float) -> float:
-    """The least z that certifies ε."""
+    """Return the least z that certifies ε, or say what would."""
     if (z := _multiplier(epsilon, gamma, D, steps, delta)) < math.inf:
         return z
     usable = [g for g in _GAMMAS if smooth_epsilon(math.inf, g, D, steps, delta) < 0.9 * epsilon]
@@ -48,7 +48,7 @@ def smooth_multiplier(epsilon: float, gamma: float, D: int, steps: int, delta: f
 
 @functools.lru_cache(maxsize=4096)
 def choose_gamma(epsilon: float, N: int, D: int, steps: int, delta: float) -> float:
-    """The γ whose noise has the least geometric mean over gate counts from 1 to N.
+    """Return the γ whose noise has the least geometric mean over gate counts from 1 to N.
 
     A large γ lets Δ fall to 2r/m in smaller gates, and costs a larger z.
     """
@@ -62,13 +62,15 @@ def choose_gamma(epsilon: float, N: int, D: int, steps: int, delta: float) -> fl
 
 
 def paper_multiplier(epsilon: float, steps: int, delta: float) -> float:
-    """√(T/2ρ), where ρ-zCDP converts to (ε, δ). It takes no account of γ."""
+    """Return the paper's z = √(T/2ρ), where ρ-zCDP converts to (ε, δ). It ignores γ."""
     log = -math.log(delta)
     return math.sqrt(steps / 2) * (math.sqrt(log + epsilon) + math.sqrt(log)) / epsilon
 
 
 @functools.lru_cache(maxsize=4096)
 def _multiplier(epsilon: float, gamma: float, D: int, steps: int, delta: float) -> float:
+    """Return the least z that certifies ε, or infinity if none does."""
+
     def variance(order: np.ndarray) -> np.ndarray:
         shift, spread = _terms(order, gamma, D)
         left = epsilon - steps * spread - _conversion(order, delta)
@@ -78,18 +80,19 @@ def _multiplier(epsilon: float, gamma: float, D: int, steps: int, delta: float) 
 
 
 def _terms(order: np.ndarray, gamma: float, D: int) -> tuple[np.ndarray, np.ndarray]:
-    """What the means' gap costs at z=1, and what the variances' gap costs."""
+    """Return what the gap between the means costs at z=1, and what that between variances costs."""
     log_w = np.log1p(order * math.expm1(-2 * gamma))
     spread = D * np.maximum(-2 * gamma * order - log_w, 0) / (2 * (order - 1))
     return order * np.exp(-2 * gamma - log_w) / 2, spread
 
 
 def _conversion(order: np.ndarray, delta: float) -> np.ndarray:
+    """Return what converting a Rényi divergence to (ε, δ) adds."""
     return np.log1p(-1 / order) - (math.log(delta) + np.log(order)) / (order - 1)
 
 
 def _least(cost: Callable[[np.ndarray], np.ndarray], gamma: float) -> float:
-    """The minimum over the admissible orders, on ever finer grids that crowd towards both ends."""
+    """Return the least cost over the admissible orders, on ever finer grids."""
     span = 1 / math.expm1(2 * gamma)
     low, high = math.log(1e-6 * min(1, 1 / span)), 14.0
     for _ in range(4):

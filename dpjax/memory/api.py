@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from dpjax.errors import InputError
 from dpjax.io.tables.matrix import from_python
@@ -156,13 +156,15 @@ _FINE = 1000  # steps of rounding that must fit in the radius
 _COARSE = 8  # with fewer, the numbers that were given cannot tell a gate's points apart
 
 
-def is_too_coarse(points: Any, r: float, dtype: Any = np.float32, steps: int = _FINE) -> bool:
+def is_too_coarse(
+    points: ArrayLike, r: float, dtype: DTypeLike = np.float32, steps: int = _FINE
+) -> bool:
     """Tell whether numbers of a type lie too far apart, at these points, for the radius r."""
     size = float(np.abs(np.asarray(points, float)).max())
     return size * float(jnp.finfo(dtype).eps) > r / steps
 
 
-def needs_float64(bank: Any, queries: Any, r: float) -> bool:
+def needs_float64(bank: jax.Array, queries: jax.Array, r: float) -> bool:
     """Tell whether the queries are too far from 0 for float32. It reads only the bank's type."""
     if not is_too_coarse(queries, r):
         return False

@@ -1,6 +1,7 @@
 """The method `brace` (arXiv 2610.11218), and the paper's baselines."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from dpjax.memory.problem import (
     UNIT,
     Plan,
     Problem,
+    Walked,
     budget_of,
     neighbours,
     plan_for,
@@ -39,7 +41,7 @@ def brace(
     gamma: float | None = None,
     max_count: float | None = None,
 ) -> Mechanism:
-    """BRACE (arXiv 2610.11218): each step gets noise z·Δ, for a smooth bound Δ on its sensitivity.
+    """Run BRACE (arXiv 2610.11218): a step's noise is z·Δ, for a smooth sensitivity bound Δ.
 
     z and γ come from Rényi accounting, so the guarantee is the one asked for.
 
@@ -63,7 +65,7 @@ def brace(
 def published(
     problem: Problem, *, kappa: float = 128.0, gamma: float = 0.25, max_count: float | None = None
 ) -> Mechanism:
-    """BRACE with the z = √(T/2ρ) of the paper's MNIST run, which takes no account of γ.
+    """Run BRACE with the z = √(T/2ρ) of the paper's MNIST run, which takes no account of γ.
 
     Its guarantee is what that noise is proved to give, and may be above the asked ε.
 
@@ -86,7 +88,7 @@ def published(
 def global_bound(
     problem: Problem, *, kappa: float = 128.0, max_count: float | None = None
 ) -> Mechanism:
-    """BRACE's walk with the worst case Δ = 2r at every step.
+    """Take BRACE's walk with the worst case Δ = 2r at every step.
 
     Args:
         problem: The public sizes, radius and budget.
@@ -104,7 +106,7 @@ def global_bound(
 
 @with_neighbours(neighbours, *PAIRS_FOR_ALL, *SMALL_GATES)
 def naive(problem: Problem, *, max_count: float | None = None) -> Mechanism:
-    """The paper's baseline: Δ = 2r/m, from the gate's own count m. It is not private.
+    """Run the paper's baseline, with Δ = 2r/m for the gate's own count m. It is not private.
 
     Args:
         problem: The public sizes, radius and budget.
@@ -119,7 +121,7 @@ def naive(problem: Problem, *, max_count: float | None = None) -> Mechanism:
 
 
 def correction(problem: Problem, kappa: float) -> dict[str, Any]:
-    """The parts of a plan that turn the correction on, if it can fire at all."""
+    """Return the fields of a plan that turn the correction on, if it can fire at all."""
     T, kappa = problem.T, _checked_kappa(kappa)
     tau = np.float32(problem.r * min(math.sqrt(kappa * T), 4 * T))
     return {"corrects": T > 1 and kappa * T < (2 * T + 1) ** 2, "tau": tau}
@@ -140,6 +142,7 @@ def _checked_gamma(gamma: float) -> float:
 def _certified(
     problem: Problem, name: str, z: float, gamma: float, kappa: float, max_count: float | None
 ) -> Mechanism:
+    """Return BRACE at this z and γ, with the guarantee that the accounting proves for them."""
     epsilon, delta, _ = budget_of(problem)
     if z > 1e12:
         raise InputError(f"epsilon={epsilon:g} needs noise that does not fit float32; raise it")
@@ -151,21 +154,30 @@ def _certified(
     return mechanism_of(plan, Guarantee(spent, delta, UNIT), z=float(noise), gamma=gamma)
 
 
-def _plan(problem: Problem, name: str, bound: Any, max_count: float | None, **more: Any) -> Plan:
+def _plan(
+    problem: Problem,
+    name: str,
+    bound: Callable[..., jax.Array],
+    max_count: float | None,
+    **more: Any,
+) -> Plan:
+    """Return the plan of a walk whose Δ is `bound`, with the floor that `max_count` sets."""
     most = problem.N if max_count is None else min(problem.N, positive("max_count", max_count))
     floor = np.float32(2 * problem.r / max(most, _LEAST_COUNT))
     return plan_for(problem, method=name, run=_run_walk, bound=bound, floor=floor, **more)
 
 
-def _run_walk(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+def _run_walk(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Walked:
     return walks(plan, key, bank, queries)[0], {}
 
 
 def _worst_bound(plan: Plan, count: jax.Array) -> jax.Array:
+    """Return Δ = 2r, whatever the gate holds."""
     return sensitivity.mean_bound(plan, 1)
 
 
 def _count_bound(plan: Plan, count: jax.Array) -> jax.Array:
+    """Return Δ = 2r/m, which shows the gate's count."""
     return 2 * plan.r / jnp.maximum(count, 1).astype(jnp.float32)
 
 
@@ -185,17 +197,17 @@ def endpoint(problem: Problem) -> Mechanism:
     return mechanism_of(plan, guarantee, z=z)
 
 
-def _run_clean(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+def _run_clean(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Walked:
     return over_queries(clean_walk, plan, bank, queries), {}
 
 
-def _run_endpoint(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+def _run_endpoint(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Walked:
     each = draws(key, (len(queries),), plan.D, queries.dtype)
     return over_queries(_endpoint, plan, bank, queries, each), {}
 
 
 def _endpoint(plan: Plan, blocks: jax.Array, query: jax.Array, draw: jax.Array) -> jax.Array:
-    """z_T, which is within T·r of the query, with one draw of noise."""
+    """Return z_T, which is within T·r of the query, with one draw of noise."""
     journey = clip_norm(clean_walk(plan, blocks, query)[-1:] - query, plan.T * plan.r)
     noisy = with_noise((jnp.zeros_like(journey), journey), draw, plan.noise)
     return query + clip_norm(noisy, plan.T * plan.r)

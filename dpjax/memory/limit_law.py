@@ -7,7 +7,7 @@ e_t = Y_t − z_t follows e_t = J_t·e_{t−1} + (the bank's sampling error in �
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from dpjax.privacy import Mechanism
 from dpjax.privacy.arrays import as_float, einsum, matmul
 
 _MOST_COORDINATES = 2048
+_Arrays = tuple[jax.Array, ...]
 
 
 class Regions(NamedTuple):
@@ -37,18 +38,21 @@ class Regions(NamedTuple):
     noise: jax.Array
 
     def distance(self, path: ArrayLike) -> jax.Array:
-        """The squared Mahalanobis distance to `path`, (M, T, D). In the limit it is χ²(T·D)."""
+        """Return the squared Mahalanobis distance to `path`, (M, T, D), whose limit is χ²(T·D)."""
         gap = (self.states - as_float(path)).reshape(self.noise.shape[:-1])
         return jnp.sum(
             gap * jnp.linalg.solve(self.sampling + self.noise, gap[..., None])[..., 0], -1
         )
 
     def contains(self, path: ArrayLike, level: float = 0.95) -> jax.Array:
+        """Tell whether each query's region at this level holds its `path`, (M, T, D)."""
         level = fraction("level", level)
         return self.distance(path) <= scipy.special.chdtri(self.noise.shape[-1], 1 - level)
 
 
-def limit_regions(mechanism: Mechanism, key: jax.Array, data: Any) -> Regions:
+def limit_regions(
+    mechanism: Mechanism, key: jax.Array, data: tuple[ArrayLike, ArrayLike]
+) -> Regions:
     """Estimate confidence regions for the noiseless path of the bank's population. Not private.
 
     The population is the distribution that the bank was drawn from. The regions are a first-order
@@ -67,7 +71,8 @@ def limit_regions(mechanism: Mechanism, key: jax.Array, data: Any) -> Regions:
 
 
 @jax.jit
-def regions(plan: Plan, key: jax.Array, data: Any) -> Regions:
+def regions(plan: Plan, key: jax.Array, data: tuple[ArrayLike, ArrayLike]) -> Regions:
+    """Return the regions round the states that this key releases."""
     if plan.T * plan.D > _MOST_COORDINATES:
         raise InputError(f"the joint region needs T·D ≤ {_MOST_COORDINATES}, got {plan.T * plan.D}")
     seen, bank = trace(plan, key, data), as_float(data[0])
@@ -77,10 +82,11 @@ def regions(plan: Plan, key: jax.Array, data: Any) -> Regions:
     return Regions(seen.trajectory[:, 1:], *covariances)
 
 
-def _covariances(plan: Plan, bank: jax.Array, seen: Any) -> tuple[jax.Array, jax.Array]:
+def _covariances(plan: Plan, bank: jax.Array, seen: _Arrays) -> tuple[jax.Array, jax.Array]:
+    """Return one query's covariances, due to the bank's draw and due to the noise."""
     (clean, stds, fired), T, D = seen, plan.T, plan.D
 
-    def step(carry: Any, now: Any) -> Any:
+    def step(carry: _Arrays, now: _Arrays) -> tuple[_Arrays, _Arrays]:
         (influence, loading), (before, after, t) = carry, now
         offsets = jnp.where(jnp.isfinite(bank), bank - before, 3 * plan.r)
         distance, spread = jnp.linalg.norm(offsets, axis=1)[:, None], offsets + before - after

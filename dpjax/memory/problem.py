@@ -27,7 +27,7 @@ Walked = tuple[jax.Array, dict[str, jax.Array]]  # the states, and more fields f
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Its numbers are traced, so that sweeps over β, ε and κ share compiled code."""
+    """The public values of a retrieval. Its numbers are traced, so that sweeps share code."""
 
     method: str = static_field()  # the name that its releases carry
     run: Callable[..., Walked] = static_field()  # of (plan, key, bank, queries)
@@ -106,7 +106,7 @@ def _restore(arrays: Arrays, public: Facts) -> Retrieval:
 
 
 def radius(beta: float | None, r: float | None) -> float:
-    """The gate's radius, r = √(2/β), from whichever is given."""
+    """Return the gate's radius, r = √(2/β), from whichever is given."""
     if (beta is None) == (r is None):
         raise InputError("give one of beta and r, which are tied by r = sqrt(2/beta)")
     value = positive("r", r) if beta is None else math.sqrt(2 / positive("beta", beta))
@@ -158,13 +158,14 @@ class Problem:
 
 
 def budget_of(problem: Problem) -> tuple[float, float, int]:
-    """ε, δ, and the number of queries that share them."""
+    """Return ε, δ, and the number of queries that share them."""
     if problem.epsilon is None or problem.delta is None:
         raise InputError("this method needs epsilon and delta")
     return *check_budget(problem.epsilon, problem.delta), 1 if problem.per_query else problem.M
 
 
 def plan_for(problem: Problem, **more: Any) -> Plan:
+    """Return a plan with the problem's sizes and radius, and these other fields."""
     sizes = {name: getattr(problem, name) for name in "NDMT"}
     return Plan(**sizes, r=np.float32(problem.r), **more)
 

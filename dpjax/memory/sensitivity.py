@@ -26,11 +26,12 @@ class Balls(NamedTuple):
 
 
 def levels(N: int, gamma: float) -> int:
-    """Any number is valid. Past this one, e^{−γk} has taken every bound under the floor 2r/N."""
+    """Return K. Any is valid, but past this one e^{−γk} takes every bound under the floor 2r/N."""
     return max(1, min(N, math.ceil(math.log(N) / gamma), _MOST_LEVELS))
 
 
 def first_balls(plan: Plan, query: jax.Array) -> Balls:
+    """Return the balls before the first step, which all lie at the query."""
     zeros = jnp.zeros(plan.K, query.dtype)
     return Balls(jnp.tile(query, (plan.K, 1)), _pad(plan, query, zeros), zeros)
 
@@ -38,7 +39,7 @@ def first_balls(plan: Plan, query: jax.Array) -> Balls:
 def next_balls(
     plan: Plan, blocks: jax.Array, query: jax.Array, balls: Balls, t: jax.Array
 ) -> Balls:
-    """The balls after clean step t, from those before it."""
+    """Return the balls after clean step t, from those before it."""
     core = jax.vmap(gate, (None, 0, None, 0))(blocks, balls.centre, plan.r, balls.radius)
     j, shell, dtype = _replaced(plan), core.outer - core.size, query.dtype
     others = jnp.where(t == 1, 1, shell + j).astype(dtype)
@@ -52,7 +53,7 @@ def next_balls(
 def level_bounds(
     plan: Plan, query: jax.Array, balls: Balls, state: jax.Array, here: Gate
 ) -> jax.Array:
-    """B_0 to B_{K−1}, at a step where the correction can fire."""
+    """Return B_0 to B_{K−1}, at a step where the correction can fire."""
     j = _replaced(plan)
     resting = mean_bound(plan, here.size - j + 1)
     middle = jnp.linalg.norm(balls.centre - state - here.shift, axis=-1)
@@ -68,35 +69,39 @@ def level_bounds(
 
 
 def smooth_bound(plan: Plan, bounds: jax.Array) -> jax.Array:
-    """max e^{−γk}·B_k, with 2r for every level from K on."""
+    """Return max e^{−γk}·B_k, with 2r for every level from K on."""
     decays = jnp.exp(-plan.decay * jnp.arange(plan.K + 1, dtype=bounds.dtype))
     return jnp.max(decays * jnp.append(bounds, mean_bound(plan, 1)))
 
 
 def resting_bound(plan: Plan, count: jax.Array) -> jax.Array:
-    """The same where the correction cannot fire. e^{−γk}·a_k is log-convex: an end is largest."""
+    """Return the smooth bound where the correction cannot fire.
+
+    e^{−γk}·a_k is log-convex in k, so one of its ends is largest.
+    """
     emptied = jnp.exp(-plan.decay * jnp.maximum(count - 1, 0).astype(jnp.float32))
     return jnp.maximum(mean_bound(plan, count), emptied * mean_bound(plan, 1))
 
 
 def mean_bound(plan: Plan, count: jax.Array | int) -> jax.Array:
-    """2r/m, and the rounding of two means: how far one replacement can move a gate's mean."""
+    """Return how far one replacement can move a gate's mean: 2r/m, and the means' rounding."""
     m = jnp.maximum(count, 1).astype(jnp.float32)
     return plan.r * reach_factor(plan.D) * (2 / m + 8 * ROUNDOFF)
 
 
 def _replaced(plan: Plan) -> jax.Array:
+    """Return the number of replacements that each entry covers, 1 to K."""
     return jnp.arange(1, plan.K + 1, dtype=jnp.int32)
 
 
 def _log_growth(more: jax.Array, base: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """ln((base + more)/base), or infinity where the base is used up."""
+    """Return ln((base + more)/base), or infinity where the base is used up."""
     share = more.astype(dtype) / jnp.maximum(base, 1).astype(dtype)
     return jnp.where(base >= 1, jnp.log1p(share), jnp.inf)
 
 
 def _pad(plan: Plan, query: jax.Array, length: jax.Array) -> jax.Array:
-    """A margin for rounding. It grows with the level, so that neighbours' balls still nest."""
+    """Add a margin for rounding. It grows with the level, so that neighbours' balls still nest."""
     error = (reach_factor(plan.D) - 1) * (2 * plan.T + 2) * plan.r  # of any one distance or mean
     error += 2 * ROUNDOFF * jnp.linalg.norm(query)
     j = _replaced(plan).astype(query.dtype)

@@ -111,7 +111,7 @@ class Store(store.Store):
         return (states * self.settings["r"] / UNIT).astype(np.float32)
 
     def _step(self, books: Books, states: np.ndarray, share: float) -> None:
-        """Moves `states`. `share` is this step's part of a query's cost."""
+        """Move `states` by one noisy step, which takes this `share` of a query's cost."""
         centres = np.rint(states)
         books.asked += share * len(states)
         clock = store.Clock(books.asked, self.settings["queries"], _RESERVE)
@@ -133,6 +133,7 @@ class Store(store.Store):
         states[moves] = centres[moves] + shift
 
     def _in_steps(self, name: str, rows: Any, length: int | None = None) -> np.ndarray:
+        """Return rows in units of r/UNIT, after refusing any that is too far from 0."""
         array = self._rows(name, rows, "D", from_python, length)
         with np.errstate(over="ignore"):
             array = array / self.settings["r"]
@@ -146,5 +147,6 @@ class Store(store.Store):
 
 
 def _terms(D: int, r: float, T: int = 3, **budget: Any) -> dict[str, Any]:
+    """Return a new store's settings, after checking them."""
     sizes = {name: check_limit("memory", name, count(name, x)) for name, x in (("D", D), ("T", T))}
     return sizes | {"r": radius(None, r)} | store.budget_terms(**budget)

@@ -21,12 +21,14 @@ from dpjax.privacy.release import EXACT
 from dpjax.privacy.secure_keys import is_strong, settled
 
 Seen = TypeVar("Seen")
+Reference = tuple[jax.Array | None, sensitivity.Balls | None]  # the clean state, and its balls
+_Carry = tuple[Reference, jax.Array]
 
 _HELD = 2**23  # numbers, over the queries that run at once
 
 
 class Diagnostics(NamedTuple):
-    """Not private. The paths are (M, T + 1, D), and the rest (M, T).
+    """What happened in a retrieval. It is not private. Paths are (M, T + 1, D), the rest (M, T).
 
     Attributes:
         trajectory: What the same key releases.
@@ -48,14 +50,15 @@ class Diagnostics(NamedTuple):
 
 
 @jax.jit
-def run_plan(plan: Plan, key: jax.Array, data: Any) -> Retrieval:
-    """`data` is the bank and the queries."""
+def run_plan(plan: Plan, key: jax.Array, data: object) -> Retrieval:
+    """Return the retrieval for `data`, which is the bank and the queries."""
     bank, queries = _inputs(plan, data)
     states, extras = plan.run(plan, key, bank, queries)
     return Retrieval(_path(queries, states), jnp.asarray(plan.r), method=plan.method, **extras)
 
 
 def mechanism_of(plan: Plan, guarantee: Guarantee | None, **settings: Any) -> Mechanism:
+    """Return the mechanism that runs a plan."""
     r = float(plan.r)
     settings = {"beta": 2 / r**2, "r": r} | settings
     return Mechanism(Partial(run_plan, plan), guarantee, settings, noise=EXACT, private=bank_of)
@@ -66,7 +69,7 @@ def bank_of(data: tuple[jax.Array, jax.Array]) -> jax.Array:
     return data[0]
 
 
-def diagnose(mechanism: Mechanism, key: jax.Array, data: Any) -> Diagnostics:
+def diagnose(mechanism: Mechanism, key: jax.Array, data: object) -> Diagnostics:
     """Show what happens inside a retrieval, step by step. The result is not private.
 
     Args:
@@ -82,16 +85,16 @@ def diagnose(mechanism: Mechanism, key: jax.Array, data: Any) -> Diagnostics:
 
 
 def inspect_call(
-    look: Callable[..., Seen], mechanism: Mechanism, key: jax.Array, data: Any
+    look: Callable[..., Seen], mechanism: Mechanism, key: jax.Array, data: object
 ) -> Seen:
-    """`look(plan, key, data)`, with the noise that `mechanism(key, data)` draws."""
+    """Return `look(plan, key, data)`, with the noise that `mechanism(key, data)` draws."""
     plan = require_walk_plan(getattr(mechanism, "kernel", None))
     with using(key, data):
         return settled(Partial(look, plan), key_for(mechanism, key, data), data)
 
 
 def walk_plan(kernel: Any) -> Plan | None:
-    """The plan of a kernel that takes BRACE's walk. Only those have diagnostics."""
+    """Return the plan of a kernel that takes BRACE's walk, or else None."""
     return (
         kernel.args[0]
         if getattr(kernel, "func", None) is run_plan and kernel.args[0].bound
@@ -100,13 +103,15 @@ def walk_plan(kernel: Any) -> Plan | None:
 
 
 def require_walk_plan(kernel: Any) -> Plan:
+    """Return the plan of a kernel that takes BRACE's walk, and refuse any other."""
     if (plan := walk_plan(kernel)) is None:
         raise InputError("diagnostics are for a mechanism of brace, published, global or naive")
     return plan
 
 
 @jax.jit
-def trace(plan: Plan, key: jax.Array, data: Any) -> Diagnostics:
+def trace(plan: Plan, key: jax.Array, data: object) -> Diagnostics:
+    """Return the diagnostics of a plan's walk."""
     bank, queries = _inputs(plan, data)
     states, steps = walks(plan, key, bank, queries)
     return Diagnostics(
@@ -120,12 +125,16 @@ def trace(plan: Plan, key: jax.Array, data: Any) -> Diagnostics:
     )
 
 
-def walks(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Any:
+def walks(
+    plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array
+) -> tuple[jax.Array, "Step"]:
+    """Return every query's states and steps on BRACE's walk."""
     each = draws(key, (len(queries), plan.T), plan.D, queries.dtype)
     return over_queries(walk, plan, bank, queries, each)
 
 
-def _inputs(plan: Plan, data: Any) -> tuple[jax.Array, jax.Array]:
+def _inputs(plan: Plan, data: object) -> tuple[jax.Array, jax.Array]:
+    """Return the bank and the queries as floats of one type, after checking their sizes."""
     (bank, queries), sizes = as_pair(data, "the pair (bank, queries)"), Sizes(N=plan.N, D=plan.D)
     pair = sizes.check("bank", bank, "N D"), sizes.check("queries", queries, "M D")
     # A gradient, even with respect to a query, would read the bank without noise.
@@ -146,6 +155,7 @@ def over_queries(walk: Callable[..., Seen], plan: Plan, bank: jax.Array, *each: 
 
 
 def _path(queries: jax.Array, states: jax.Array) -> jax.Array:
+    """Return the states with each query before its own."""
     return jnp.concatenate([queries[:, None], states], axis=1)
 
 
@@ -160,7 +170,7 @@ class Step(NamedTuple):
 
 
 def clean_walk(plan: Plan, blocks: jax.Array, query: jax.Array) -> jax.Array:
-    """z_1 to z_T."""
+    """Return the noiseless states z_1 to z_T."""
 
     def step(state: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
         state += gate(blocks, state, plan.r).shift
@@ -169,8 +179,8 @@ def clean_walk(plan: Plan, blocks: jax.Array, query: jax.Array) -> jax.Array:
     return jax.lax.scan(step, query, length=plan.T)[1]
 
 
-def first_reference(plan: Plan, query: jax.Array) -> Any:
-    """The clean state and its balls, as far as the method needs them."""
+def first_reference(plan: Plan, query: jax.Array) -> Reference:
+    """Return the clean state and its balls at the start, as far as the method needs them."""
     return (
         query if plan.corrects else None,
         sensitivity.first_balls(plan, query) if plan.K else None,
@@ -178,20 +188,25 @@ def first_reference(plan: Plan, query: jax.Array) -> Any:
 
 
 def propose(
-    plan: Plan, blocks: jax.Array, query: jax.Array, reference: Any, state: jax.Array, t: jax.Array
-) -> tuple[Any, Step]:
-    """Step t from `state`, and the next reference."""
+    plan: Plan,
+    blocks: jax.Array,
+    query: jax.Array,
+    reference: Reference,
+    state: jax.Array,
+    t: jax.Array,
+) -> tuple[Reference, Step]:
+    """Return the next reference, and step t from `state` before its noise."""
     (clean, balls), here = reference, gate(blocks, state, plan.r)
     move, fired = here.shift, jnp.bool_(False)
     can_fire = (t > 1) & (plan.tau < (2 * t + 1) * plan.r)
-    if plan.corrects:
+    if clean is not None:
         clean = clean + gate(blocks, clean, plan.r).shift
         fired = can_fire & (jnp.linalg.norm(clean - state - here.shift) > plan.tau)
         move = jnp.where(fired, clip_norm(clean - state, plan.r), here.shift)
 
     assert plan.bound is not None
     bound = plan.bound(plan, here.size)
-    if plan.K:
+    if balls is not None:
         balls = sensitivity.next_balls(plan, blocks, query, balls, t)
         bounds = sensitivity.level_bounds(plan, query, balls, state, here)
         bound = jnp.where(can_fire, sensitivity.smooth_bound(plan, bounds), bound)
@@ -204,12 +219,14 @@ def propose(
 def walk(
     plan: Plan, blocks: jax.Array, query: jax.Array, draws: jax.Array
 ) -> tuple[jax.Array, Step]:
-    """One query's states, (T, D), and its steps. A step draws normals, or has a strong key."""
+    """Return one query's states, (T, D), and its steps. A draw is normals, or a secure key."""
     # Both grids are public: one that is tied to the noise's own scale would show the gate's count.
     most = plan.noise * jnp.maximum(sensitivity.mean_bound(plan, 1), plan.floor)
     grid = jnp.where(plan.noise > 0, plan.r / 256, 0)
 
-    def step(carry: Any, now: tuple[jax.Array, jax.Array]) -> Any:
+    def step(
+        carry: _Carry, now: tuple[jax.Array, jax.Array]
+    ) -> tuple[_Carry, tuple[jax.Array, Step]]:
         (reference, state), (t, draw) = carry, now
         reference, made = propose(plan, blocks, query, reference, state, t)
         std = plan.noise * made.sensitivity

@@ -47,7 +47,7 @@ def statistic(name, exact, row):
     if name == "per_query":
         spec, layout, _ = exact.kernel.args
         return jax.jit(per_query.weighted_sums, static_argnums=1)(
-            spec, layout.value[1], jnp.ones((2, 2)), K, V
+            spec, layout.value[1], layout.value[1].high, jnp.ones((2, 2)), K, V
         )[:1]
     if name == "heads":
         K, V = np.stack([K, K], 1), np.stack([V, V], 1)
