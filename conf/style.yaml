@@ -7,10 +7,10 @@ methods:
   - {colour: "#009e73", marker: ^, names: [shrunk, slots, brace, truncated, matrix]}
   - {colour: "#cc79a7", marker: D, names: [per_query, global, chunks, distance_p1]}
   - {colour: "#e69f00", marker: v, names: [scalar, centroids, endpoint, untrained, distance_p2]}
-  - {colour: "#56b4e9", marker: P, names: [dpsgd, tree, shuffled]}
+  - {colour: "#56b4e9", marker: P, names: [dpsgd, tree, shuffled, wiener]}
   - {colour: "#6a3d9a", marker: X, names: [transformer, store]}
   - {colour: "#8c564b", marker: <, names: [pooled, causal, naive]}
-  - {colour: "#8f9a1a", marker: ">", names: [mixed]}
+  - {colour: "#8f9a1a", marker: ">", names: [mixed, probe]}
   - {colour: "#333333", marker: d, dash: [5, 2], names: [ridge, exact, clean]}
   - {colour: "#666666", marker: p, dash: [6, 2, 1, 2], names: [least_squares, public]}
   - {colour: "#808080", marker: h, dash: [2.5, 2], names: [mean]}
@@ -30,6 +30,8 @@ method_labels:
   noisyhead: NoisyHead
   dpsgd: DP-SGD
   published: As published
+  probe: Linear probe by DP-SGD
+  wiener: Wiener filter
   per_query: Noise on each query
   gaussian_tree: Gaussian tree
   distance_p1: Distance, p = 1

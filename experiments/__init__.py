@@ -13,7 +13,6 @@ EXPERIMENTS = {
     "noisyhead_table": "noisyhead.tables:table",
     "attention_rates": "attention.synthetic:rates",
     "attention_tree": "attention.synthetic:tree",
-    "attention_mnist": "attention.classifying:mnist",
     "attention_intents": "attention.classifying:intents",
     "attention_llm": "attention.llm:experiment",
     "attention_file": "attention.file:experiment",

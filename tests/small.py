@@ -19,7 +19,6 @@ SMALL = {
     "attention_file": "data=qkv.npz",
     "attention_intents": "data=labelled.csv text=null N=null M=null degree=1 scale=1",
     "attention_llm": "L=128 layer=0 M=2",
-    "attention_mnist": "N=200 M=20 D=3 degree=2",
     "attention_rates": "N=256 D=2",
     "attention_tree": "N=64",
     "memory_file": "data=bank.npy M=8",

@@ -1,10 +1,11 @@
 description: "Classify your texts by private attention: data=FILE text=COLUMN label=COLUMN"
 notes: >-
-  The set of labels is treated as public. The store's budget covers all M queries, and slots and
-  centroids answer any number. exact is attention without privacy, and mean gives the commonest label.
+  The set of labels is treated as public. The store's budget covers all M queries, and slots, probe
+  and centroids answer any number. probe is a linear classifier trained by DP-SGD.
+  exact is attention without privacy, and mean gives the commonest label.
 trials: 5
 grid:
-  method: [slots, centroids, store, exact, mean]
+  method: [slots, probe, centroids, store, exact, mean]
   epsilon: 4
   N: null
   M: null

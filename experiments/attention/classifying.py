@@ -1,7 +1,8 @@
-"""Classifying by attention, with examples as the keys and their labels as the values."""
+"""Classifying a user's texts by attention: embeddings are the keys, and labels the values."""
 
 import dataclasses
 import itertools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,87 +10,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpjax import attention, lm, sweep
+from dpjax import attention, lm, privacy, sweep
 from dpjax.attention.files import Layout
 from dpjax.attention.labels import label_numbers
 from dpjax.attention.problem import Context
-from dpjax.errors import InputError, count
+from dpjax.errors import InputError, count, positive
 from dpjax.experiments.attention import common
-from dpjax.experiments.common import Kernel, load_mnist, seeded, setup_of, with_baselines
+from dpjax.experiments.common import seeded, setup_of, with_baselines
 from dpjax.io.cache import until_edited
 from dpjax.io.tables.matrix import aligned
 from dpjax.io.tables.table import READING_KEYS, ReadingKeys, label
 from dpjax.privacy import Mechanism
-from dpjax.privacy.sampling import REPLACE
+from dpjax.privacy.accounting import gaussian_epsilon
+from dpjax.privacy.clipping import polar
+from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.privacy.secure_keys import numpy_generator
 
-# Classifying by attention: private images are the keys, and their one-hot digits the values. A key
-# is an image's first D principal components, at norm 1. The components come from 1,000 images that
-# are treated as public, and are never keys or queries.
-
-_IMAGES, _PIXELS = 4000, 784
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class MnistConfig(common.Config):
-    N: int = 3000
-    D: int = 12
-    M: int = 1000
-
-
-def prepare_mnist(config: MnistConfig) -> sweep.Setup:
-    """Set up the method for unit keys and the ten digits as labels."""
-    if config.N + count("M", config.M) > _IMAGES or config.D > _PIXELS:
-        raise InputError(f"MNIST needs N + M ≤ {_IMAGES} and D ≤ {_PIXELS}")
-    return common.setup(config, config.N, config.D, 10, config.M, keys=1.0, values=1.0, labels=True)
-
-
-def load_codes(config: MnistConfig) -> tuple[np.ndarray, np.ndarray]:
-    """Return the private images' unit codes, and their digits."""
-    images, digits = load_mnist()
-    public = np.arange(len(images)) % 5 == 0
-    mean = images[public].mean(0)
-    basis = np.linalg.svd(images[public] - mean, full_matrices=False)[2][: config.D]
-    codes = (images[~public] - mean) @ basis.T
-    return codes / np.linalg.norm(codes, axis=1, keepdims=True), digits[~public]
-
-
-def mnist_data(
-    key: jax.Array, config: MnistConfig, images: tuple[jax.Array, jax.Array]
-) -> tuple[common.Data, jax.Array]:
-    """Draw N keys and M other images as queries, and return them with the queries' digits."""
-    (codes, digits), order = images, jax.random.permutation(key, _IMAGES)
-    keys, queries = order[: config.N], order[-config.M :]
-    V = jax.nn.one_hot(digits[keys], 10, dtype=codes.dtype)
-    return common.Data.of(codes[queries], codes[keys], V, config.scale), digits[queries]
-
-
-def mnist_trial(
-    key: jax.Array, drawn: tuple[common.Data, jax.Array], kernel: Kernel
-) -> dict[str, jax.Array]:
-    """Return the accuracy, and the error against exact attention."""
-    data, digits = drawn
-    answers = common.estimate(key, data, kernel)
-    return {
-        "accuracy": jnp.mean(answers.argmax(1) == digits),
-        "rmse": common.rmse(answers, data.exact),
-    }
-
-
-mnist = sweep.Experiment(
-    config=MnistConfig,
-    family=common.FAMILY,
-    prepare=prepare_mnist,
-    load=load_codes,
-    data=mnist_data,
-    data_keys=("N", "D", "M", "scale"),
-    trial=mnist_trial,
-    metrics=("accuracy", "rmse"),
-)
-
-
-# Classifying a user's texts by attention: embeddings are the keys, and labels the values.
-
+_CENTRING, _MOMENTUM = 0.02, 0.7  # of `probe`; the first is a share of μ²
 _FILE_KEYS = ("data", "queries", "text", "label", "model", *READING_KEYS)
 
 
@@ -141,7 +78,65 @@ def store(
         return Mechanism(answer, empty.guarantee)
 
 
-_WITH_STORE = with_baselines(common.FAMILY, store)
+def probe(
+    problem: attention.Problem,
+    *,
+    adjacency: str = REPLACE,
+    steps: int = 40,
+    clip: float = 0.1,
+    logit_noise: float = 2.0,
+) -> Mechanism:
+    """Train a linear classifier by `privacy.dpsgd`, on all the keys at once, centred privately.
+
+    Args:
+        problem: Its N is taken as public, under either adjacency.
+        adjacency: "replace-one" or "add_remove".
+        steps: Of gradient descent with momentum.
+        clip: Of each row's gradient. A small one gives every wrong row the same weight.
+        logit_noise: The noise that all the steps together may leave in a logit. It sets their size.
+    """
+    import optax  # it is slow to import
+
+    N, steps, delta = count("N", problem.N), count("steps", steps), problem.delta
+    z = privacy.gaussian_multiplier(problem.epsilon, delta)
+    for_mean, for_steps = (
+        gaussian_epsilon(z / math.sqrt(0.9999 * share), delta) if z else math.inf
+        for share in (_CENTRING, 1 - _CENTRING)
+    )
+    moved = 1 if adjacency == ADD_REMOVE else 2
+    terms: dict[str, Any] = {"unit": problem.unit, "adjacency": adjacency}
+    std, centring = privacy.calibrate(moved, for_mean, delta, **terms)
+    # With little noise, the step is held to one that suits any keys.
+    most = positive("logit_noise", logit_noise) * N / (moved * z * steps) if z else math.inf
+    step_size = (1 - _MOMENTUM) * min(most, 4 * problem.Dv) / positive("clip", clip)
+    train = privacy.dpsgd(
+        _cross_entropy,
+        jnp.zeros((problem.D, problem.Dv)),
+        optax.sgd(step_size, _MOMENTUM),
+        N=N,
+        steps=steps,
+        batch_size=N,
+        clip=clip,
+        epsilon=for_steps,
+        delta=delta,
+        **terms,
+    )
+
+    def answer(key: jax.Array, context: Context) -> jax.Array:
+        (K, V), (mean_key, steps_key) = context, jax.random.split(key)
+        mean = privacy.noisy_sum(mean_key, K, bound=1.0, std=std) / N
+        W = train(steps_key, (polar(K - mean)[0], V)).value
+        return jax.nn.softmax(polar(context.Q - mean)[0] @ W)
+
+    return Mechanism(answer, privacy.compose(centring, train.guarantee))
+
+
+def _cross_entropy(W: jax.Array, row: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """Return a linear classifier's loss on a key and its one-hot label."""
+    return -jnp.sum(row[1] * jax.nn.log_softmax(row[0] @ W))
+
+
+_FAMILY = with_baselines(common.FAMILY, store, probe)
 
 
 def prepare_intents(config: IntentsConfig) -> sweep.Setup:
@@ -158,8 +153,8 @@ def prepare_intents(config: IntentsConfig) -> sweep.Setup:
     problem = attention.Problem(
         D=K.shape[1], Dv=y.max() + 1, keys=1.0, values=1.0, labels=True, **facts
     )
-    mechanism = sweep.mechanism_for(_WITH_STORE, config, problem)
-    made = setup_of(_WITH_STORE, config, mechanism, **sizes)
+    mechanism = sweep.mechanism_for(_FAMILY, config, problem)
+    made = setup_of(_FAMILY, config, mechanism, **sizes)
     return dataclasses.replace(made, args=mechanism, replaced=sizes, folders=["model"])
 
 
@@ -213,7 +208,7 @@ def _read(path: Path, queries: Path | None, layout: Layout) -> tuple[np.ndarray,
 
 intents = sweep.Experiment(
     config=IntentsConfig,
-    family=_WITH_STORE,
+    family=_FAMILY,
     prepare=prepare_intents,
     data=intents_data,
     data_keys=(*_FILE_KEYS, "N", "M"),

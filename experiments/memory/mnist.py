@@ -8,18 +8,22 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax.tree_util import Partial
 from matplotlib.figure import Figure
 
-from dpjax import sweep
-from dpjax.errors import InputError, count
-from dpjax.experiments.common import load_mnist
+from dpjax import memory, privacy, sweep
+from dpjax.errors import InputError, count, positive
+from dpjax.experiments.common import load_mnist, with_baselines
 from dpjax.experiments.memory import common
-from dpjax.privacy import seeded_key
+from dpjax.memory.problem import budget_of
+from dpjax.privacy import Mechanism, seeded_key
 from dpjax.sweep.style import SCREEN, describe, label, method_label, method_looks
 
 _BANK, _LATENT, _SHOWN = 1000, 10, 10
@@ -55,13 +59,45 @@ def codec(epochs: int) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
     return (np.asarray(model.encode(bank)[0]) - mean) @ basis.T, decode
 
 
+def wiener(problem: memory.Problem, *, corruption: float, bound: float = 3.0) -> Mechanism:
+    """Shrink each query towards the bank's noisy mean, as far as its noisy variance calls for.
+
+    That is the best linear estimate for a round bank. One release serves any number of queries.
+
+    Args:
+        problem: Its radius and steps are not used.
+        corruption: The standard deviation of the noise in a query.
+        bound: Memories are clipped to a norm of bound·√D. A VAE's prior has a deviation of 1.
+    """
+    std, guarantee = privacy.calibrate(2.0, *budget_of(problem)[:2], unit=problem.unit)
+    radius = positive("bound", bound) * math.sqrt(problem.D)
+    return Mechanism(Partial(_shrink, radius, corruption, std), guarantee)
+
+
+def _shrink(
+    radius: float, corruption: float, std: float, key: jax.Array, data: common.Drawn
+) -> memory.Retrieval:
+    """Release the sums of the memories and of their squared norms, and shrink the queries."""
+    (bank, queries), (N, D) = data, data[0].shape
+    unit = privacy.clip_norm(bank / radius, 1.0)
+    terms = unit / math.sqrt(2), jnp.sum(unit**2, 1) / math.sqrt(2)
+    sums = privacy.noisy_sum(key, terms, bound=1.0, std=std)
+    mean, square = (total * math.sqrt(2) / N for total in sums)
+    variance = jnp.maximum(square - mean @ mean, 1e-6) * radius**2 / D
+    answers = radius * mean + variance / (variance + corruption**2) * (queries - radius * mean)
+    return memory.Retrieval(jnp.stack([queries, answers], axis=1), jnp.zeros(()))
+
+
+_FAMILY = with_baselines(common.FAMILY, wiener)
+
+
 def prepare(config: Config) -> sweep.Setup:
     """Check the sizes against MNIST's, and set up the method."""
     if config.N > _BANK or config.D > _LATENT:
         raise InputError(f"MNIST needs N ≤ {_BANK} and D ≤ {_LATENT}")
     count("epochs", config.epochs)
     common.check_corruption(config.corruption)
-    return common.setup(config, config.N, config.D, config.M, default_r=2)
+    return common.setup(config, config.N, config.D, config.M, default_r=2, family=_FAMILY)
 
 
 def load(config: Config) -> np.ndarray:
@@ -79,7 +115,7 @@ def trial(key: jax.Array, drawn: common.Recall, args: common.Args) -> dict[str, 
     """Return the errors, and the first few sources, queries and answers."""
     answers, metrics = common.recall(key, drawn, args)
     assert drawn.sources is not None
-    return metrics | {"shown": jax.numpy.stack([drawn.sources, drawn.queries, answers])[:, :_SHOWN]}
+    return metrics | {"shown": jnp.stack([drawn.sources, drawn.queries, answers])[:, :_SHOWN]}
 
 
 # The report adds each method at its best β, and decoded digits.
@@ -93,7 +129,7 @@ def summary(results: sweep.Results) -> dict[str, object]:
     best = points.loc[points.groupby(["method", *others]).mse.idxmin()]
     columns = ["method", "guarantee", *others, "beta", "mse", "mse_low", "mse_high"]
     items: dict[str, object] = {}
-    if swept := [key for key in ("T", "epsilon", "D") if key in others]:
+    if swept := [str(key) for key in ("T", "epsilon", "D") if key in others]:
         items["mse at each method's best beta"] = _best_figure(best, swept, others)
     items["Decoded digits"] = _digits(results, points)
     items["Each method at its best beta"] = best[columns].reset_index(drop=True)
@@ -189,7 +225,7 @@ def _name(points: pd.DataFrame) -> str:
 
 experiment = sweep.Experiment(
     config=Config,
-    family=common.FAMILY,
+    family=_FAMILY,
     prepare=prepare,
     load=load,
     data=data,

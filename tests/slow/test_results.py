@@ -84,11 +84,6 @@ def test_attention_tree(run):
     assert means.distance_rmse.notna().sum() == 2
 
 
-def test_attention_mnist(run):
-    accuracy = run("attention_mnist", "epsilon=4", "trials=2").groupby("method").accuracy.mean()
-    assert accuracy["sketch"] > accuracy["exact"] - 0.05 > 0.6
-
-
 @pytest.mark.parametrize(("key", "values", "exponent"), [("N", "2000,4000", -2), ("T", "20,80", 1)])
 def test_at_the_papers_lam_the_risk_is_the_noises_variance(run, key, values, exponent):
     grid = {"N": 4000, "L": 64, "T": 40, "epsilon": 1, "trials": 64} | {key: values}
