@@ -5,6 +5,7 @@ Only `dpsgd` has a guarantee.
 
 import dataclasses
 import math
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,10 @@ from jax.typing import ArrayLike
 
 from dpjax.noisyhead.problem import (
     Problem,
+    allowed_drift,
     checked_count,
     checked_scale,
+    default_clip,
     default_penalty,
     neighbours,
 )
@@ -26,6 +29,7 @@ from dpjax.noisyhead.prompts import (
     Prompts,
     Shape,
     apply_head,
+    count_examples,
     featurize,
     flat_features,
     gram_matrices,
@@ -37,7 +41,17 @@ from dpjax.privacy.arrays import einsum, matmul
 from dpjax.privacy.clipping import polar
 from dpjax.privacy.family import with_neighbours
 
+if TYPE_CHECKING:
+    import optax
+
 _DIRECT_UP_TO = 12  # dimensions
+
+
+class Weights(NamedTuple):
+    """What `dpsgd` trains: the two parts of Γ = gain·(√D/2)·I + rest."""
+
+    gain: jax.Array
+    rest: jax.Array
 
 
 @with_neighbours(neighbours, "opposite targets")
@@ -51,31 +65,40 @@ def dpsgd(
     gradient_bound: float | None = None,
     step_size: float | None = None,
 ) -> Mechanism:
-    """Full-batch Adam on a linear-attention layer, with clipped and noised gradients.
+    """Train a linear attention layer by full-batch Adam, with clipped and noised gradients.
+
+    The layer is Γ = cI + B, from zero. The gain c learns at any budget, and the steps of B shorten
+    as the noise grows. So where B cannot be learnt, this is about as good as `scalar`.
 
     Args:
         problem: The public sizes and budget.
-        lam: The ridge penalty λ; by default the size of the noise.
-        T: The steps; 100 by default.
+        lam: The ridge penalty λ on Γ; by default next to none.
+        T: The steps; by default from 100 to 300, as the noise falls.
         label_bound: The targets' scale C, which only sets other defaults.
         feature_bound: The scale G of ‖Z‖, likewise.
-        gradient_bound: Each prompt's gradient is clipped to this norm; CG/3 by default.
-        step_size: Adam's first learning rate, which falls along a cosine.
+        gradient_bound: Each prompt's gradient is clipped to this norm; CG/8 by default.
+        step_size: Adam's first learning rate for B, which falls along a cosine. That of c is in
+            proportion to it.
     """
     C, G = problem.bounds(label_bound, feature_bound)
-    lam = checked_scale("lam", lam) or default_penalty(problem, G)
-    T = checked_count("T", T) or 100
-    # By default, twice a typical gradient at the start.
-    clip = checked_scale("gradient_bound", gradient_bound) or C * G / 3
-    # Adam moves an entry by about this a step; the optimum's entries are below C/G or CG/λ.
-    rate = checked_scale("step_size", step_size) or 10 / T * C * G / (G**2 + lam)
+    lam = checked_scale("lam", lam) or default_penalty(G)
+    drift = allowed_drift(problem)
+    # Where noise is slight, directions of little curvature can be learnt, and they take more steps.
+    T = checked_count("T", T) or round(100 * min(max(drift, 1), 3))
+    clip = checked_scale("gradient_bound", gradient_bound) or default_clip(C, G)
+    # Adam moves a weight by about its rate at each step, so noise alone carries it √T times as far.
+    # The gain's best value is about 2, and its rate lets it travel five times that.
+    gain_rate, rest_rate = 20 / T, drift / math.sqrt(T)
+    unit = (C / 3) * (G / 2) / ((G / 2) ** 2 + lam)  # the best head for one usual prompt
+    rate = checked_scale("step_size", step_size) or unit * rest_rate
+    adam = cosine_adam(rate, T, eps=1e-20)
     made = train_on_prompts(
         problem,
         half_squared_error,
-        jnp.zeros((problem.D, problem.D)),
+        Weights(jnp.zeros(()), jnp.zeros((problem.D, problem.D))),
         records=Partial(featurize),
-        release=Partial(Head),
-        optimizer=cosine_adam(rate, T, eps=1e-20, penalty=lam),
+        release=Partial(_as_head),
+        optimizer=adam._replace(update=Partial(_update, adam.update, lam, gain_rate / rest_rate)),
         T=T,
         batch_size=problem.N,
         gradient_bound=clip,
@@ -85,15 +108,39 @@ def dpsgd(
     return dataclasses.replace(made, kernel=Partial(_fit, made.kernel), settings=settings)
 
 
+def _as_head(weights: Weights) -> Head:
+    """Return the head Γ = cI + B. The gain's factor makes its gradient about half of B's."""
+    D = len(weights.rest)
+    identity = jnp.eye(D, dtype=weights.rest.dtype)
+    return Head(weights.rest + weights.gain * (math.sqrt(D) / 2) * identity)
+
+
+def _update(
+    adam: Partial,
+    lam: ArrayLike,
+    gain_factor: ArrayLike,
+    gradient: Weights,
+    state: "optax.OptState",
+    weights: Weights,
+) -> tuple[Weights, "optax.OptState"]:
+    """Return Adam's step and state, with the ridge penalty added and the gain's step lengthened."""
+    penalty = jax.grad(lambda w: lam / 2 * jnp.sum(_as_head(w).gamma ** 2))(weights)
+    step, state = adam(jax.tree.map(jnp.add, gradient, penalty), state, weights)
+    return Weights(step.gain * gain_factor, step.rest), state
+
+
 @jax.jit
 def _fit(train: Partial, key: jax.Array, prompts: Prompts | Features) -> Head:
     """Return the trained head, in the prompts' own dtype."""
     return Head(train(key, prompts).gamma.astype(featurize(prompts).query.dtype))
 
 
-def half_squared_error(gamma: jax.Array, prompt: Features) -> jax.Array:
+def half_squared_error(weights: Weights, prompt: Features) -> jax.Array:
     """Return the loss of the answer ⟨Γ, Z⟩ to one prompt."""
-    return (jnp.sum(matmul(prompt.query, gamma) * prompt.context) - prompt.target) ** 2 / 2
+    # Γ is not formed, so that the trainer sees a dense layer and needs no gradient for each prompt.
+    scaled = prompt.query * weights.gain * (math.sqrt(len(prompt.query)) / 2)
+    answer = jnp.sum((matmul(prompt.query, weights.rest) + scaled) * prompt.context)
+    return (answer - prompt.target) ** 2 / 2
 
 
 @with_neighbours(neighbours, "opposite targets")
@@ -104,8 +151,7 @@ def ridge(problem: Problem, *, lam: float | None = None) -> Mechanism:
         problem: The public sizes.
         lam: The ridge penalty λ; by default next to none.
     """
-    noiseless = Problem(N=problem.N, L=problem.L, D=problem.D, epsilon=math.inf, delta=0.5)
-    lam = checked_scale("lam", lam) or default_penalty(noiseless, noiseless.bounds()[1])
+    lam = checked_scale("lam", lam) or default_penalty(problem.bounds()[1])
     return Mechanism(Partial(_ridge, problem.shape, lam), None, {"lam": lam})
 
 
@@ -117,21 +163,30 @@ def zero(problem: Problem) -> Mechanism:
 
 @with_neighbours(neighbours, "opposite targets")
 def least_squares(problem: Problem) -> Mechanism:
-    """Solve each prompt's own examples for a slope. It uses no training prompts at all."""
+    """Fit a slope to each prompt's own examples, shrunk as far as they are noisy."""
     return Mechanism(Partial(_least_squares, problem.shape), None, {"reads": GRAM})
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _LeastSquares:
-    ridge: jax.Array  # of the trace; it picks the shortest slope where examples are few
+    least_ridge: jax.Array  # of the trace; it picks the shortest slope where examples are few
 
     def predict(self, prompts: Prompts | Features) -> jax.Array:
-        gram, query = gram_matrices(prompts), featurize(prompts).query
-        second = gram[:, :-1, :-1]
-        level = self.ridge * jnp.trace(second, axis1=1, axis2=2)[:, None, None] + 1e-30
-        slope = jnp.linalg.solve(second + level * jnp.eye(query.shape[1]), gram[:, :-1, -1:])
-        return jnp.sum(query * slope[..., 0], axis=1)
+        """Answer each query by ridge regression on its own examples, with an empirical prior."""
+        gram, query, n = gram_matrices(prompts), featurize(prompts).query, count_examples(prompts)
+        xx, xy, yy, D = gram[:, :-1, :-1], gram[:, :-1, -1], gram[:, -1, -1], query.shape[1]
+        trace = jnp.trace(xx, axis1=1, axis2=2)
+
+        def slope(ridge: jax.Array) -> jax.Array:
+            matrix = xx + (ridge * trace + 1e-30)[:, None, None] * jnp.eye(D, dtype=xx.dtype)
+            return jnp.linalg.solve(matrix, xy[..., None])[..., 0]
+
+        # For a normal slope, the best ridge is the noise's variance over n times the signal's.
+        unexplained = jnp.maximum(yy - jnp.sum(slope(self.least_ridge) * xy, axis=1), 0)
+        noise = unexplained * n / jnp.maximum(n - D, 1)
+        signal = jnp.maximum(yy - noise, 0.01 * yy)
+        return jnp.sum(query * slope(self.least_ridge + noise / (n * signal + 1e-30)), axis=1)
 
 
 def _least_squares(shape: Shape, key: jax.Array, prompts: Prompts | Features) -> _LeastSquares:

@@ -12,9 +12,12 @@ from jax.typing import ArrayLike
 from dpjax.errors import InputError
 from dpjax.noisyhead.problem import (
     Problem,
+    allowed_drift,
     checked_count,
     checked_scale,
+    default_clip,
     default_penalty,
+    gradient_noise,
     neighbours,
     one_step_neighbours,
 )
@@ -154,35 +157,35 @@ def noisyhead(
 
     Args:
         problem: The public sizes and budget.
-        lam: The ridge penalty λ; by default the size of the noise.
-        T: The steps; by default enough to forget the start, up to 1,000.
+        lam: The ridge penalty λ; by default next to none, since stopping early does its work.
+        T: The steps; by default until more would add mostly noise, and at most 1,000.
         label_bound: Targets are clipped to ±C; by default the problem's.
         feature_bound: Each ‖Z‖ is clipped to G; by default the problem's.
         radius: Γ is projected to this norm R; by default the least that holds the optimum.
-        step_size: η; by default 1/(λ + G²).
-        residual_bound: Each residual is clipped to this; by default C/2 where λ is small.
-        gradient_bound: Each prompt's gradient is clipped to this norm.
+        step_size: η; by default 1/(λ + G²), or 1/(λ + G²/4) if gradients are clipped.
+        residual_bound: Each residual is clipped to this.
+        gradient_bound: Each prompt's gradient is clipped to this norm; by default CG/8, if λ is
+            small and there is no `residual_bound`.
     """
     C, G = problem.bounds(label_bound, feature_bound)
-    lam = checked_scale("lam", lam) or default_penalty(problem, G)
+    lam = checked_scale("lam", lam) or default_penalty(G)
     # Both of these radii hold the optimum.
     R = checked_scale("radius", radius) or min(C * G / lam, C / math.sqrt(lam))
-    eta = checked_scale("step_size", step_size) or 1 / (lam + G**2)
-    T = checked_count("T", T)
     residual_bound = checked_scale("residual_bound", residual_bound)
     gradient_bound = checked_scale("gradient_bound", gradient_bound)
-    if T is None:
-        # Until the start is forgotten to 1/√N, if ‖Z‖ ≈ G/2 spreads over all D² directions.
-        curvature = lam + (G / 2 / problem.D) ** 2
-        T = math.ceil(min(0.5 * math.log(problem.N + 1) / (eta * curvature), _MOST_DERIVED_STEPS))
     if residual_bound is None and gradient_bound is None and R * G > C:
-        # At a small λ the radius would set the noise, though real residuals are below C.
-        residual_bound = C / 2
+        # At a small λ the radius would set the noise, though real gradients are far smaller.
+        gradient_bound = default_clip(C, G)
+    # Clipped gradients cannot diverge, so their step may suit the usual ‖Z‖ and not the largest.
+    eta = checked_scale("step_size", step_size) or 1 / (lam + (G / 2 if gradient_bound else G) ** 2)
+    gradient = sensitivity(C, G, R, residual_bound, gradient_bound) / 2
+    # The usual ‖Z‖ spreads over D² directions, but clipping may flatten that curvature.
+    curvature = lam if gradient_bound else lam + (G / 2 / problem.D) ** 2
+    unit = (C / 3) / (G / 2)
+    T = checked_count("T", T) or _default_steps(problem, eta * curvature, eta * gradient, unit)
 
     use_gram = residual_bound is None and gradient_bound is None and prefers_gram(problem.shape, T)
-    bound = sensitivity(C, G, R, residual_bound, gradient_bound) * rounding_factor(
-        problem.shape, use_gram
-    )
+    bound = 2 * gradient * rounding_factor(problem.shape, use_gram)
     std, guarantee = calibrate(bound, problem.epsilon, problem.delta, unit=problem.unit, steps=T)
     plan = Descent(
         problem.shape, C, G, R, eta, lam, T, std, residual_bound, gradient_bound, use_gram=use_gram
@@ -191,6 +194,25 @@ def noisyhead(
     clips = {"residual_bound": residual_bound, "gradient_bound": gradient_bound}
     derived = settings | {"step_size": eta} | clips
     return Mechanism(Partial(descend, plan), guarantee, derived, noise=EXACT)
+
+
+def _default_steps(
+    problem: Problem, contraction: float, longest_step: float, head_unit: float
+) -> int:
+    """Return the steps until the start is forgotten, or until noise has carried Γ far enough.
+
+    Args:
+        problem: The public sizes and budget.
+        contraction: The share of the start that a step forgets. It is forgotten to 1/√N.
+        longest_step: The step size times the bound on one prompt's gradient.
+        head_unit: The usual target over the usual ‖Z‖.
+    """
+    steps = min(0.5 * math.log(problem.N + 1) / contraction, _MOST_DERIVED_STEPS)
+    if noise := gradient_noise(problem):
+        # Γ starts at zero, so it must move some way however large the noise is.
+        drift = max(allowed_drift(problem), 0.3) * head_unit
+        steps = min(steps, drift / (longest_step * noise))
+    return math.ceil(steps)
 
 
 def paper_label_bound(N: int, L: int) -> float:

@@ -96,10 +96,34 @@ def checked_count(name: str, value: int | None) -> int | None:
     return None if value is None else check_limit("noisyhead", name, count(name, value))
 
 
-def default_penalty(problem: Problem, feature_bound: float) -> float:
-    """The default λ: the size of the noise on ZᵀZ/N's eigenvalues. Less would let noise rule."""
-    multiplier = gaussian_multiplier(problem.epsilon, problem.delta, steps=2)
-    return feature_bound**2 * (1e-5 + problem.D * multiplier / problem.N)
+def default_penalty(feature_bound: float) -> float:
+    """Return a λ that keeps the objective strictly convex, and is too small to bias the head."""
+    return 1e-5 * feature_bound**2
+
+
+def default_clip(label_bound: float, feature_bound: float) -> float:
+    """Return a bound on one prompt's gradient, a little under its usual norm at Γ = 0.
+
+    That norm is (C/3)(G/2). A looser bound adds noise for the sake of a few prompts, and a much
+    tighter one fits the targets' median in place of their mean.
+    """
+    return label_bound * feature_bound / 8
+
+
+def gradient_noise(problem: Problem) -> float:
+    """Return the noise on a mean of gradients of norm 1, if one release took the whole budget."""
+    return 2 * gaussian_multiplier(problem.epsilon, problem.delta) / problem.N
+
+
+def allowed_drift(problem: Problem) -> float:
+    """Return how far noise may carry an entry of Γ in a whole descent, for Z and y of size 1.
+
+    A longer descent learns weaker directions, and gathers more noise. With a drift of τ, each of
+    the D² directions adds about τ·`gradient_noise` to the risk. This holds their sum to a twentieth
+    of the targets' variance, and stops at a few times the best head's entries, which are about √D.
+    """
+    most = 4 * math.sqrt(problem.D)
+    return 0.05 / max(gradient_noise(problem) * problem.D**2, 0.05 / most)
 
 
 def neighbours(

@@ -87,23 +87,18 @@ def train_on_prompts(
     return dataclasses.replace(train, kernel=kernel, settings=settings)
 
 
-def cosine_adam(
-    rate: float, steps: int, *, eps: float, penalty: float = 0.0
-) -> "optax.GradientTransformation":
-    """Return Adam with a cosine decay and a ridge penalty. Its numbers are traced, not compiled."""
+def cosine_adam(rate: float, steps: int, *, eps: float) -> "optax.GradientTransformation":
+    """Return Adam with a cosine decay. Its numbers are traced, not compiled."""
     import optax  # it takes a second, which the other methods need not pay
 
-    numbers = rate, steps, eps, penalty
+    numbers = rate, steps, eps
     return optax.GradientTransformation(Partial(_init, numbers), Partial(_update, numbers))
 
 
-def _adam(rate: ArrayLike, steps: ArrayLike, eps: Any, penalty: Any) -> Any:
+def _adam(rate: ArrayLike, steps: ArrayLike, eps: ArrayLike) -> "optax.GradientTransformation":
     import optax
 
-    return optax.chain(
-        optax.add_decayed_weights(penalty),
-        optax.adam(lambda t: rate * (1 + jnp.cos(jnp.pi * t / steps)) / 2, eps=eps),
-    )
+    return optax.adam(lambda t: rate * (1 + jnp.cos(jnp.pi * t / steps)) / 2, eps=eps)
 
 
 def _init(numbers: tuple[Any, ...], params: Any) -> Any:

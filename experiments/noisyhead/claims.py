@@ -126,7 +126,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "paper": {"method": "published", "N": 1000},
     "paper_larger": {"method": "published", "N": 4000},
     "zero_start": {"method": "noisyhead", "N": 1000, "step_size": 1.9312e-4},  # the paper's step
-    "learning": {"method": "noisyhead", "N": 16000, "D": 5, "lam": 0.002},
+    "learning": {"method": "noisyhead", "N": 16000, "D": 5, "lam": 0.002, "residual_bound": 1.5},
 }
 _DEPTH = 1.2
 

@@ -83,10 +83,7 @@ def prepare(config: Config) -> sweep.Setup:
     if config.N > IMAGES - TEST_IMAGES or config.L >= SIDE**2 or not (config.D**0.5).is_integer():
         raise InputError(f"MNIST needs N ≤ {IMAGES - TEST_IMAGES}, L < {SIDE**2} and a square D")
     scale = {"label_bound": 1.0, "feature_bound": 0.45 / config.D}
-    defaults = {"lam": 1e-7} if config.method == "ridge" else {}
-    return common.setup(
-        config, FAMILY, defaults, N=config.N, L=config.L, D=config.D, unit="image", **scale
-    )
+    return common.setup(config, FAMILY, N=config.N, L=config.L, D=config.D, unit="image", **scale)
 
 
 def data(key: jax.Array, config: Config, images: jax.Array) -> Data:

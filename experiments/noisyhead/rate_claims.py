@@ -274,7 +274,7 @@ def prepare_high_dim_learning(config: synthetic.Config) -> sweep.Setup:
     """Set up D = L ∝ √N, with λ at a tenth of E[ZZᵀ]'s eigenvalue 2/D³."""
     D = config.D or max(math.isqrt(config.N // _PROMPTS), 1)
     # A step forgets 1/4D² of the start. The default T has a cap, which would pass for noise.
-    config = dataclasses.replace(config, T=config.T or 20 * D**2)
+    config = synthetic.with_clipped_residuals(dataclasses.replace(config, T=config.T or 20 * D**2))
     return synthetic.setup(config, {"D": D, "L": D, "lam": 0.2 / D**3}, paper={})
 
 

@@ -81,6 +81,17 @@ def setup(config: Config, shared: Mapping[str, Any], paper: Mapping[str, Any]) -
     return dataclasses.replace(made, derived={**made.derived, **values})
 
 
+def with_clipped_residuals(config: C) -> C:
+    """Return the point with `noisyhead` clipping residuals at C/2, unless a clip was chosen.
+
+    Its default clips most gradients. This clips few, and so solves the paper's ridge objective.
+    """
+    options = vars(config) | own_options(config)
+    if config.method != "noisyhead" or options["residual_bound"] or options["gradient_bound"]:
+        return config
+    return dataclasses.replace(config, residual_bound=float(options["label_bound"] or 3) / 2)
+
+
 def run_by(method: str, config: C) -> C:
     """Return the point with another of our methods, and with the options that it also has."""
     options = {}
@@ -263,7 +274,7 @@ def prepare_poisoning(config: PoisoningConfig) -> sweep.Setup:
         raise InputError("poisoning needs N of at least 2, and c·N^p from 1e-15 to 1e15")
     radius = 0.1 * (config.label_bound or paper_label_bound(N, L)) ** 2 * math.sqrt(N / L)
     paper = {"step_factor": 1.0, "T": 8, "radius": radius}
-    made = setup(config, {"L": L, "D": 5, "lam": 0.01}, paper)
+    made = setup(with_clipped_residuals(config), {"L": L, "D": 5, "lam": 0.01}, paper)
     attack = Attack(
         made.args, config.c * N**config.p, made.derived["context_bound"], made.derived["reads"]
     )

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dpjax import InputError, noisyhead
-from dpjax.noisyhead.baselines import half_squared_error
+from dpjax.noisyhead.baselines import Weights, half_squared_error
 from dpjax.privacy import seeded_key
 from dpjax.privacy.family import options_for
 
@@ -88,7 +88,9 @@ def test_a_head_is_linear_attention_with_zero_off_diagonal_blocks():
     key_query[:3, :3] = gamma.T
     tokens = np.vstack([np.c_[data.x[0], data.y[0]], np.r_[data.query[0], 0]]).T
     attended = tokens + value @ tokens @ (tokens.T @ key_query @ tokens) / 8
-    loss = half_squared_error(gamma, noisyhead.featurize(data).take(0))
+    loss = half_squared_error(
+        Weights(2 / 3**0.5, gamma - jnp.eye(3)), noisyhead.featurize(data).take(0)
+    )
     assert loss == pytest.approx(float(attended[-1, -1] - data.target[0]) ** 2 / 2, rel=1e-4)
     answer = noisyhead.predict(noisyhead.Head(gamma), data)[0]
     assert answer == pytest.approx(attended[-1, -1], rel=1e-5)
