@@ -6,13 +6,13 @@ at most 1. What it is scaled by is public, or was released before it.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from dpjax.noisyhead.problem import Problem, crowded_neighbours
 from dpjax.noisyhead.prompts import Features, Head, Prompts, Shape, training_features
@@ -21,9 +21,9 @@ from dpjax.privacy.arrays import matmul
 from dpjax.privacy.exact_sum import in_blocks, rounding_allowance, sum_of_products
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import certify
-from dpjax.privacy.noise import noisy_sums
+from dpjax.privacy.noise import draws, with_noise
 from dpjax.privacy.release import EXACT
-from dpjax.privacy.secure_keys import for_one_run
+from dpjax.privacy.secure_keys import for_one_run, is_strong
 
 _UNITS = np.array([2, 3, 2.5, 2.5], np.float32)  # usual sizes; longer tails need more room
 
@@ -31,13 +31,14 @@ _LEAST, _OCTAVES = -32, 80  # sizes from 2⁻³² to 2⁴⁸ can be found
 _BUMP = np.array([1, 2, 3, 2, 1])  # what a task adds to the octaves about its own
 _BUMPS = np.array([np.convolve(row, _BUMP, "same") for row in np.eye(_OCTAVES)], np.int32)
 
-_STEPS = 4
+STEPS = 4  # of Newton's method
+HEAD_DRAWS = 3 + STEPS  # the noisy sums in `fit_head`
 _TALLY = 0.3  # the weight of two counts, in [0, 1] a prompt, that are released with each gradient
 _CUT = 0.3  # the mean share of a gradient that clipping aims to cut, where there is much noise
 
 Part = tuple[float, int]  # a sensitivity, and how many releases have it
 SQUARES: Part = (math.sqrt(2), 1)  # ‖A − B‖² ≤ ‖A‖² + ‖B‖² for positive semidefinite A and B
-GRADIENTS: Part = (math.sqrt(4 + 2 * _TALLY**2), _STEPS)
+GRADIENTS: Part = (math.sqrt(4 + 2 * _TALLY**2), STEPS)
 
 
 @with_neighbours(crowded_neighbours)
@@ -91,7 +92,8 @@ def _scalar(
 ) -> Head:
     features = training_features(prompts, shape)
     score = jnp.sum(features.query * features.context, axis=1)
-    c, _ = fit_scalar(key, score / score_unit, features.target / unit, std)
+    draw = draw_noise(key, 1, 1, score.dtype)[0]
+    c, _ = fit_scalar(draw, score / score_unit, features.target / unit, std)
     return Head(c * unit / score_unit * jnp.eye(shape.D, dtype=c.dtype))
 
 
@@ -103,12 +105,26 @@ def _shrunk(
     key: jax.Array,
     prompts: Prompts | Features,
 ) -> Head:
-    features, (sizes_key, key) = training_features(prompts, shape), jax.random.split(key)
+    features = training_features(prompts, shape)
     q, c, y = features.query, features.context, features.target
+    noise = draw_noise(key, 1 + HEAD_DRAWS, shape.D, y.dtype)
     squares = jnp.stack([jnp.sum(q * q, 1), jnp.sum(c * c, 1), jnp.sum(q * c, 1) ** 2, y * y], 1)
-    query, context, score, target = find_sizes(sizes_key, squares, usual, stds[0]) * _UNITS
-    gamma = fit_head(key, q / query, c / context, y / target, score / query / context, stds[1:])
+    query, context, score, target = find_sizes(noise[0], squares, usual, stds[0]) * _UNITS
+    gamma = fit_head(
+        noise[1:], q / query, c / context, y / target, score / query / context, stds[1:]
+    )
     return Head(gamma * target / query / context)
+
+
+def draw_noise(key: jax.Array, uses: int, D: int, dtype: DTypeLike) -> jax.Array:
+    """Return a draw for each of `uses` noisy sums. Drawing them apart doubles the compile time."""
+    return draws(key, (uses,), max(max(D + 1, 4) * _OCTAVES, D * D + 2), dtype)
+
+
+def add_noise(draw: jax.Array, total: jax.Array, std: ArrayLike) -> jax.Array:
+    """Return a sum with Gaussian noise, from a row of `draw_noise` that has no other use."""
+    draw, flat = draw if is_strong(draw) else draw[: total.size], total.ravel()
+    return with_noise((jnp.zeros_like(flat), flat), draw, std).reshape(total.shape)
 
 
 def sizes_share(problem: Problem, columns: int) -> tuple[Part, float]:
@@ -119,12 +135,12 @@ def sizes_share(problem: Problem, columns: int) -> tuple[Part, float]:
     return (bound * float(np.linalg.norm(_BUMP)), 1), min(max((12 * noise) ** 2, 0.03), 0.3)
 
 
-def find_sizes(key: jax.Array, squares: jax.Array, usual: ArrayLike, std: ArrayLike) -> jax.Array:
+def find_sizes(draw: jax.Array, squares: jax.Array, usual: ArrayLike, std: ArrayLike) -> jax.Array:
     """The peak of a noisy histogram of each column's size in octaves, or else `usual`."""
     octave = jnp.round(jnp.log2(squares) / 2) - _LEAST
     octave = jnp.where((octave >= 0) & (octave < _OCTAVES), octave, _OCTAVES).astype(jnp.int32)
     counts = jax.vmap(lambda x: jnp.bincount(x, length=_OCTAVES), in_axes=1)(octave)
-    noisy = noisy_sums(key, (counts @ _BUMPS).astype(squares.dtype), std)
+    noisy = add_noise(draw, (counts @ _BUMPS).astype(squares.dtype), std)
     match = matmul(noisy, _BUMPS.astype(noisy.dtype)) / np.float32(np.linalg.norm(_BUMP))
     top, octaves = match.max(1, keepdims=True), jnp.arange(_OCTAVES, dtype=noisy.dtype)
     near = jnp.abs(octaves - match.argmax(1, keepdims=True)) <= 3
@@ -135,7 +151,7 @@ def find_sizes(key: jax.Array, squares: jax.Array, usual: ArrayLike, std: ArrayL
 
 def share_budget(
     problem: Problem, shares: Sequence[tuple[Part, float]]
-) -> tuple[list[Any], Guarantee | None]:
+) -> tuple[list[ArrayLike], Guarantee | None]:
     """The noise for each part, given its share of the budget, and the guarantee of them all."""
     whole = gaussian_multiplier(problem.epsilon, problem.delta)
     total, allowance = sum(share for _, share in shares), rounding_allowance(problem.N) ** 1.5
@@ -152,10 +168,10 @@ def share_budget(
     return [std for std, _ in made], compose(*(guarantee for _, guarantee in made))
 
 
-def noisy_squares(key: jax.Array, vectors: jax.Array, std: ArrayLike) -> jax.Array:
+def noisy_squares(draw: jax.Array, vectors: jax.Array, std: ArrayLike) -> jax.Array:
     """The mean of vvᵀ, with each v clipped to norm 1."""
     blocks = in_blocks(clip_norm(vectors, 1.0))
-    noisy = noisy_sums(key, sum_of_products(blocks, blocks), std) / len(vectors)
+    noisy = add_noise(draw, sum_of_products(blocks, blocks), std) / len(vectors)
     return (noisy + noisy.T) / 2
 
 
@@ -174,8 +190,18 @@ def whitening(second: jax.Array, std: ArrayLike) -> tuple[jax.Array, jax.Array]:
     return vectors, jnp.sqrt(jnp.maximum(values, 0) + floor)
 
 
+class _State(NamedTuple):
+    """What one Newton step hands to the next."""
+
+    theta: jax.Array
+    radius: jax.Array  # the bound on a prompt's gradient
+    weight: jax.Array  # of the estimates so far
+    total: jax.Array  # their weighted sum
+    scatter: jax.Array  # the variance of the noise in that sum
+
+
 def newton_solve(
-    key: jax.Array,
+    noise: jax.Array,
     descent: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
     groups: jax.Array,
     radius: jax.Array,
@@ -188,7 +214,7 @@ def newton_solve(
     θ is the average of those so far, shrunk to zero. So no step's share of the budget is lost.
 
     Args:
-        key: Used once.
+        noise: A row of `draw_noise` for each of the `STEPS`.
         descent: From θ to two vectors a prompt, whose outer product is minus its gradient.
         groups: Booleans of θ's shape. The true entries are shrunk together, and so are the others.
         radius: The first bound on a gradient's norm. Later ones follow how much was clipped.
@@ -201,19 +227,19 @@ def newton_solve(
     room = jnp.clip(0.2 * N / (std * math.sqrt(groups.size) + 1e-9), 1, 25) ** 0.5
     radius, cut = radius * room, _CUT / room**2
 
-    def step(state: Any, t: jax.Array) -> tuple[Any, None]:
-        theta, radius, weight, total, noise = state
+    def step(state: _State, turn: tuple[jax.Array, jax.Array]) -> tuple[_State, None]:
+        (theta, radius, weight, total, scatter), (t, draw) = state, turn
         left, right = descent(theta)
         length = jnp.linalg.norm(right, axis=1, keepdims=True)
         left, right = left * length / radius, clip_norm(right / jnp.maximum(length, 1e-15), 1.0)
         size = jnp.linalg.norm(left, axis=1)
-        counts = jnp.where(size > 0, jnp.stack([1 / jnp.maximum(size, 1), size * 0 + 1]), 0)
+        counts = jnp.where(size > 0, jnp.stack([1 / jnp.maximum(size, 1), jnp.ones_like(size)]), 0)
         counts = jnp.clip(jnp.nan_to_num(counts), 0, 1)
         left = jnp.concatenate([clip_norm(left, 1.0), counts.T * _TALLY], axis=1)
         right = jnp.pad(right, ((0, 0), (0, 1)), constant_values=1)
         both = sum_of_products(in_blocks(left), in_blocks(right))  # one sum compiles faster
-        exact, tally = both[:-2, :-1], both[-2:, -1]
-        gradient, (kept, active) = noisy_sums(jax.random.fold_in(key, t), (exact, tally), std)
+        noisy = add_noise(draw, jnp.append(both[:-2, :-1], both[-2:, -1]), std)
+        gradient, (kept, active) = noisy[:-2].reshape(theta.shape), noisy[-2:]
         prior = 3 * std  # a ratio of two noisy counts needs some weight on the usual value
         kept = jnp.clip(
             (kept + (1 - cut) * prior) / (jnp.maximum(active, 0) + prior + 1e-9), 0.1, 1
@@ -222,25 +248,27 @@ def newton_solve(
         scale = radius / (N * kept**2)
         now = (t + 1) / scale**2  # later steps start nearer, so clipping misleads them less
         weight, total = weight + now, total + now * (theta + scale * gradient)
-        noise += (now * scale * std) ** 2
+        scatter += (now * scale * std) ** 2
         estimate = total / weight
-        variance = noise / weight**2 + 0.5 * N * scale**2 / theta.size
+        variance = scatter / weight**2 + 0.5 * N * scale**2 / theta.size
         for group in (groups, ~groups):
             factor = shrinkage(jnp.sum(estimate**2, where=group), group.sum(), variance)
-            factor = jnp.minimum(factor, most**2 / (most**2 + group.sum() * noise / weight**2))
+            factor = jnp.minimum(factor, most**2 / (most**2 + group.sum() * scatter / weight**2))
             theta = jnp.where(group, factor * estimate, theta)
         radius *= jnp.clip(((1.03 - kept) / (0.03 + cut)) ** 0.7, 0.4, 4)
-        return (theta, radius, weight, total, noise), None
+        return _State(theta, radius, weight, total, scatter), None
 
     zero, theta = jnp.zeros_like(radius), jnp.zeros(groups.shape, radius.dtype)
-    return jax.lax.scan(step, (theta, radius, zero, theta, zero), jnp.arange(_STEPS))[0][0]
+    return jax.lax.scan(step, _State(theta, radius, zero, theta, zero), (jnp.arange(STEPS), noise))[
+        0
+    ].theta
 
 
 def fit_scalar(
-    key: jax.Array, score: jax.Array, target: jax.Array, std: ArrayLike
+    draw: jax.Array, score: jax.Array, target: jax.Array, std: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
     """The c for target ≈ c·score, and the size of what it leaves. Both are usually about ½."""
-    (ss, st), (_, tt) = noisy_squares(key, jnp.stack([score, target], axis=1), std)
+    (ss, st), (_, tt) = noisy_squares(draw, jnp.stack([score, target], axis=1), std)
     noise = std / len(score)
     ss, tt = (jnp.hypot(jnp.maximum(x, 0), 2 * noise) + 1e-12 for x in (ss, tt))
     c = st / ss * shrinkage(st**2, 1, noise**2 / 2 + ss * tt / len(score))
@@ -248,7 +276,7 @@ def fit_scalar(
 
 
 def fit_head(
-    key: jax.Array,
+    noise: jax.Array,
     query: jax.Array,
     context: jax.Array,
     target: jax.Array,
@@ -260,11 +288,14 @@ def fit_head(
     A query is independent of its context, so ZᵀZ is the Kronecker product of two D×D matrices.
     `unit` is twice the usual size of query·context.
     """
-    (N, D), keys = query.shape, jax.random.split(key, 4)
-    c, spread = fit_scalar(keys[0], jnp.sum(query * context, axis=1) / unit, target, stds[0])
+    N, D = query.shape
+    c, spread = fit_scalar(noise[0], jnp.sum(query * context, axis=1) / unit, target, stds[0])
     left = target - c / unit * jnp.sum(query * context, axis=1)
-    basis, sizes = whitening(noisy_squares(keys[1], query, stds[1]), stds[1] / N)
-    other, lengths = whitening(noisy_squares(keys[2], context, stds[2]), stds[2] / N)
+    # One loop over the two sides compiles once.
+    sides = noise[1:3], jnp.stack([query, context]), jnp.array(stds[1:3], query.dtype)
+    (basis, other), (sizes, lengths) = jax.lax.map(
+        lambda side: whitening(noisy_squares(*side), side[2] / N), sides
+    )
     first, second = basis / sizes, matmul(matmul(other / lengths, other.T), basis)
     query, context = matmul(query, first), matmul(context, second)
 
@@ -274,7 +305,7 @@ def fit_head(
 
     # In the queries' eigenvectors the best head is about diagonal.
     theta = newton_solve(
-        keys[3], descent, jnp.eye(D, dtype=bool), 0.5 * spread * D, spread, stds[3]
+        noise[3:], descent, jnp.eye(D, dtype=bool), 0.5 * spread * D, spread, stds[3]
     )
     return c / unit * jnp.eye(D, dtype=c.dtype) + matmul(matmul(first, theta), second.T)
 

@@ -16,6 +16,10 @@ from jax.typing import ArrayLike
 from dpjax.errors import InputError
 from dpjax.noisyhead.least_squares import (
     GRADIENTS,
+    HEAD_DRAWS,
+    STEPS,
+    add_noise,
+    draw_noise,
     find_sizes,
     fit_head,
     head_shares,
@@ -40,7 +44,6 @@ from dpjax.privacy import Mechanism, clip_norm, clip_value, gaussian_multiplier
 from dpjax.privacy.arrays import matmul
 from dpjax.privacy.exact_sum import in_blocks, pairwise_sum
 from dpjax.privacy.family import with_neighbours
-from dpjax.privacy.noise import noisy_sums
 from dpjax.privacy.release import EXACT, LAYOUT, Facts, Release
 from dpjax.privacy.secure_keys import for_one_run
 from dpjax.pytrees import static_field
@@ -155,25 +158,25 @@ def _release(
     key: jax.Array,
     prompts: Prompts | Features,
 ) -> Mixed:
-    features, keys = training_features(prompts, shape), jax.random.split(key, 4)
+    features = training_features(prompts, shape)
+    noise = draw_noise(key, 2 + STEPS + HEAD_DRAWS, shape.D, features.query.dtype)
     gram = gram_matrices(prompts).astype(features.query.dtype)
     # The query counts as one more example, or a task of two rows would teach nothing.
     last = jnp.concatenate([features.query, features.target[:, None]], axis=1)
     share = 1 / (1 + count_examples(prompts).astype(gram.dtype)[:, None, None])
     whole = (1 - share) * gram + share * last[:, :, None] * last[:, None]
-    sizes = find_sizes(keys[0], jnp.diagonal(whole, axis1=1, axis2=2), usual, stds[0])
-    slope = _fit_slope(keys[1], keys[2], whole, sizes, *stds[1:3])
+    sizes = find_sizes(noise[0], jnp.diagonal(whole, axis1=1, axis2=2), usual, stds[0])
+    slope = _fit_slope(noise[1:-HEAD_DRAWS], whole, sizes, *stds[1:3])
     if not stds[3:]:
         return Mixed(slope, jnp.zeros((shape.D, shape.D), slope.dtype), sizes)
     shared, query, context = head_inputs(slope, sizes, features.query, gram)
     left = (features.target * safe_inverse(sizes[-1]) - shared) / 2
-    gamma = fit_head(keys[3], query, context, left, 0.5 / math.sqrt(shape.D), stds[3:])
+    gamma = fit_head(noise[-HEAD_DRAWS:], query, context, left, 0.5 / math.sqrt(shape.D), stds[3:])
     return Mixed(slope, gamma, sizes)
 
 
 def _fit_slope(
-    first: jax.Array,
-    second: jax.Array,
+    noise: jax.Array,
     gram: jax.Array,
     sizes: jax.Array,
     squares_std: ArrayLike,
@@ -185,7 +188,9 @@ def _fit_slope(
     radius = 2 * jnp.sqrt(count)
     # A Gram matrix that a caller made may be indefinite, so the noise allows for opposite ones.
     squares = (gram[:, :-1, :-1] * scale * scale[:, None] / radius).reshape(N, -1)
-    total = noisy_sums(first, pairwise_sum(in_blocks(clip_norm(squares, 1.0)).sum(2)), squares_std)
+    total = add_noise(
+        noise[0], pairwise_sum(in_blocks(clip_norm(squares, 1.0)).sum(2)), squares_std
+    )
     total = total.reshape(2 * scale.shape) * radius / N
     curvature = jnp.where(used & used[:, None], (total + total.T) / 2, jnp.eye(len(scale)) * 0.7)
     basis, lengths = whitening(curvature.astype(gram.dtype), squares_std * radius / N)
@@ -195,5 +200,5 @@ def _fit_slope(
         gradient = matmul(residual_context(matmul(white, theta[:, 0]), sizes, gram), white)
         return gradient, jnp.ones((N, 1), gram.dtype)
 
-    theta = newton_solve(second, descent, jnp.ones((len(scale), 1), bool), radius / 4, 1.0, std)
+    theta = newton_solve(noise[1:], descent, jnp.ones((len(scale), 1), bool), radius / 4, 1.0, std)
     return matmul(white, theta[:, 0]) * used
