@@ -194,7 +194,7 @@ def _least_squares(shape: Shape, key: jax.Array, prompts: Prompts | Features) ->
 
 
 def solve_ridge(features: Features, lam: ArrayLike, right: jax.Array | None = None) -> jax.Array:
-    """(NλI + ZᵀZ)⁻¹ times `right`, by default Zᵀy. Conjugate gradients when D² is large."""
+    """Return (NλI + ZᵀZ)⁻¹ times `right`, by default Zᵀy. A large D takes conjugate gradients."""
     N, D = features.query.shape
     right = _weighted_sum(features.target, features) if right is None else right
     if D <= _DIRECT_UP_TO:
@@ -210,8 +210,9 @@ def solve_ridge(features: Features, lam: ArrayLike, right: jax.Array | None = No
 
 @jax.jit
 def _ridge(shape: Shape, lam: ArrayLike, key: jax.Array, prompts: Prompts | Features) -> Head:
-    """A Z that outweighs all others would round them away in ZᵀZ, so it is a rank-one update."""
+    """Return the ridge head, without losing the other prompts beside a huge one."""
     features = training_features(prompts, shape)
+    # A Z that outweighs all others would round them away in ZᵀZ, so it is a rank-one update.
     sizes = (polar(features.query)[1] * polar(features.context)[1])[:, 0]
     top = sizes.argmax()
     scale = jnp.maximum(sizes[top], 1e-15)
@@ -231,4 +232,5 @@ def _zero(shape: Shape, key: jax.Array, prompts: Prompts | Features) -> Head:
 
 
 def _weighted_sum(weights: jax.Array, features: Features) -> jax.Array:
+    """Return Σ weight·Z over the prompts."""
     return einsum("ni,nj->ij", features.query * weights[:, None], features.context)

@@ -149,8 +149,9 @@ def fit(
     if not (N or size) * D:
         raise InputError(f"prompts is empty: it has N={size} and D={D}")
     L = length if L is None else L
-    sizes: dict[str, Any] = {"N": size if N is None else N, "L": L, "D": D}
-    built = mechanism(method, **sizes, epsilon=epsilon, delta=delta, **options)
+    built = mechanism(
+        method, N=size if N is None else N, L=L, D=D, epsilon=epsilon, delta=delta, **options
+    )
     check_public_size(built, N, size)
     if is_strong(key):
         check_delta(built.guarantee, size)
@@ -158,7 +159,7 @@ def fit(
 
 
 def check_public_size(built: Mechanism, given: int | None, size: int) -> None:
-    """Settings that follow from the true N would show whether someone was added."""
+    """Refuse an N that does not fit the adjacency: under add_remove, the true N is private."""
     if built.guarantee and built.guarantee.adjacency == ADD_REMOVE:
         if given is None:
             raise InputError("add_remove hides how many there are; give N, a public estimate")
@@ -207,8 +208,8 @@ def warn_if_empty(model: Head | Mixed | Transformer | OwnRelease) -> None:
         )
 
 
-def predict_without_targets(release: Any, features: Features) -> jax.Array:
-    """From any release. It is not shown the targets, so no method can score by reading them."""
+def predict_without_targets(release: Release, features: Features) -> jax.Array:
+    """Return any release's answers. The targets are hidden, so no method can score by them."""
     hidden = dataclasses.replace(features, target=jnp.full_like(features.target, jnp.nan))
     predicted, wanted = required_attribute(release, "predict")(hidden), features.target.shape
     if jnp.shape(predicted) != wanted:

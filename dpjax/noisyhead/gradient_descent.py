@@ -71,24 +71,24 @@ def sensitivity(
     residual_bound: float | None = None,
     gradient_bound: float | None = None,
 ) -> float:
-    """How far replacing one prompt can move the sum of the gradients, while ‖Γ‖ ≤ R."""
+    """Return how far replacing one prompt can move the sum of the gradients, while ‖Γ‖ ≤ R."""
     gradient = G * min(C + R * G, residual_bound or float("inf"))
     return 2 * min(gradient, gradient_bound or float("inf"))
 
 
 def prefers_gram(shape: Shape, T: int) -> bool:
-    """Whether ZᵀZ once is cheaper than a pass over the prompts at each step, and rounds little."""
+    """Return whether forming ZᵀZ once is cheaper than a pass at each step, and rounds little."""
     return max(T, 36) >= shape.D**2 and rounding_factor(shape, use_gram=True) < 1.01
 
 
 def rounding_factor(shape: Shape, use_gram: bool) -> float:
-    """The factor on the sensitivity for rounding. ZᵀZ·Γ is D² more operations on the total."""
+    """Return the factor on the sensitivity that covers rounding. ZᵀZ·Γ adds D² operations."""
     return rounding_allowance(shape.N, shape.D**2 + 1 if use_gram else 0)
 
 
 @jax.jit
 def descend(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> Head:
-    """Γ ← Proj_R(Γ − η[(Σ(⟨Γ,Z⟩ − y)Z + noise)/N + penalty·Γ]), T times."""
+    """Return the head after T steps of Γ ← Proj_R(Γ − η[(Σ(⟨Γ,Z⟩ − y)Z + noise)/N + penalty·Γ])."""
     features = training_features(
         prompts, plan.shape, plan.label_bound if plan.as_published else None
     )
@@ -112,7 +112,7 @@ def descend(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> Head:
 
 
 def gradient_sum(plan: Descent, clipped: Features) -> Callable[[jax.Array], jax.Array]:
-    """Γ ↦ Σ(⟨Γ,Z⟩ − y)Z, with each residual or each gradient clipped if the plan says so."""
+    """Return the function Γ ↦ Σ(⟨Γ,Z⟩ − y)Z, with each term clipped as the plan says."""
     if plan.use_gram:
         second, cross = second_moments(clipped)
         return lambda gamma: matmul(second, gamma.ravel()).reshape(gamma.shape) - cross
@@ -216,7 +216,7 @@ def _default_steps(
 
 
 def paper_label_bound(N: int, L: int) -> float:
-    """C = √(2 ln NL)."""
+    """Return the paper's bound on the labels, C = √(2 ln NL)."""
     return math.sqrt(2 * math.log(max(N * L, 2)))
 
 
@@ -279,6 +279,7 @@ def published(
 
 
 def _paper_steps(N: int, contraction: float) -> int:
+    """Return the paper's T, for steps that each forget this share of the start."""
     if contraction >= 1:
         raise InputError(f"the paper's T needs step_size·lam < 1, got {contraction:g}; give T")
     steps = 2.5 * math.log(N) / -math.log1p(-contraction)

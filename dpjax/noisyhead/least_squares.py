@@ -25,7 +25,7 @@ from dpjax.privacy.noise import draws, with_noise
 from dpjax.privacy.release import EXACT
 from dpjax.privacy.secure_keys import for_one_run, is_strong
 
-_UNITS = np.array([2, 3, 2.5, 2.5], np.float32)  # usual sizes; longer tails need more room
+_HEADROOM = np.array([2, 3, 2.5, 2.5], np.float32)  # in usual sizes; longer tails need more
 
 _LEAST, _OCTAVES = -32, 80  # sizes from 2⁻³² to 2⁴⁸ can be found
 _BUMP = np.array([1, 2, 3, 2, 1])  # what a task adds to the octaves about its own
@@ -33,7 +33,7 @@ _BUMPS = np.array([np.convolve(row, _BUMP, "same") for row in np.eye(_OCTAVES)],
 
 STEPS = 4  # of Newton's method
 HEAD_DRAWS = 3 + STEPS  # the noisy sums in `fit_head`
-_TALLY = 0.3  # the weight of two counts, in [0, 1] a prompt, that are released with each gradient
+_TALLY = 0.3  # the weight of two counts, each in [0, 1] a prompt, released with each gradient
 _CUT = 0.3  # the mean share of a gradient that clipping aims to cut, where there is much noise
 
 Part = tuple[float, int]  # a sensitivity, and how many releases have it
@@ -105,11 +105,12 @@ def _shrunk(
     key: jax.Array,
     prompts: Prompts | Features,
 ) -> Head:
+    """Find the data's scale privately, and return the head that is fitted in those units."""
     features = training_features(prompts, shape)
     q, c, y = features.query, features.context, features.target
     noise = draw_noise(key, 1 + HEAD_DRAWS, shape.D, y.dtype)
     squares = jnp.stack([jnp.sum(q * q, 1), jnp.sum(c * c, 1), jnp.sum(q * c, 1) ** 2, y * y], 1)
-    query, context, score, target = find_sizes(noise[0], squares, usual, stds[0]) * _UNITS
+    query, context, score, target = find_sizes(noise[0], squares, usual, stds[0]) * _HEADROOM
     gamma = fit_head(
         noise[1:], q / query, c / context, y / target, score / query / context, stds[1:]
     )
@@ -128,7 +129,7 @@ def add_noise(draw: jax.Array, total: jax.Array, std: ArrayLike) -> jax.Array:
 
 
 def sizes_share(problem: Problem, columns: int) -> tuple[Part, float]:
-    """The part of the budget for `find_sizes`: enough for a peak of about ten deviations."""
+    """Return the part and share of the budget for `find_sizes`: a peak of about ten deviations."""
     # Bumps are never negative, so two prompts' differ by at most √2 times the norm of one's.
     bound = math.sqrt(2 * columns)
     noise = gaussian_multiplier(problem.epsilon, problem.delta) * bound / problem.N
@@ -136,7 +137,7 @@ def sizes_share(problem: Problem, columns: int) -> tuple[Part, float]:
 
 
 def find_sizes(draw: jax.Array, squares: jax.Array, usual: ArrayLike, std: ArrayLike) -> jax.Array:
-    """The peak of a noisy histogram of each column's size in octaves, or else `usual`."""
+    """Return each column's usual size, from a noisy histogram. Without a peak it is `usual`."""
     octave = jnp.round(jnp.log2(squares) / 2) - _LEAST
     octave = jnp.where((octave >= 0) & (octave < _OCTAVES), octave, _OCTAVES).astype(jnp.int32)
     counts = jax.vmap(lambda x: jnp.bincount(x, length=_OCTAVES), in_axes=1)(octave)
@@ -152,7 +153,7 @@ def find_sizes(draw: jax.Array, squares: jax.Array, usual: ArrayLike, std: Array
 def share_budget(
     problem: Problem, shares: Sequence[tuple[Part, float]]
 ) -> tuple[list[ArrayLike], Guarantee | None]:
-    """The noise for each part, given its share of the budget, and the guarantee of them all."""
+    """Return the noise for each part, given its share of the budget, and their joint guarantee."""
     whole = gaussian_multiplier(problem.epsilon, problem.delta)
     total, allowance = sum(share for _, share in shares), rounding_allowance(problem.N) ** 1.5
     made = [
@@ -169,19 +170,19 @@ def share_budget(
 
 
 def noisy_squares(draw: jax.Array, vectors: jax.Array, std: ArrayLike) -> jax.Array:
-    """The mean of vvᵀ, with each v clipped to norm 1."""
+    """Return the noisy mean of vvᵀ, with each v clipped to norm 1."""
     blocks = in_blocks(clip_norm(vectors, 1.0))
     noisy = add_noise(draw, sum_of_products(blocks, blocks), std) / len(vectors)
     return (noisy + noisy.T) / 2
 
 
 def shrinkage(square: jax.Array, size: ArrayLike, variance: ArrayLike) -> jax.Array:
-    """James and Stein's factor for `size` noisy numbers whose squares add up to `square`."""
+    """Return James and Stein's factor for `size` noisy numbers whose squares sum to `square`."""
     return jnp.maximum(1 - (size + 1) * variance / jnp.maximum(square, 1e-30), 0)
 
 
 def whitening(second: jax.Array, std: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """The eigenvectors of a noisy second moment, and generous sizes along them."""
+    """Return a noisy second moment's eigenvectors, and the size along each, erring high."""
     D = len(second)
     level = jnp.trace(second) / D * jnp.eye(D, dtype=second.dtype)
     factor = shrinkage(jnp.sum((second - level) ** 2), D * (D + 1) / 2 - 1, std**2)
@@ -208,7 +209,7 @@ def newton_solve(
     most: ArrayLike,
     std: ArrayLike,
 ) -> jax.Array:
-    """The matrix θ at which the prompts' mean gradient vanishes, where the curvature is about I.
+    """Return the matrix θ at which the mean gradient vanishes, for a curvature of about I.
 
     Each step adds the mean clipped gradient to θ, which gives a noisy estimate of the solution.
     θ is the average of those so far, shrunk to zero. So no step's share of the budget is lost.
@@ -267,7 +268,7 @@ def newton_solve(
 def fit_scalar(
     draw: jax.Array, score: jax.Array, target: jax.Array, std: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
-    """The c for target ≈ c·score, and the size of what it leaves. Both are usually about ½."""
+    """Return the c for target ≈ c·score, and the residuals' size, for inputs of about ½."""
     (ss, st), (_, tt) = noisy_squares(draw, jnp.stack([score, target], axis=1), std)
     noise = std / len(score)
     ss, tt = (jnp.hypot(jnp.maximum(x, 0), 2 * noise) + 1e-12 for x in (ss, tt))
@@ -283,7 +284,7 @@ def fit_head(
     unit: ArrayLike,
     stds: Sequence[ArrayLike],
 ) -> jax.Array:
-    """Γ = cI and a shrunk correction, for vectors and targets whose usual size is ½.
+    """Return Γ = cI plus a shrunk correction, for vectors and targets whose usual size is ½.
 
     A query is independent of its context, so ZᵀZ is the Kronecker product of two D×D matrices.
     `unit` is twice the usual size of query·context.
@@ -311,7 +312,7 @@ def fit_head(
 
 
 def head_shares(problem: Problem, share: float = 1.0) -> list[tuple[Part, float]]:
-    """For `fit_head`'s `stds`. The more noise there is, the more of the budget goes to c."""
+    """Return the shares of the budget for `fit_head`. The more noise, the more goes to c."""
     noise = gaussian_multiplier(problem.epsilon, problem.delta) / math.sqrt(share) / problem.N
     rest = share * (0.05 + 0.65 / (1 + (150 * noise) ** 2))
     others = [(SQUARES, 0.08 * rest), (SQUARES, 0.15 * rest), (GRADIENTS, 0.77 * rest)]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +15,9 @@ Pair = tuple[jax.Array, jax.Array]
 
 
 def normal_pair(seed: jax.Array, shape: tuple[int, ...], true: jax.Array | None = None) -> Pair:
-    """Two independent float32 normal arrays from two random words.
+    """Return two independent arrays of float32 normals, from a seed of two random words.
 
-    It runs at twice the rate of `jax.random.normal`, which uses one word of each hash. Box-Muller
+    It is several times as fast as `jax.random.normal`, which uses one word of each hash. Box-Muller
     uses both, with series for the sine and cosine, which XLA does not vectorise on a CPU.
 
     `true` is a True whose value the compiler cannot know. With it, a CPU draws the same numbers a
@@ -45,8 +44,8 @@ def normal_pair(seed: jax.Array, shape: tuple[int, ...], true: jax.Array | None 
     )
 
 
-def _apart(true: Any, make: Callable[[], jax.Array]) -> jax.Array:
-    """XLA fuses nothing across a `cond`, and so does not make this again for each reader."""
+def _apart(true: jax.Array | None, make: Callable[[], jax.Array]) -> jax.Array:
+    """Return `make()`, computed once: XLA fuses nothing across a `cond` into its readers."""
     like = jax.eval_shape(make)
     return jax.lax.cond(true, make, lambda: jnp.zeros(like.shape, like.dtype))
 
@@ -64,12 +63,13 @@ def _threefry(key: jax.Array, counter: jax.Array) -> Pair:
 
 
 def _uniform(word: jax.Array) -> jax.Array:
-    """In [1, 2)."""
+    """Return a uniform number in [1, 2) from each random word."""
     return jax.lax.bitcast_convert_type(word >> 9 | jnp.uint32(0x3F800000), jnp.float32)
 
 
 def _box_muller(first: jax.Array, second: jax.Array) -> Pair:
     # Half a step keeps the radius off zero, so that x has a direction in one dimension too.
+    """Return two normals from two uniform numbers in [1, 2)."""
     radius = jnp.sqrt(-2 * jnp.log(jnp.minimum(2 - first, 1 - 2.0**-24)))
     half_angle = (second - 1.5) * math.pi
     sine = half_angle * _series(_SINE, half_angle * half_angle)
@@ -78,6 +78,7 @@ def _box_muller(first: jax.Array, second: jax.Array) -> Pair:
 
 
 def _series(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+    """Return the polynomial's value, by Horner's rule."""
     total = coefficients[-1] * x + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         total = total * x + coefficient

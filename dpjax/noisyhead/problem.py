@@ -61,7 +61,7 @@ class Problem:
     def bounds(
         self, label_bound: float | None = None, feature_bound: float | None = None
     ) -> tuple[float, float]:
-        """Bounds to clip the targets and ‖Z‖ to. The data may pass them.
+        """Return the bounds to clip the targets and ‖Z‖ to. The data may pass them.
 
         Where none is known they suit the paper's model, at three and two times the typical size.
         There E y² = 1 and E‖Z‖² = (1 − 1/L)/D + 1/L.
@@ -150,7 +150,7 @@ def neighbours(
 def one_step_neighbours(
     epsilon: float, delta: float, N: int = 8, L: int = 1, D: int = 2
 ) -> dict[str, Neighbours]:
-    """For a descent from a random start, which one step at a large λ forgets."""
+    """Return a pair for a descent from a random start, which one step at a large λ forgets."""
     pair = neighbours(epsilon, delta, N, L, D)["opposite targets"]
     return {"opposite targets": pair._replace(options=_TIGHT | {"lam": 5000, "T": 1})}
 
@@ -158,7 +158,7 @@ def one_step_neighbours(
 def crowded_neighbours(
     epsilon: float, delta: float, N: int = 128, L: int = 2, D: int = 2
 ) -> dict[str, Neighbours]:
-    """For methods that shrink to zero: among empty prompts they would release nothing at all."""
+    """Return pairs among ordinary prompts, as a method that shrinks gives zero among empty ones."""
     rng = np.random.default_rng(0)
     x = rng.choice([-1.0, 1.0], (N, L + 1, D)) / math.sqrt(D)
     y = x.sum(-1) + np.einsum("nld,nd->nl", x, rng.normal(size=(N, D))) / 2
@@ -177,7 +177,7 @@ def crowded_neighbours(
 def canary_neighbours(
     epsilon: float, delta: float, N: int = 8, L: int = 1, D: int = 2
 ) -> dict[str, Neighbours]:
-    """For DP-SGD: a planted prompt whose gradient is clipped at every step, among empty ones."""
+    """Return pairs for DP-SGD, whose planted prompt has its gradient clipped at every step."""
 
     def pair(T: int) -> Neighbours:
         # Steps large enough to stand out from the random start.

@@ -139,7 +139,7 @@ def featurize(prompts: Prompts | Features, label_bound: ArrayLike | None = None)
 def training_features(
     prompts: Prompts | Features, shape: Shape, label_bound: ArrayLike | None = None
 ) -> Features:
-    """`featurize` for prompts that must have targets and the planned shape, in one dtype."""
+    """Return the features in one dtype, if the prompts have targets and the planned shape."""
     features = featurize(prompts, label_bound)
     if prompts.target is None:
         raise InputError("training prompts need a target for each query")
@@ -154,7 +154,7 @@ def training_features(
 def check_prompts(
     prompts: Prompts | Features,
 ) -> tuple[Prompts | Features, tuple[int, int | None, int]]:
-    """The prompts as arrays whose shapes agree, and their N, L and D."""
+    """Return the prompts as arrays whose shapes agree, and their N, L and D."""
     if not isinstance(prompts, (Prompts, Features)):
         raise InputError(f"prompts must be Prompts or Features, got {type(prompts).__name__}")
     sizes, axes = Sizes(), _AXES | _OPTIONAL
@@ -171,7 +171,7 @@ def check_prompts(
 def clip_features(
     features: Features, label_bound: ArrayLike, feature_bound: ArrayLike, together: bool = True
 ) -> Features:
-    """Targets within ±C and each ‖Z‖ within G. A prompt with a non-finite Z gets Z = 0.
+    """Clip targets to ±C and each ‖Z‖ to G. A prompt with a non-finite Z gets Z = 0.
 
     With `together`, a target shrinks with its Z. That only weights the prompt down, where
     shrinking Z alone inflates the head.
@@ -186,24 +186,26 @@ def clip_features(
 
 
 def apply_head(gamma: jax.Array, features: Features) -> jax.Array:
-    """⟨Γ, Z⟩ for each prompt."""
+    """Return the answer ⟨Γ, Z⟩ for each prompt."""
     return jnp.sum(matmul(features.query, gamma) * features.context, axis=-1)
 
 
 def flat_features(features: Features) -> jax.Array:
-    """Z, of shape (N, D²)."""
+    """Return each Z as a row of D² numbers."""
     products = features.query[:, :, None] * features.context[:, None, :]
     return products.reshape(len(products), -1)
 
 
 def second_moments(clipped: Features) -> tuple[jax.Array, jax.Array]:
-    """ZᵀZ, (D², D²), and Zᵀy, (D, D), with rounding that `rounding_allowance` covers."""
+    """Return ZᵀZ, (D², D²), and Zᵀy, (D, D), with rounding that `rounding_allowance` covers."""
     z = in_blocks(flat_features(clipped))
     cross = sum_of_products(z, in_blocks(clipped.target[:, None]))
     return sum_of_products(z, z), cross.reshape(2 * clipped.query.shape[1:])
 
 
 class DetailMissing(InputError):
+    """A method asked for more of each prompt than its `Features` have kept."""
+
     def __init__(self, reads: str) -> None:
         super().__init__(
             f"this method reads more of a prompt than these Features hold; give it Prompts, "
@@ -213,6 +215,7 @@ class DetailMissing(InputError):
 
 
 def detail_needed(mechanism: Mechanism, given: str | None = None) -> str | None:
+    """Return how much of each prompt to keep: what was `given`, or else what the method reads."""
     reads = given or mechanism.settings.get("reads")
     if reads not in (None, GRAM, EXAMPLES, UNSCALED):
         raise unknown("reads", reads, (GRAM, EXAMPLES, UNSCALED))
@@ -247,7 +250,7 @@ def as_prompts(prompts: Prompts | Features) -> Prompts:
 
 
 def gram_matrices(prompts: Prompts | Features) -> jax.Array:
-    """The mean of (x, y)(x, y)ᵀ over each prompt's examples."""
+    """Return the mean of (x, y)(x, y)ᵀ over each prompt's examples."""
     if isinstance(prompts, Features) and prompts.examples is None:
         if prompts.gram is None:
             raise DetailMissing(GRAM)
@@ -259,7 +262,7 @@ def gram_matrices(prompts: Prompts | Features) -> jax.Array:
 
 
 def count_examples(prompts: Prompts | Features) -> jax.Array:
-    """The number of examples in each prompt."""
+    """Return the number of examples in each prompt."""
     if isinstance(prompts, Features) and prompts.examples is None:
         known = prompts.count
         return as_float(jnp.full(len(prompts.query), prompts.L or 1) if known is None else known)
@@ -267,7 +270,7 @@ def count_examples(prompts: Prompts | Features) -> jax.Array:
 
 
 def featurize_keeping(prompts: Prompts | Features, reads: str | None = EXAMPLES) -> Features:
-    """`featurize`, keeping what `reads` names. Features keep what they have."""
+    """Return the features, with the detail that `reads` names. `Features` keep what they have."""
     features = featurize(prompts)
     if isinstance(prompts, Features):
         return dataclasses.replace(
@@ -280,7 +283,7 @@ def featurize_keeping(prompts: Prompts | Features, reads: str | None = EXAMPLES)
 
 
 def retry_with_more_detail(run: Callable[[str | None], T], reads: str | None = None) -> T:
-    """`run(reads)`, and again with more for as long as it lacks something."""
+    """Return `run(reads)`, and call it again with more detail whenever it finds some missing."""
     try:
         return run(reads)
     except DetailMissing as lack:

@@ -32,7 +32,7 @@ class Columns:
 
     @property
     def ranges(self) -> list[tuple[float, float] | None]:
-        """`bounds`, with one for each indicator."""
+        """The bounds of each column of values: a category has a pair for each indicator."""
         levels = dict(self.categories)
         ranges: list[tuple[float, float] | None] = []
         for name, pair in zip([*self.features, self.target], self.bounds, strict=True):
@@ -41,13 +41,16 @@ class Columns:
 
     @property
     def D(self) -> int:
+        """The number of features, with each indicator counted."""
         return len(self.ranges) - 1
 
     def as_json(self) -> dict[str, Any]:
+        """Return the description as it is saved, without what is at its default."""
         return {name: value for name, value in vars(self).items() if value not in ((), False)}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Columns":
+        """Return the description that `as_json` saved."""
         bounds = tuple(pair and tuple(pair) for pair in saved["bounds"])
         levels = tuple((name, tuple(each)) for name, each in saved.get("categories", ()))
         names = saved["task"], saved["target"], tuple(saved["features"])
@@ -63,6 +66,8 @@ class Scaled(NamedTuple):
 
 
 class _Column(NamedTuple):
+    """One column's values, scaled by each query's own examples."""
+
     own: np.ndarray  # each query's scaled value
     shifted: np.ndarray  # every row's, about its task's mean
     mean: np.ndarray  # of that, over each query's examples
@@ -75,7 +80,7 @@ def scale_rows(
     columns: Columns,
     values: np.ndarray,
     task: np.ndarray,
-    rows: Any = slice(None),
+    rows: np.ndarray | slice = slice(None),
     L: int | None = None,
     reads: str | None = None,
 ) -> Scaled:
@@ -151,7 +156,7 @@ def scale_rows(
 def _other_rows(
     task: np.ndarray, known: np.ndarray, rows: np.ndarray, L: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each of `rows`, the first L other known rows of its task, and which of them exist."""
+    """Return the first L other known rows in the task of each of `rows`, and which exist."""
     order = np.argsort(np.where(known, task, len(task)), kind="stable")
     size, place = np.bincount(task, known).astype(int), np.argsort(order)
     first = (np.cumsum(size) - size)[task[rows], None]

@@ -100,11 +100,12 @@ class Mixed(Release):
 
 
 def safe_inverse(sizes: jax.Array) -> jax.Array:
+    """Return 1/size for each column, and 0 for one that is not used."""
     return jnp.where(sizes > 0, 1 / sizes, 0)
 
 
 def residual_context(slope: jax.Array, sizes: jax.Array, gram: jax.Array) -> jax.Array:
-    """The mean of x·(y − slope·x) over each prompt's examples, in the columns' usual sizes."""
+    """Return the mean of x·(y − slope·x) over each prompt's examples, in the columns' sizes."""
     weights = jnp.append(-slope, 1) * safe_inverse(sizes)
     return jnp.sum(gram[:, :-1] * weights, axis=-1) * safe_inverse(sizes[:-1])
 
@@ -112,7 +113,7 @@ def residual_context(slope: jax.Array, sizes: jax.Array, gram: jax.Array) -> jax
 def head_inputs(
     slope: jax.Array, sizes: jax.Array, query: jax.Array, gram: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The slope's prediction, and the head's query and context, bounded and of about norm ½."""
+    """Return the slope's prediction, and the head's query and context, of about norm ½."""
     query, root = clip_value(query * safe_inverse(sizes[:-1]), _REACH), math.sqrt(len(slope))
     # A prompt whose x spreads widely has a large context for the same slope.
     spread = jnp.diagonal(gram, axis1=1, axis2=2)[:, :-1] * safe_inverse(sizes[:-1]) ** 2
@@ -142,6 +143,7 @@ def mixed(problem: Problem) -> Mechanism:
 
 
 def _mechanism(problem: Problem, head: float) -> Mechanism:
+    """Return the mechanism that gives the head this share of the budget."""
     shares = [sizes_share(problem, problem.D + 1)]
     slope = 1 - shares[0][1] - head
     shares += [((2.0, 1), 0.15 * slope), (GRADIENTS, 0.85 * slope)]
@@ -158,6 +160,7 @@ def _release(
     key: jax.Array,
     prompts: Prompts | Features,
 ) -> Mixed:
+    """Return the columns' sizes, the shared slope and, if it has a budget, the head."""
     features = training_features(prompts, shape)
     noise = draw_noise(key, 2 + STEPS + HEAD_DRAWS, shape.D, features.query.dtype)
     gram = gram_matrices(prompts).astype(features.query.dtype)
@@ -182,6 +185,7 @@ def _fit_slope(
     squares_std: ArrayLike,
     std: ArrayLike,
 ) -> jax.Array:
+    """Return the slope that all prompts share, by private least squares on their Gram matrices."""
     N, scale = len(gram), safe_inverse(sizes[:-1])
     used = scale > 0
     count = jnp.maximum(used.sum(), 1).astype(gram.dtype)

@@ -7,7 +7,7 @@ and E y² = 1, so predicting zero has a risk of 1.
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,15 @@ import numpy as np
 
 from dpjax.errors import InputError, count, unknown
 from dpjax.io.code import function_named
-from dpjax.noisyhead.normals import normal_pair
+from dpjax.noisyhead.normals import Pair, normal_pair
 from dpjax.noisyhead.prompts import Features, Prompts, check_prompts
 from dpjax.privacy.arrays import check_key, einsum, using
 from dpjax.privacy.exact_sum import sums_of
 
+T = TypeVar("T")
+
+# Drawing is most of a trial's time. So examples are drawn two at a time for a block of prompts,
+# with the prompt index last, and reduced while they are still in cache.
 _BLOCK = 2**15  # numbers in one example of each of a block's prompts
 
 Example = tuple[jax.Array, jax.Array, jax.Array]  # x/scale (D, n), scale (n,), y (n,)
@@ -78,10 +82,10 @@ def sample_features(key: jax.Array, N: int, L: int, D: int, tau: float = 0.0) ->
 def sample_clipped(
     key: jax.Array, N: int, L: int, D: int, tau: float, label_bounds: tuple[float, ...]
 ) -> list[Features]:
-    """One draw of prompts, featurized once for each bound on the examples' labels."""
+    """Draw prompts once, and return their features for each bound on the examples' labels."""
 
     def contexts(w: jax.Array, seeds: jax.Array) -> list[jax.Array]:
-        def add_pair(sums: list[jax.Array], step: Any) -> tuple[list[jax.Array], None]:
+        def add_pair(sums: list[jax.Array], step: Pair) -> tuple[list[jax.Array], None]:
             seed, wanted = step
             for i, (direction, scale, y) in enumerate(_two_examples(seed, w, tau, wanted[0])):
                 sums = [
@@ -99,16 +103,21 @@ def sample_clipped(
 
 
 def _in_blocks(
-    examples: Callable[..., Any], key: jax.Array, N: int, L: int, D: int, tau: float
-) -> Any:
-    """Each prompt's `examples(w, seeds)`, query and target."""
+    examples: Callable[[jax.Array, jax.Array], T],
+    key: jax.Array,
+    N: int,
+    L: int,
+    D: int,
+    tau: float,
+) -> tuple[T, jax.Array, jax.Array]:
+    """Draw each prompt's slope w, and return `examples(w, seeds)`, its query and its target."""
     check_key(key)
     N, L, D = count("N", N), count("L", L), count("D", D)
     blocks = min(-(-N * D // _BLOCK), N)
     size = -(-N // blocks)
     size += -size % 16 if size > 64 else 0  # whole vector registers
 
-    def block(seeds: jax.Array) -> Any:
+    def block(seeds: jax.Array) -> tuple[T, jax.Array, jax.Array]:
         w, direction = normal_pair(seeds[0, 0], (D, size))
         ((_, scale, target),) = _examples([direction], w, _noises(seeds[0, 1], size, tau)[:1])
         return examples(w, seeds[1:]), (direction * scale).T, target
@@ -121,16 +130,19 @@ def _in_blocks(
 def _two_examples(
     seed: jax.Array, w: jax.Array, tau: float, true: jax.Array | None = None
 ) -> list[Example]:
+    """Draw two examples for each of a block's prompts."""
     return _examples(normal_pair(seed[0], w.shape, true), w, _noises(seed[1], w.shape[1], tau))
 
 
 def _noises(seed: jax.Array, size: int, tau: float) -> Sequence[jax.Array | float]:
+    """Draw the noise on two labels of each prompt."""
     return [tau * noise for noise in normal_pair(seed, (size,))] if tau else (0.0, 0.0)
 
 
 def _examples(
-    directions: Sequence[jax.Array], w: jax.Array, noises: Sequence[Any]
+    directions: Sequence[jax.Array], w: jax.Array, noises: Sequence[jax.Array | float]
 ) -> list[Example]:
+    """Return each normal direction with the scale that puts it on the sphere, and its label."""
     sums = sums_of([direction * other for direction in directions for other in (direction, w)])
     scales = [jax.lax.rsqrt(square + 1e-30) for square in sums[::2]]
     parts = zip(directions, scales, sums[1::2], noises, strict=True)
@@ -138,25 +150,25 @@ def _examples(
 
 
 def isotropic(key: jax.Array, N: int, L: int, D: int) -> Prompts:
-    """The paper's: x is uniform on the unit sphere, w ~ N(0, I) and y = ⟨w, x⟩."""
+    """Draw the paper's tasks: x is uniform on the unit sphere, w ~ N(0, I) and y = ⟨w, x⟩."""
     return sample_prompts(key, N, L, D)
 
 
 def anisotropic(key: jax.Array, N: int, L: int, D: int) -> Prompts:
-    """The sphere is stretched, so that x's variances fall evenly in logarithm by a factor of 25."""
+    """Draw x from a stretched sphere, whose variances fall geometrically by a factor of 25."""
     x, w, _ = _inputs_and_slopes(key, N, L, D)
     stretch = np.geomspace(1, 0.2, D, dtype=np.float32)
     return _linear_prompts(x * (stretch / np.sqrt(np.mean(stretch**2))), w)
 
 
 def shifted(key: jax.Array, N: int, L: int, D: int) -> Prompts:
-    """The slopes have a mean: each entry of w is 0.8 + 0.6·normal."""
+    """Draw slopes that have a mean: each entry of w is 0.8 + 0.6·normal."""
     x, w, _ = _inputs_and_slopes(key, N, L, D)
     return _linear_prompts(x, 0.8 + 0.6 * w)
 
 
 def sparse(key: jax.Array, N: int, L: int, D: int) -> Prompts:
-    """A fifth of w's entries, rounded up and chosen for each task, are not zero."""
+    """Draw slopes with a fifth of their entries not zero, rounded up and chosen for each task."""
     x, w, key = _inputs_and_slopes(key, N, L, D)
     k = math.ceil(D / 5)
     chosen = jax.random.permutation(key, jnp.tile(jnp.arange(D) < k, (N, 1)), 1, independent=True)
@@ -164,13 +176,13 @@ def sparse(key: jax.Array, N: int, L: int, D: int) -> Prompts:
 
 
 def noisy(key: jax.Array, N: int, L: int, D: int) -> Prompts:
-    """Half of each label's variance is noise."""
+    """Draw tasks in which half of each label's variance is noise."""
     x, w, key = _inputs_and_slopes(key, N, L, D)
     return _split_off_query(x, (_dot(x, w) + jax.random.normal(key, (N, L + 1))) / math.sqrt(2))
 
 
 def relu(key: jax.Array, N: int, L: int, D: int) -> Prompts:
-    """Not linear: y = √2·max(⟨w, x⟩, 0)."""
+    """Draw tasks that are not linear: y = √2·max(⟨w, x⟩, 0)."""
     x, w, _ = _inputs_and_slopes(key, N, L, D)
     return _split_off_query(x, math.sqrt(2) * jnp.maximum(_dot(x, w), 0))
 
@@ -182,7 +194,7 @@ TASKS: Mapping[str, Distribution] = {
 
 
 def find_distribution(name: str) -> Distribution:
-    """One of ours, or `module:attr`."""
+    """Return the kind of task that `name` refers to: one of ours, or `module:attr`."""
     if name in TASKS:
         return TASKS[name]
     if ":" not in name:
@@ -191,7 +203,7 @@ def find_distribution(name: str) -> Distribution:
 
 
 def draw_tasks(name: str, key: jax.Array, N: int, L: int, D: int, tau: float) -> Prompts:
-    """With noise of deviation `tau` on every label."""
+    """Draw prompts of the named kind, and add noise of deviation `tau` to every label."""
     key, first, second = jax.random.split(key, 3)
     made = find_distribution(name)(key, N, L, D)
     if not isinstance(made, Prompts) or made.target is None:
@@ -209,7 +221,7 @@ def draw_tasks(name: str, key: jax.Array, N: int, L: int, D: int, tau: float) ->
 def _inputs_and_slopes(
     key: jax.Array, N: int, L: int, D: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The inputs with the query last, normal slopes, and a spare key."""
+    """Return inputs on the sphere with the query last, normal slopes, and a spare key."""
     x_key, w_key, spare = jax.random.split(key, 3)
     return (
         jnp.asarray(sample_prompts(x_key, N, L + 1, D).x),

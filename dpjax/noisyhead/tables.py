@@ -139,7 +139,7 @@ def fit_tasks(
         check_delta(private.guarantee, size)
     query_key, noise_key = jax.random.split(key)
 
-    def fit(reads: str | None) -> Any:
+    def fit(reads: str | None) -> Head:
         columns = dataclasses.replace(tasks.columns, unscaled=reads == UNSCALED)
         # Float64 gives the noise a finer grid. What reads more than Z is too large for it.
         with jax.enable_x64(jax.default_backend() != "tpu" and not reads):
@@ -221,16 +221,16 @@ def predict_table(
 
 
 def table_problem(*, columns: Columns, **facts: Any) -> Problem:
-    """For scaled rows, whose query has a norm of about √D."""
+    """Return the problem for a table's scaled rows, whose query has a norm of about √D."""
     D, facts["bounded"] = columns.D, tuple(map(bool, columns.ranges))
     return Problem(D=D, unit="task", feature_bound=math.sqrt(D), input_norm=math.sqrt(D), **facts)
 
 
 @for_one_run
 def pick_queries(key: jax.Array, sizes: jax.Array) -> jax.Array:
-    """One random row of each task, for rows sorted by task."""
+    """Return one random row of each task, for rows that are sorted by task."""
     return jnp.cumsum(sizes) - sizes + jax.random.randint(key, sizes.shape, 0, sizes)
 
 
-def _as_float32(leaf: Any) -> Any:
+def _as_float32(leaf: jax.Array) -> jax.Array:
     return leaf.astype(jnp.float32) if getattr(leaf, "dtype", None) == np.float64 else leaf

@@ -49,7 +49,7 @@ class Tasks(NamedTuple):
         return np.bincount(self.task)
 
     def first_rows(self, L: int | None) -> "Tasks":
-        """At most L examples and a query from each task."""
+        """Return the table with at most L examples and a query from each task."""
         if L is None:
             return self
         rank = np.arange(len(self.task)) - np.searchsorted(self.task, self.task)
@@ -62,8 +62,8 @@ def read_tasks(
     task: str,
     target: str,
     features: Sequence[str] | None = None,
-    bounds: Mapping[str, Any] | None = None,
-    categories: Mapping[str, Any] | None = None,
+    bounds: Mapping[str, object] | None = None,
+    categories: Mapping[str, object] | None = None,
     *,
     ids: str | None = None,
     guess: bool = True,
@@ -156,7 +156,7 @@ def task_rows(
 
 
 def values_of(table: Table, columns: Columns, decimal: str | None) -> np.ndarray:
-    """The features and then the target, with NaN for a gap or a level that was not declared."""
+    """Return the features and then the target, with NaN for a gap or an undeclared level."""
     names, levels = [*columns.features, columns.target], dict(columns.categories)
     numbers = read_numbers(table, [x for x in names if x not in levels], decimal)
     if not levels:
@@ -168,17 +168,19 @@ def values_of(table: Table, columns: Columns, decimal: str | None) -> np.ndarray
 
 
 def _indicators(table: Table, name: str, levels: Sequence[str]) -> np.ndarray:
+    """Return a column of 0 and 1 for each level but the first."""
     spellings, index = labels(table.columns[table.find(name)])
     found = np.equal.outer(list(map(_level, spellings)), list(map(_level, levels)))
     return np.where(found.any(1, keepdims=True), found[:, 1:], np.nan)[index]
 
 
 def _level(spelling: str) -> str:
-    """Stored booleans are read as 0 and 1."""
+    """Return a level's usual spelling. Stored booleans are read as 0 and 1."""
     return {"true": "1", "false": "0"}.get(name := label(spelling), name)
 
 
 def _note_gaps(table: Table, columns: Columns, values: np.ndarray, groups: np.ndarray) -> None:
+    """Tell the owner which rows have gaps, and refuse a table that is left with no example."""
     gaps = np.isnan(values)
     if not (unusable := gaps.any(1)).any():
         return
@@ -195,7 +197,7 @@ def _note_gaps(table: Table, columns: Columns, values: np.ndarray, groups: np.nd
 
 
 def _without_gaps(columns: Columns, values: np.ndarray, groups: np.ndarray) -> Tasks:
-    """A task that loses every row keeps an empty prompt, since the number of tasks is public."""
+    """Drop rows with gaps. A task that loses all keeps an empty one, as their number is public."""
     keep = ~np.isnan(values).any(1)
     if not keep.all():
         first = np.unique(groups, return_index=True)[1][np.bincount(groups, keep) == 0]
@@ -205,12 +207,13 @@ def _without_gaps(columns: Columns, values: np.ndarray, groups: np.ndarray) -> T
 
 
 def _origins(columns: Columns) -> list[str]:
-    """The name behind each column of the values."""
+    """Return the table's name for each column of the values."""
     widths = {name: len(levels) - 1 for name, levels in columns.categories}
     return [x for x in [*columns.features, columns.target] for _ in range(widths.get(x, 1))]
 
 
 def _note_scaling(tasks: Tasks) -> None:
+    """Tell the owner about columns that are clipped, have no bounds, or never vary."""
     names, ranges, within = _origins(tasks.columns), tasks.columns.ranges, np.diff(tasks.task) == 0
     varying = {tasks.columns.target}
     for name, pair, column in zip(names, ranges, tasks.values.T, strict=True):
@@ -229,11 +232,11 @@ def _describe(
     task: str,
     target: str,
     features: Sequence[str] | None,
-    bounds: Mapping[str, Any] | None,
-    categories: Mapping[str, Any] | None,
+    bounds: Mapping[str, object] | None,
+    categories: Mapping[str, object] | None,
     guess: bool,
 ) -> tuple[Columns, dict[str, str]]:
-    """The columns to use, and the reason for each other one."""
+    """Return the columns to use, and the reason for leaving out each other one."""
     bounds, categories = bounds or {}, categories or {}
     if not isinstance(bounds, Mapping):
         raise InputError(f"bounds must look like {{age: [0, 100]}}, got {bounds!r}")
@@ -286,6 +289,7 @@ def _check_lists(table: Table, chosen: Sequence[str], groups: np.ndarray) -> Non
 
 
 def _levels_seen(table: Table, name: str, guess: bool) -> tuple[str, ...]:
+    """Return the levels that a column holds. A release must be given public ones."""
     seen = sorted(set(map(label, labels(table.columns[table.find(name)])[0])) - MISSING)
     if not guess:
         raise InputError(
@@ -295,7 +299,8 @@ def _levels_seen(table: Table, name: str, guess: bool) -> tuple[str, ...]:
     return _levels(name, seen)
 
 
-def _levels(name: str, levels: Any) -> tuple[str, ...]:
+def _levels(name: str, levels: object) -> tuple[str, ...]:
+    """Return a category's levels as text, and refuse a list that cannot be one."""
     given = tuple(map(str, levels)) if isinstance(levels, (list, tuple)) else ()
     if not 2 <= len(set(map(_level, given))) == len(given) <= MOST_LEVELS:
         raise InputError(
@@ -305,6 +310,7 @@ def _levels(name: str, levels: Any) -> tuple[str, ...]:
 
 
 def _pair(name: str, pair: Any) -> tuple[float, float]:
+    """Return a column's bounds as two numbers, and refuse any others."""
     try:
         low, high = (float(end) for end in ([] if isinstance(pair, str) else pair))
     except (TypeError, ValueError):

@@ -29,6 +29,9 @@ from dpjax.pytrees import Static, static_field
 
 if TYPE_CHECKING:
     import optax
+    from flax import nnx
+
+Params = dict[str, Any]  # a Flax model's parameters, as nested dicts of arrays
 
 _STEPS = 600
 
@@ -101,11 +104,16 @@ def _adam(rate: ArrayLike, steps: ArrayLike, eps: ArrayLike) -> "optax.GradientT
     return optax.adam(lambda t: rate * (1 + jnp.cos(jnp.pi * t / steps)) / 2, eps=eps)
 
 
-def _init(numbers: tuple[Any, ...], params: Any) -> Any:
+def _init(numbers: tuple[ArrayLike, ...], params: "optax.Params") -> "optax.OptState":
     return _adam(*numbers).init(params)
 
 
-def _update(numbers: tuple[Any, ...], gradient: Any, state: Any, params: Any) -> Any:
+def _update(
+    numbers: tuple[ArrayLike, ...],
+    gradient: "optax.Updates",
+    state: "optax.OptState",
+    params: "optax.Params",
+) -> tuple["optax.Updates", "optax.OptState"]:
     return _adam(*numbers).update(gradient, state, params)
 
 
@@ -117,6 +125,7 @@ def _train(
     key: jax.Array,
     prompts: Prompts | Features,
 ) -> Any:
+    """Check the prompts against the plan, train on them, and return the release."""
     # Only the two ends are jitted, so that a fresh key can draw between the trainer's steps.
     return _apply(release, train(key, _checked_records(sizes, records, prompts)).value)
 
@@ -136,9 +145,9 @@ def _apply(function: Partial, value: Any) -> Any:
 
 def train(
     problem: Problem,
-    model: Any,
+    model: "nnx.Module",
     *,
-    optimizer: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     loss: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
     T: int | None = None,
     batch_size: int | None = None,
@@ -208,7 +217,8 @@ def train(
     )
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: object) -> bool:
+    """Return whether this is a Flax NNX model."""
     from flax import nnx
 
     return isinstance(value, nnx.Module)
@@ -218,11 +228,11 @@ def is_module(value: Any) -> bool:
 class Structure:
     """All of a user's model but the values of its parameters."""
 
-    graph: Any
-    params: Any
-    rest: Any
+    graph: "nnx.GraphDef[nnx.Module]"
+    params: "nnx.State"
+    rest: "nnx.State"
 
-    def module(self, params: Any) -> Any:
+    def module(self, params: Params) -> "nnx.Module":
         from flax import nnx
 
         state = jax.tree.map(lambda x: x, self.params)
@@ -235,10 +245,10 @@ class Structure:
 class Model:
     """A user's model, trained. `params` is a nested dict of arrays."""
 
-    params: Any
+    params: Params
     frame: Structure = static_field()
 
-    def module(self) -> Any:
+    def module(self) -> "nnx.Module":
         """Return a copy of the Flax model with these parameters, in evaluation mode."""
         module = self.frame.module(self.params)
         module.eval()
@@ -253,7 +263,7 @@ def _predict(model: Model, prompts: Prompts) -> jax.Array:
     return jax.lax.map(lambda prompt: _answer(model.module(), prompt), prompts, batch_size=256)
 
 
-def restore_model(model: Any, **arrays: jax.Array) -> Model:
+def restore_model(model: "nnx.Module", **arrays: jax.Array) -> Model:
     """Return `model` with the parameters in a saved release of it."""
     leaves, tree = jax.tree.flatten_with_path(_split(model))
     name = functools.partial(jax.tree_util.keystr, simple=True, separator="_")
@@ -274,15 +284,17 @@ def _check_call(start: Model, problem: Problem) -> None:
         raise InputError(f"model(x, y, query, mask) fails at L={L} and D={D}: {cause}") from error
 
 
-def _split(model: Any) -> Model:
+def _split(model: "nnx.Module") -> Model:
+    """Return a Flax model as its parameters and its structure."""
     from flax import nnx
 
     graph, params, *rest = nnx.split(nnx.clone(model), nnx.Param, ...)
     return Model(nnx.to_pure_dict(params), Structure(graph, params, rest[0]))
 
 
-def _answer(model: Any, prompt: Prompts) -> jax.Array:
-    answer = model(prompt.x, prompt.y, prompt.query, prompt.mask)
+def _answer(model: "nnx.Module", prompt: Prompts) -> jax.Array:
+    """Return the model's one number for one prompt."""
+    answer = model(prompt.x, prompt.y, prompt.query, prompt.mask)  # type: ignore[operator]
     if jnp.size(answer) != 1:
         raise InputError(
             f"model must return one number for a prompt, got {jnp.shape(answer)}; "
@@ -295,7 +307,7 @@ def _squared(predicted: jax.Array, target: jax.Array) -> jax.Array:
     return (predicted - target) ** 2
 
 
-def _prompt_loss(loss: Static, model: Any, prompt: Prompts) -> jax.Array:
+def _prompt_loss(loss: Static, model: "nnx.Module", prompt: Prompts) -> jax.Array:
     return jnp.sum(loss.value(_answer(model, prompt), prompt.target))
 
 
@@ -312,5 +324,5 @@ def _pad_to_length(length: Static, prompts: Prompts | Features) -> Prompts:
     return Prompts(x, y, whole.query, whole.target, mask)
 
 
-def _as_release(frame: Static, model: Any) -> Model:
+def _as_release(frame: Static, model: "nnx.Module") -> Model:
     return Model(_split(model).params, frame.value)

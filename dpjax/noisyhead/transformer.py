@@ -9,7 +9,6 @@ once, and one backward pass gives each prompt's own gradient.
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +35,8 @@ from dpjax.privacy.release import LAYOUT, Facts, Release
 from dpjax.pytrees import static_field
 
 Weights = tuple[jax.Array, jax.Array]  # the values and the keys
+Matrices = jax.Array | list[list[jax.Array]]  # one for each layer and head
+Rows = tuple[jax.Array, ...]  # as `training_rows` returns them
 
 LINEAR, SOFTMAX = "linear", "softmax"
 _WIDE = 12  # from this token width on, a matrix product for each prompt is faster
@@ -90,31 +91,33 @@ class Transformer(Release):
         return _predict(self, training_rows(self, prompts))
 
 
-def training_rows(model: Transformer, prompts: Prompts | Features) -> tuple[Any, ...]:
+def training_rows(model: Transformer, prompts: Prompts | Features) -> Rows:
     """Return the queries, the targets, and the Gram matrices or examples, in the model's units."""
     features, units = featurize(prompts), model.units
     query = jnp.pad(features.query, ((0, 0), (0, 1))) / units
     if model.attention == LINEAR:
         return query, features.target / units[-1], gram_matrices(prompts) / units / units[:, None]
-    whole: Any = as_prompts(prompts)
-    tokens = jnp.concatenate([whole.x, whole.y[..., None]], axis=-1) / units
-    return query, features.target / units[-1], tokens, whole.mask
+    whole = as_prompts(prompts)
+    tokens = jnp.concatenate([whole.x, jnp.expand_dims(whole.y, -1)], axis=-1) / units
+    return query, features.target / units[-1], tokens, jnp.asarray(whole.mask)
 
 
 @jax.custom_vjp
-def squared_error(weights: Weights, record: tuple[jax.Array, ...]) -> jax.Array:
+def squared_error(weights: Weights, record: Rows) -> jax.Array:
     """Return the loss on one row of `records`."""
     return _summed_errors(*jax.tree.map(lambda x: x[..., None], (weights, record)))
 
 
 @jax.custom_batching.custom_vmap
-def _gradient(weights: Weights, record: tuple[jax.Array, ...]) -> Weights:
+def _gradient(weights: Weights, record: Rows) -> Weights:
     """Return the gradient of `squared_error`. Plain vmap would put the prompt index first."""
     return jax.tree.map(lambda x: x[0], _gradients(weights, tuple(x[None] for x in record)))
 
 
 @_gradient.def_vmap
-def _gradient_of_each(size: int, is_batched: Any, weights: Weights, rows: Any) -> Any:
+def _gradient_of_each(
+    size: int, is_batched: Sequence[Sequence[bool]], weights: Weights, rows: Rows
+) -> tuple[Weights, tuple[bool, bool]]:
     if any(is_batched[0]) or not all(is_batched[1]):
         raise NotImplementedError("only the prompts may be batched")
     return _gradients(weights, rows), (True, True)
@@ -126,7 +129,7 @@ squared_error.defvjp(
 )
 
 
-def _gradients(weights: Weights, rows: tuple[jax.Array, ...]) -> Weights:
+def _gradients(weights: Weights, rows: Rows) -> Weights:
     """Return each prompt's gradient, as that of its own copy of the weights."""
     copies = [
         [
@@ -140,13 +143,14 @@ def _gradients(weights: Weights, rows: tuple[jax.Array, ...]) -> Weights:
     return values, keys
 
 
-def _summed_errors(weights: Any, rows: Sequence[jax.Array]) -> jax.Array:
+def _summed_errors(weights: Sequence[Matrices], rows: Sequence[jax.Array]) -> jax.Array:
     query, target, *context = rows
     return jnp.sum((_answers(*weights, query, *context) - target) ** 2)
 
 
 @jax.jit
-def _predict(model: Transformer, rows: tuple[Any, ...]) -> jax.Array:
+def _predict(model: Transformer, rows: Rows) -> jax.Array:
+    """Return the answers in the labels' own unit, for a block of prompts at a time."""
     N, block = len(rows[0]), max(1, min(len(rows[0]), 512))
     padded = (jnp.pad(x, [(0, -N % block)] + [(0, 0)] * (x.ndim - 1)) for x in rows)
 
@@ -158,16 +162,17 @@ def _predict(model: Transformer, rows: tuple[Any, ...]) -> jax.Array:
     return jax.lax.map(answer, blocks).ravel()[:N] * model.units[-1]
 
 
-def _answers(values: Any, keys: Any, query: jax.Array, *context: jax.Array) -> jax.Array:
+def _answers(values: Matrices, keys: Matrices, query: jax.Array, *context: jax.Array) -> jax.Array:
+    """Return the answer to each query, from Gram matrices or from tokens and their mask."""
     layers = [list(zip(*layer, strict=True)) for layer in zip(values, keys, strict=True)]
     return -(_softmax if context[1:] else _linear)(layers, query[:, None], *context)[-1, 0]
 
 
-def _linear(layers: list[Any], query: jax.Array, gram: jax.Array) -> jax.Array:
+def _linear(layers: list[list[Weights]], query: jax.Array, gram: jax.Array) -> jax.Array:
     """Return the query after layers z ← Mz, for M = I + ΣPGQ and G the mean of zzᵀ."""
     width = len(gram)
     for heads in layers:
-        # Or a rare prompt overflows. A usual one has a norm of about √width.
+        # Limit the norm, or a rare prompt overflows. A usual one has a norm of about √width.
         gram *= jax.lax.rsqrt(jnp.maximum(jnp.sum(gram**2, (0, 1)) / (9 * width), 1))
         move = jnp.eye(width, dtype=gram.dtype)[..., None]
         move += sum(_product(_product(P, gram), Q) for P, Q in heads)
@@ -175,7 +180,9 @@ def _linear(layers: list[Any], query: jax.Array, gram: jax.Array) -> jax.Array:
     return query
 
 
-def _softmax(layers: list[Any], query: jax.Array, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+def _softmax(
+    layers: list[list[Weights]], query: jax.Array, tokens: jax.Array, mask: jax.Array
+) -> jax.Array:
     """Return the query after layers z ← z + ΣP·Σ softmax(exampleᵀQz)·example."""
     tokens = tokens.swapaxes(0, 1)
     for number, heads in enumerate(layers, 1):

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from dpjax import noisyhead, sweep
 from dpjax.experiments.common import setup_of
@@ -41,20 +40,9 @@ class Config(sweep.Config):
 
 def setup(
     config: Config,
-    family: Family = noisyhead.FAMILY,
-    defaults: Mapping[str, Any] | None = None,
-    **facts: Any,
-) -> sweep.Setup:
-    """Set up the point's method, for the problem with these facts."""
-    problem = noisyhead.Problem(epsilon=config.epsilon, delta=config.delta, **facts)
-    return setup_for(config, problem, family, defaults)
-
-
-def setup_for(
-    config: Config,
     problem: noisyhead.Problem,
     family: Family = noisyhead.FAMILY,
-    defaults: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, object] | None = None,
 ) -> sweep.Setup:
     """Set up the point's method, with `defaults` for the options that the point leaves open."""
     mechanism = sweep.mechanism_for(family, config, problem, defaults=defaults)

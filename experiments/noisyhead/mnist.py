@@ -4,7 +4,7 @@ A pixel's x is nine Gaussian bumps over its position, and its y is its brightnes
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,13 +37,13 @@ class Config(common.Config):
 class Pixels(Features):
     """A test image's features, with every pixel as a query."""
 
-    own_mean: Any = None
+    own_mean: jax.Array | None = None
 
 
 class OwnMean(NamedTuple):
     """The model that predicts an image's mean over the pixels that it shows."""
 
-    def predict(self, pixels: Pixels) -> jax.Array:
+    def predict(self, pixels: Pixels) -> jax.Array | None:
         return pixels.own_mean
 
 
@@ -82,8 +82,17 @@ def prepare(config: Config) -> sweep.Setup:
     """Check the sizes against MNIST's, and set up the method with bounds that suit pixels."""
     if config.N > IMAGES - TEST_IMAGES or config.L >= SIDE**2 or not (config.D**0.5).is_integer():
         raise InputError(f"MNIST needs N ≤ {IMAGES - TEST_IMAGES}, L < {SIDE**2} and a square D")
-    scale = {"label_bound": 1.0, "feature_bound": 0.45 / config.D}
-    return common.setup(config, FAMILY, N=config.N, L=config.L, D=config.D, unit="image", **scale)
+    problem = noisyhead.Problem(
+        N=config.N,
+        L=config.L,
+        D=config.D,
+        epsilon=config.epsilon,
+        delta=config.delta,
+        unit="image",
+        label_bound=1.0,
+        feature_bound=0.45 / config.D,
+    )
+    return common.setup(config, problem, FAMILY)
 
 
 def data(key: jax.Array, config: Config, images: jax.Array) -> Data:

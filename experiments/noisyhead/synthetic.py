@@ -71,7 +71,8 @@ def setup(config: Config, shared: Mapping[str, Any], paper: Mapping[str, Any]) -
     defaults = {"published": paper, "ridge": {"lam": lam}}.get(config.method, {})
     if "lam" in values:
         defaults = {**defaults, "lam": values["lam"]}
-    made = common.setup(config, defaults=defaults, **shape)
+    problem = noisyhead.Problem(**shape, epsilon=config.epsilon, delta=config.delta)
+    made = common.setup(config, problem, defaults=defaults)
     for name in (config.tasks, config.test_tasks or config.tasks):
         find_distribution(name)
     count("test_L", shape["L"] if config.test_L is None else config.test_L)

@@ -39,10 +39,10 @@ class Rows(NamedTuple):
     """Every row of a table as a query, with what its error needs."""
 
     features: Features
-    error: Any  # of the task's own mean, in the target's units
-    scale: Any
-    task: Any
-    sizes: Any  # by task
+    error: np.ndarray  # of the task's own mean, in the target's units
+    scale: np.ndarray
+    task: np.ndarray
+    sizes: np.ndarray  # by task
 
 
 def setup(config: Config, tasks: Tasks, source: object) -> sweep.Setup:
@@ -58,7 +58,7 @@ def setup(config: Config, tasks: Tasks, source: object) -> sweep.Setup:
     problem = table_problem(
         N=N, L=config.L, columns=tasks.columns, epsilon=config.epsilon, delta=config.delta
     )
-    made = common.setup_for(config, problem)
+    made = common.setup(config, problem)
     return dataclasses.replace(made, derived={**made.derived, "N": N, "D": D})
 
 
@@ -151,7 +151,7 @@ class TableConfig(TableKeys, Config):
     """A table's keys, and those of every experiment on one."""
 
 
-_read: dict[tuple[TableKeys, Any], Tasks] = {}
+_read: dict[tuple[TableKeys, object], Tasks] = {}
 
 
 def prepare_table(config: TableConfig) -> sweep.Setup:

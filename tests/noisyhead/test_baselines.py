@@ -1,5 +1,6 @@
 """Task distributions, the simple methods, and the shared slope on tables."""
 
+import itertools
 import math
 from pathlib import Path
 
@@ -90,10 +91,48 @@ def test_a_table_gets_mixed_from_python_and_the_command_whatever_the_options(dpj
     assert type(noisyhead.load("a")) is type(fitted) is noisyhead.Mixed
 
 
-def test_fit_learns_by_default_from_few_prompts():
-    train, test = (noisyhead.sample_prompts(seeded_key(i), N=1000, L=20, D=5) for i in (0, 1))
-    head = noisyhead.fit(seeded_key(2), train, epsilon=1, delta=1e-5)
-    assert np.mean((noisyhead.predict(head, test) - test.target) ** 2) < 0.25  # zero has 1
+def risk_of(tasks, N, L, D, trials=1, **options):
+    both = noisyhead.featurize(noisyhead.TASKS[tasks](seeded_key(0), N + 4000, L, D))
+    train, test = both.take(slice(N)), both.take(slice(N, None))
+    heads = [noisyhead.fit(seeded_key(i), train, **BUDGET | options) for i in range(trials)]
+    return np.mean([(head.predict(test) - test.target) ** 2 for head in heads])
+
+
+def test_the_defaults_learn_from_few_prompts():
+    L, D = 20, 5
+    best = (D - 1) / (L + D - 1)  # of any head; zero has 1
+    assert risk_of("isotropic", 1000, L, D, 4) < 1.3 * best
+    assert risk_of("isotropic", 1000, L, D, 4, method="dpsgd") < 1.3 * best
+    assert risk_of("isotropic", 1000, L, D, 4, method="noisyhead") < 2 * best
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [(1000, 31, 5), (16000, 126, 5), (4000, 63, 20)])
+def test_default_dpsgd_is_within_30_percent_of_shrunk(sizes):
+    for tasks, epsilon in itertools.product(noisyhead.TASKS, (0.25, 1, 4)):
+        rival, ours = (
+            risk_of(tasks, *sizes, 8, method=method, epsilon=epsilon)
+            for method in ("dpsgd", "shrunk")
+        )
+        assert rival < 1.3 * ours, (tasks, epsilon)
+
+
+def test_least_squares_nears_the_bayes_rule_on_noisy_labels():
+    rng, (N, L, D) = np.random.default_rng(0), (4000, 20, 5)
+    x = rng.normal(size=(N, L + 1, D))
+    y = np.einsum("nld,nd->nl", x, rng.normal(size=(N, D))) + 4 * rng.normal(size=(N, L + 1))
+    prompts = noisyhead.Prompts(x[:, 1:], y[:, 1:], x[:, 0], y[:, 0])
+
+    def ridge_risk(lam):
+        transposed = prompts.x.swapaxes(1, 2)
+        matrix = transposed @ prompts.x + lam * np.eye(D)
+        slopes = np.linalg.solve(matrix, transposed @ prompts.y[..., None])[..., 0]
+        return np.mean((np.sum(slopes * prompts.query, 1) - prompts.target) ** 2)
+
+    model = noisyhead.fit(seeded_key(0), prompts, method="least_squares", **BUDGET)
+    risk = np.mean((noisyhead.predict(model, prompts) - prompts.target) ** 2)
+    bayes, plain = ridge_risk(16), ridge_risk(0)
+    assert bayes < risk < (bayes + plain) / 2
 
 
 def test_a_model_that_learnt_nothing_says_so_to_whoever_predicts(dpjax, strong_key):

@@ -12,8 +12,8 @@ from support import assert_refused, visits
 
 from dpjax import InputError, noisyhead
 from dpjax.audit import check_method
-from dpjax.noisyhead import transformer as network
 from dpjax.noisyhead.problem import canary_neighbours
+from dpjax.noisyhead.transformer import squared_error, training_rows
 from dpjax.privacy import fresh_key, seeded_key
 from dpjax.privacy.dpsgd import Plan
 
@@ -49,8 +49,8 @@ def test_answers_and_gradients_are_those_of_attention_over_tokens(attention, L, 
     each = jax.jit(jax.vmap(jax.grad(loss, has_aux=True), (None, 0, 0, 0, 0)))
     gradients, answers = each((P, Q), whole.x, whole.y, whole.query, whole.target)
     np.testing.assert_allclose(noisyhead.predict(model, prompts), answers, atol=1e-5)
-    ours = jax.jit(jax.vmap(jax.grad(network.squared_error), (None, 0)))
-    found = ours((P, Q), network.training_rows(model, prompts))
+    ours = jax.jit(jax.vmap(jax.grad(squared_error), (None, 0)))
+    found = ours((P, Q), training_rows(model, prompts))
     np.testing.assert_allclose(np.array(found), gradients, atol=1e-4)
 
 
