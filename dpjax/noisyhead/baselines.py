@@ -129,7 +129,6 @@ def _update(
     return Weights(step.gain * gain_factor, step.rest), state
 
 
-@jax.jit
 def _fit(train: Partial, key: jax.Array, prompts: Prompts | Features) -> Head:
     """Return the trained head, in the prompts' own dtype."""
     return Head(train(key, prompts).gamma.astype(featurize(prompts).query.dtype))

@@ -23,6 +23,7 @@ from dpjax.noisyhead.prompts import (
     training_features,
 )
 from dpjax.privacy import Mechanism
+from dpjax.privacy.arrays import check_key
 from dpjax.privacy.dpsgd import split_model
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.pytrees import Static, static_field
@@ -126,6 +127,8 @@ def _train(
     prompts: Prompts | Features,
 ) -> Any:
     """Check the prompts against the plan, train on them, and return the release."""
+    check_key(key)
+    (key,) = jax.random.split(key, 1)  # so that JAX's check for reused keys sees this use
     # Only the two ends are jitted, so that a fresh key can draw between the trainer's steps.
     return _apply(release, train(key, _checked_records(sizes, records, prompts)).value)
 

@@ -124,13 +124,15 @@ def trial(key: jax.Array, data: Data, kernel: Kernel) -> dict[str, jax.Array]:
     release, (images, held_out, x) = kernel(key, data.train), data[3:]
 
     def image(prompt: Features, own_mean: jax.Array, queries: jax.Array) -> jax.Array:
-        M = len(queries)
-        each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (M, *leaf.shape)), prompt)
-        examples = each.examples and dataclasses.replace(each.examples, query=queries)
-        parts = vars(each) | {"query": queries, "examples": examples}
-        return predict_without_targets(
-            release, Pixels(**parts, own_mean=jnp.broadcast_to(own_mean, M))
-        )
+        one = jax.tree.map(lambda leaf: leaf[None], prompt)
+
+        def pixel(query: jax.Array) -> jax.Array:
+            examples = one.examples and dataclasses.replace(one.examples, query=query)
+            parts = vars(one) | {"query": query, "examples": examples}
+            return predict_without_targets(release, Pixels(**parts, own_mean=own_mean))[0]
+
+        # Under vmap, what depends on the examples alone is worked out once for all the pixels.
+        return jax.vmap(pixel)(queries[:, None])
 
     if data.test.examples is not None:
         scores = jax.random.uniform(jax.random.key(0), images.shape) + held_out

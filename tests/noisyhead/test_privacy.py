@@ -68,13 +68,18 @@ def noise_log(monkeypatch):
     """The scale of every noise that a run adds, step by step."""
     from dpjax.privacy import noise
 
-    scales, add = [], noise._add
+    scales, add, with_noise = [], noise._add, noise.with_noise
 
     def recording(law, key, value, name, scale, refuse):
         jax.debug.callback(lambda s: scales.append(float(s)), scale)
         return add(law, key, value, name, scale, refuse)
 
+    def recording_parts(total, draw, scale):
+        jax.debug.callback(lambda s: scales.append(float(s)), scale)
+        return with_noise(total, draw, scale)
+
     monkeypatch.setattr(noise, "_add", recording)
+    monkeypatch.setattr(noise, "with_noise", recording_parts)
     jax.clear_caches()
     yield scales
     jax.clear_caches()
@@ -86,7 +91,7 @@ def noise_log(monkeypatch):
         ("noisyhead", {"radius": R}, [2 * G * (C + R * G)] * 3),
         ("noisyhead", {"residual_bound": 0.4}, [2 * G * 0.4] * 3),
         ("published", {"radius": R}, [2 * G * (C + R * G)] * 3),
-        ("dpsgd", {"gradient_bound": 0.1}, [0.2] * 3),
+        ("dpsgd", {"gradient_bound": 0.1}, [2] * 3),  # the trainer counts in clips
     ],
 )
 def test_guarantee_is_that_of_the_noise_added(noise_log, method, options, expected):
@@ -94,7 +99,9 @@ def test_guarantee_is_that_of_the_noise_added(noise_log, method, options, expect
     jax.block_until_ready(mechanism(seeded_key(0), one(np.ones(5))))
     jax.effects_barrier()
     mu = math.hypot(*np.array(sorted(expected)) / sorted(noise_log))
-    assert mu < mechanism.guarantee.mu < mu * (1 + 1e-5)  # by the allowance for rounding
+    # The trainer's sum is exact, and the others have an allowance for rounding.
+    least = mu * (1 - 2**-23) if method == "dpsgd" else mu
+    assert least < mechanism.guarantee.mu < mu * (1 + 1e-5)
     assert mechanism.guarantee.epsilon <= 1
     assert 1 / mu == pytest.approx(gaussian_multiplier(mechanism.guarantee.epsilon, 1e-5), rel=1e-5)
 
