@@ -213,7 +213,12 @@ def _train(
         trained = secure_keys.settled(_descend_exactly, key, run)
     else:
         trained = _descend(key, run)
-    return OwnRelease(join_model(model._replace(trained=trained)))
+    return OwnRelease(join_model(model._replace(trained=jax.tree.map(_on_one_device, trained))))
+
+
+def _on_one_device(array: jax.Array) -> jax.Array:
+    """Return an array that is tied to no group of devices, so that any later code can use it."""
+    return jnp.asarray(np.asarray(array)) if is_known(array) and len(array.devices()) > 1 else array
 
 
 @jax.jit
@@ -305,17 +310,19 @@ def _sum_gradients(run: _Run, sample: Sample, params: Any) -> tuple[Total, Stati
     if not len(jax.tree.leaves(data)[0]):  # so that no data is traced and labelled like any other
         data, taken = jax.tree.map(_with_blank_row, data), taken & False
 
-    def record_at(position: ArrayLike) -> Any:
-        return jax.tree.map(lambda x: x[position], (data, sample.seeds))
-
-    def factors_of(position: jax.Array) -> list[Factors]:
-        return gradient.compute(params, record_at(position))
-
-    record_loss = Partial(_record_loss, run.loss, run.model)
-    gradient = factor_gradient(record_loss, params, record_at(0), _dtype_of(params))
+    records, record_loss = (data, sample.seeds), Partial(_record_loss, run.loss, run.model)
+    gradient = factor_gradient(record_loss, params, _record_at(records, 0), _dtype_of(params))
     blocks = plan_blocks(gradient, run.plan.batch_size)
-    total = clipped_sum(factors_of, blocks, run.plan.clip, taken, sample.order)
-    return total, Static(blocks)
+    factors_of = Partial(_factors_at, gradient.compute, params, records)
+    return clipped_sum(factors_of, blocks, run.plan.clip, taken, sample.order), Static(blocks)
+
+
+def _factors_at(compute: Partial, params: Any, records: Any, position: jax.Array) -> list[Factors]:
+    return compute(params, _record_at(records, position))
+
+
+def _record_at(records: Any, position: ArrayLike) -> Any:
+    return jax.tree.map(lambda x: x[position], records)
 
 
 def _add_noise(

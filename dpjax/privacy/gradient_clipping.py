@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.privacy import exact_sum
@@ -81,7 +82,7 @@ def most_shuffled(batch_size: int) -> int:
 
 
 def clipped_sum(
-    factors_of: Callable[[jax.Array], list[Factors]],
+    factors_of: Partial,
     blocks: Blocks,
     clip: ArrayLike,
     sampled: jax.Array,
@@ -90,7 +91,7 @@ def clipped_sum(
     """Return the sum of the sampled records' clipped gradients, flat and in whole steps.
 
     Args:
-        factors_of: Gives the gradient of the record at a position.
+        factors_of: Gives the gradient of the record at a position. Each device gets its arrays.
         blocks: From `plan_blocks`.
         clip: The limit on a gradient's norm.
         sampled: Whether each record is in the sample.
@@ -101,18 +102,19 @@ def clipped_sum(
     full_blocks = -(-together // blocks.size)
     slots = jnp.arange(blocks.size, dtype=jnp.int32)
 
-    def sum_block(number: jax.Array) -> list[jax.Array]:
+    def sum_block(factors_of: Partial, number: jax.Array) -> list[jax.Array]:
         is_full = number < full_blocks
         first = jnp.where(is_full, number * blocks.size, together + number - full_blocks)
         present = slots < jnp.where(is_full, together - first, 1)
         positions = queue.at[first + slots].get(mode="clip")
         return _sum_block(jax.vmap(factors_of)(positions), present, clip, blocks)
 
-    def add_block(state: tuple[jax.Array, list[Total]]) -> tuple[jax.Array, list[Total]]:
-        number, totals = state
-        return number + blocks.devices, list(map(exact_sum.add, totals, sum_block(number)))
+    def sum_share(factors_of: Partial, start: jax.Array) -> Total:
+        def add_block(state: tuple[jax.Array, list[Total]]) -> tuple[jax.Array, list[Total]]:
+            number, totals = state
+            sums = sum_block(factors_of, number)
+            return number + blocks.devices, list(map(exact_sum.add, totals, sums))
 
-    def sum_share(start: jax.Array) -> Total:
         sizes = map(_count_entries, jax.eval_shape(factors_of, start))
         state = start, [exact_sum.zeros((size,)) for size in sizes]
         stop = full_blocks + count - together
@@ -120,14 +122,15 @@ def clipped_sum(
         return Total(*map(jnp.concatenate, zip(*totals, strict=True)))
 
     if blocks.devices == 1:
-        return sum_share(jnp.int32(0))
+        return sum_share(factors_of, jnp.int32(0))
 
-    def sum_shares() -> Total:
-        high, low = jax.lax.psum(sum_share(jax.lax.axis_index("blocks")), "blocks")
+    def sum_shares(factors_of: Partial) -> Total:
+        high, low = jax.lax.psum(sum_share(factors_of, jax.lax.axis_index("blocks")), "blocks")
         return exact_sum.add(Total(high, jnp.zeros_like(high)), low)
 
     mesh, whole = _mesh(blocks.devices), PartitionSpec()
-    return jax.shard_map(sum_shares, mesh=mesh, in_specs=(), out_specs=whole, check_vma=False)()
+    shared = jax.shard_map(sum_shares, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return shared(factors_of)
 
 
 def on_devices(arrays: A, blocks: Blocks) -> A:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
+from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from dpjax.pytrees import as_pytree, static_field
@@ -116,7 +117,7 @@ def factor_gradient(
         wanted += [side.atom for term in plan[1] for side in term] if plan else [gradient]
     program = _cut_short(program, wanted)
 
-    def compute(params: Any, record: Any) -> list[Factors]:
+    def compute(loss: Partial, params: Any, record: Any) -> list[Factors]:
         arrays = iter(jaxpr_as_fun(program)(*jax.tree.leaves((loss, params, record))))
         factors: list[Factors] = []
         for plan in plans:
@@ -129,7 +130,7 @@ def factor_gradient(
 
     products = [plan for plan in plans if plan and not _only_looks_up(plan[1])]
     return FactoredGradient(
-        compute,
+        Partial(compute, loss),
         max((_count_tokens(terms) for _, terms in products), default=0),
         sum(math.prod(layout.shape) for layout, _ in products),
         *_count_numbers(program, len(jax.tree.leaves((loss, params)))),

@@ -116,12 +116,15 @@ def test_vmap_trains_with_each_fresh_key_as_it_would_alone(strong_key):
     np.testing.assert_array_equal(together[1], train(keys[1], ROWS).value)
 
 
-def test_training_goes_on_from_a_release_that_several_devices_made():
+def test_a_release_that_several_devices_made_can_start_or_guide_another_run(strong_key):
     data, settings = np.eye(2000, dtype=np.float32), {"N": 2000, "steps": 1, **EXACT}
     first = adder(2000, 2000, **settings)(seeded_key(0), data).value
-    assert len(first.devices()) == 2
-    train = privacy.dpsgd(linear, first, optax.sgd(2000), batch_size=2000, **settings)
-    np.testing.assert_allclose(train(seeded_key(1), data).value, 2, rtol=1e-3)
+
+    def loss(w, record):
+        return -jnp.sum(w * w * first * record)
+
+    train = privacy.dpsgd(loss, first, optax.sgd(2000), batch_size=2000, **settings)
+    np.testing.assert_allclose(train(strong_key(), data).value, 3, rtol=1e-3)
 
 
 class Classifier(nnx.Module):

@@ -38,7 +38,7 @@ class Summer:
             def factors_of(position):
                 return gradient.compute(params, jax.tree.map(lambda x: x[position], data))
 
-            return clipped_sum(factors_of, self.blocks, *more)
+            return clipped_sum(jax.tree_util.Partial(factors_of), self.blocks, *more)
 
         self.add = jax.jit(add)
 
