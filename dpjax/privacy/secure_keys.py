@@ -1,7 +1,8 @@
 """Random keys: secret ones for releases, and repeatable ones for experiments.
 
 A fresh key, and any that is split from it, is called strong. It has 256 bits, and SHAKE-256 draws
-its random bits on the host. Each use of a key hashes a purpose of its own, so no two share a bit.
+its random bits on the host, or for many bits a key for ChaCha20. Each use of a key hashes a purpose
+of its own, so no two share a bit.
 
 Compiled code cannot raise an error. There a key that is used again is marked as refused, which
 turns all that it noises into NaN, and `settled` raises the error afterwards.
@@ -19,6 +20,8 @@ from typing import Any, NoReturn, TypeGuard, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher
+from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
 from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 
@@ -31,6 +34,7 @@ T = TypeVar("T")
 log = logging.getLogger("dpjax")
 
 WORDS = 8  # of 32 bits, in a key
+_LONG_STREAM = 2**14  # bytes, from which ChaCha20 is several times faster than SHAKE-256
 _REUSED = (
     "this key has already noised another value, or the same with other settings or rounding; "
     "take a new privacy.fresh_key(), or split the key"
@@ -128,7 +132,12 @@ def stream(seed: bytes, purpose: object, size: int) -> bytes:
     """Return `size` random bytes. A seed has a fixed length, so no two inputs run together."""
     if listener := audit_keys.listener_of(seed):
         return audit_keys.stream(listener, seed, purpose, size)
-    drawn = hashlib.shake_256(seed + repr(purpose).encode()).digest(size)
+    hashed = hashlib.shake_256(seed + repr(purpose).encode())
+    if size < _LONG_STREAM:
+        drawn = hashed.digest(size)
+    else:  # each such key makes one stream, so its nonce can be zero
+        cipher = Cipher(ChaCha20(hashed.digest(32), nonce=bytes(16)), mode=None)
+        drawn = cipher.encryptor().update(bytes(size))
     if is_refused(seed) and isinstance(purpose, tuple) and purpose[0] in ("split", "fold"):
         return b"".join(drawn[i : i + 16] + _REFUSED for i in range(0, size, len(seed)))
     return drawn
