@@ -20,6 +20,7 @@ nav:
   - Tutorial: tutorial.md
   - How to:
       - Add a method and make a figure: methods.md
+      - Train a model privately: private-training.md
       - Release a model from a table: tables.md
       - Release slots from texts: embeddings.md
       - Find a bug in a mechanism: audit.md

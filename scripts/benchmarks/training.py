@@ -148,13 +148,14 @@ def peer(task: Task, batch: int, multiplier: float, microbatch: int) -> Callable
         normalize_by=batch,
         microbatch_size=microbatch,
     )
-    noise = jax_privacy.noise_addition.gaussian_privatizer(
-        stddev=multiplier / batch, prng_key=fixed_key()
-    )
-    optimizer = optax.chain(noise, optax.adam(0.01))
 
     @jax.jit
-    def run(params: Any, frozen: Any, data: Any, samples: jax.Array) -> Any:
+    def run(key: jax.Array, params: Any, frozen: Any, data: Any, samples: jax.Array) -> Any:
+        noise = jax_privacy.noise_addition.gaussian_privatizer(
+            stddev=multiplier / batch, prng_key=key
+        )
+        optimizer = optax.chain(noise, optax.adam(0.01))
+
         def step(state: Any, sample: jax.Array) -> Any:
             params, memory = state
             records = jax.tree.map(lambda x: x[sample], data)
@@ -170,7 +171,8 @@ def peer(task: Task, batch: int, multiplier: float, microbatch: int) -> Callable
             batch_selection.split_and_pad_global_batch(sample, capacity, microbatch)[0]
             for sample in sampling.batch_iterator(N, rng)
         ]
-        return nnx.merge(graph, run(start, frozen, task.data, np.stack(samples)), frozen)
+        key = privacy.seeded_key(int(rng.integers(2**31)))
+        return nnx.merge(graph, run(key, start, frozen, task.data, np.stack(samples)), frozen)
 
     return train
 
