@@ -17,7 +17,7 @@ from dpjax.io.tables.columns import choose, count_owners, reasons
 from dpjax.io.tables.layout import repeated_headers
 from dpjax.io.tables.numbers import census, read_numbers
 from dpjax.io.tables.read import Source, read_table
-from dpjax.io.tables.summaries import closing_rows, find_summaries
+from dpjax.io.tables.summaries import find_summaries
 from dpjax.io.tables.table import (
     FILLER,
     MISSING,
@@ -147,8 +147,7 @@ def task_rows(
     table: Table, columns: Columns, values: np.ndarray, groups: np.ndarray, options: Options
 ) -> np.ndarray:
     """Find the rows that belong to a task: they name one, and do not sum up others."""
-    closing = closing_rows(table, groups) & ~np.isnan(values[:, -1])  # or it is a row to predict
-    totals = find_summaries(table, values, options, closing)
+    totals = find_summaries(table, values, options, groups)
     if (unowned := (groups < 0) & ~totals & ~np.isnan(values).all(1)).any():
         problem = "is not a label; fill it in or drop the row"
         raise table.bad_cell(int(unowned.argmax()), table.find(columns.task), problem)

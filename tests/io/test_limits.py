@@ -62,11 +62,10 @@ def test_an_experiments_yaml(dpjax, grid, cause):
     assert "(not valid YAML)" in dpjax("list", "--config-dir", "mine").out
 
 
-def test_a_table_that_is_too_wide(dpjax):
-    Path("wide.csv").write_text((",".join(["0.5"] * 70_000) + "\n") * 20)
-    assert_refused(
-        dpjax("release", "memory", "data=wide.csv", BANK[1], "r=1", *ONE), "70,000 columns"
-    )
+@pytest.mark.parametrize("line", ["{}\n", "[{}]\n", '{{"embedding": [{}]}}\n'])
+def test_a_table_that_is_too_wide(dpjax, line):
+    Path("wide").write_text(line.format(",".join(["0.5"] * 70_000)) * 3)
+    assert_refused(dpjax("release", "memory", "data=wide", BANK[1], "r=1", *ONE), "70,000 columns")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ulimit -v works only on Linux")

@@ -116,3 +116,39 @@ def test_predict_prints_ids_and_says_where_no_label_fits(dpjax):
     found = printed(dpjax("predict", "r", "q.csv", "--id-column", "WHO"))
     assert found.who.tolist() == ["Ann", "Bob", "Cy"]
     assert_refused(dpjax("predict", "r", "q.csv", "--min-score", "80"), "between 0 and 1")
+
+
+def test_a_bare_zero_among_percentages(tmp_path):
+    (tmp_path / "p.csv").write_text("a,b\n20%,1\n0,2\n35%,7\n")
+    assert bank(tmp_path / "p.csv")[:, 0].tolist() == [20, 0, 35]
+
+
+@pytest.mark.parametrize(("start", "kind"), [("<table><tr><td>1", "HTML"), ("%PDF-1.7", "a PDF")])
+def test_a_document_is_not_read_as_a_table(tmp_path, start, kind):
+    (tmp_path / "export.xls").write_text(start)
+    with pytest.raises(InputError, match=f"is {kind}"):
+        bank(tmp_path / "export.xls")
+
+
+@pytest.mark.parametrize("layout", ["named", "means above", "means at the end"])
+def test_subtotals_of_small_numbers_are_told_together(tmp_path, layout):
+    rows = pd.DataFrame(np.random.default_rng(1).integers(1, 90, (16, 2)), columns=["x", "score"])
+    rows.index = pd.Index(np.repeat(list("ABCD"), 4), name="school")
+    sums, means = rows.groupby("school").sum(), rows.groupby("school").mean()
+    table = {
+        "named": pd.concat([rows, sums.rename("{} Summe".format)]).sort_index(kind="stable"),
+        "means above": pd.concat([means, rows]).sort_index(kind="stable"),
+        "means at the end": pd.concat([rows, means]),
+    }[layout]
+    table.to_csv(tmp_path / "t.csv")
+    with pytest.raises(InputError, match="seems to sum up"):
+        tasks(tmp_path / "t.csv")
+    assert tasks(tmp_path / "t.csv", guess=True).values.tolist() == rows.to_numpy().tolist()
+
+
+@pytest.mark.parametrize("statistics", [["count", "sum"], ["min", "max", "mean"]])
+def test_a_summary_under_other_statistics(tmp_path, statistics):
+    rows = pd.DataFrame(np.random.default_rng(1).uniform(0, 100, (6, 2)), columns=["a", "b"])
+    pd.concat([rows.round(2), rows.round(2).agg(statistics).round(2)]).to_csv(tmp_path / "b.csv")
+    with pytest.raises(InputError, match="line 8 seems to sum up"):
+        bank(tmp_path / "b.csv")

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from dpjax.errors import InputError
-from dpjax.io.tables.table import Table, is_text, matches
+from dpjax.io.tables.table import Table, check_width, is_text, matches
 
 # A list of numbers as JSON, Python, NumPy, PyTorch or PostgreSQL prints it.
 LIST = (
@@ -30,6 +30,8 @@ _LISTS = (list, tuple, np.ndarray)
 def from_columns(source: str, named: Iterable[tuple[Any, Any]]) -> Table:
     """Make a table of columns of any kind. A matrix or a column of lists `x` gives x0, x1..."""
     names, columns, vectors, stored = [], [], {}, {}
+    named = list(named)
+    check_width(source, len(named))
     for key, values in named:
         name = str(key)
         matrix: np.ndarray | None
@@ -44,6 +46,7 @@ def from_columns(source: str, named: Iterable[tuple[Any, Any]]) -> Table:
         if matrix is None:
             parts = {name: cells}
         else:
+            check_width(source, len(names) + matrix.shape[1])
             parts = {f"{name}{i}": _cells(each) for i, each in enumerate(matrix.T)}
             vectors[name] = list(parts)
         for part, cells in parts.items():

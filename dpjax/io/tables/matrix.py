@@ -174,7 +174,8 @@ def _of_table(table: Table, wanted: Wanted, options: Options) -> Matrix:
     given = wanted.columns or (shared and wanted.like)
     names = table.expanded(given or _vectors(table, wanted, options.guess))
     why = "beside the lists" if table.vectors and not wanted.columns else "not asked for"
-    left_out = {name: why for name in table.names if name not in names}
+    used = set(names)
+    left_out = {name: why for name in table.names if name not in used}
     if not names:
         lists = {part: "a short list" for parts in table.vectors.values() for part in parts}
         names, left_out = choose(table, lists, options.guess, wanted.key)
@@ -196,7 +197,8 @@ def _of_table(table: Table, wanted: Wanted, options: Options) -> Matrix:
 
 def _check_order(table: Table, names: Sequence[str], wanted: Wanted) -> None:
     """Refuse records whose columns would come in another order if one of them changed."""
-    if len({tuple(name for name in order if name in names) for order in table.orders}) > 1:
+    used = set(names)
+    if len({tuple(name for name in order if name in used) for order in table.orders}) > 1:
         raise InputError(
             f"{table.source}: its records have {listed(names)} in several orders; "
             f"give one with {wanted.key}"
@@ -212,7 +214,7 @@ def _vectors(table: Table, wanted: Wanted, guess: bool) -> list[str]:
         raise InputError(f"{table.source} has lists in {listed(names)}; choose with {wanted.key}")
     if names and not (_matching(table.vectors, wanted) or re.search("emb|vec", fold(names[0]))):
         parts = table.vectors[names[0]]
-        if len(others := choose(table, parts, True, wanted.key)[0]) >= max(len(parts), 2):
+        if len(others := choose(table, set(parts), True, wanted.key)[0]) >= max(len(parts), 2):
             if not guess:
                 raise InputError(
                     f"{table.source}: {wanted.name} could be the lists in {names[0]}, "

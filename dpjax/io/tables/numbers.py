@@ -160,7 +160,8 @@ def _check_units(table: Table, position: int, text: pa.Array, filled: np.ndarray
     units = pc.extract_regex(text, f"(?P<unit>{_UNIT})").flatten()[0]
     if signs := units.drop_null().unique().to_pylist():
         same = pc.equal(units, signs[0]).fill_null(signs[0] != "%").to_numpy(zero_copy_only=False)
-        if (other := filled & ~same).any():
+        is_zero = matches(text, r"0+([.,]0*)?")  # which is the same in any unit
+        if (other := filled & ~same & ~is_zero).any():
             raise table.bad_cell(
                 int(other.argmax()), position, f"is not in {signs[0]}, as others are"
             )

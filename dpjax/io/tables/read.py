@@ -26,6 +26,7 @@ Source = Any  # a path, a DataFrame, an Arrow table, a mapping of columns, recor
 
 _DELIMITERS = ";\t|, "  # a comma may be a decimal mark, and a space may follow any of them
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]]|\[[-+\d\s.,eE]+\]\s*(\[|$))')
+_MARKUP = re.compile(r"(?i)\s*<(\?xml|!doctype|html|table)\b")
 _SPACED = re.compile(r"(?=.*\d,\d)([^\s,]+ +)?(-?\d+(,\d+)? +)+-?\d+(,\d+)? *")  # 1,5 2,5
 
 
@@ -56,6 +57,8 @@ def open_source(source: Source, options: Options) -> Table | Mapping[str, np.nda
     if arrays is None and content.startswith((ZIP, OFFICE_97)):
         return _of_workbook(name, content, options)
     _refuse_sheet(name, options)
+    if content.startswith(b"%PDF-"):
+        raise InputError(f"{name} is a PDF; save its table as CSV or xlsx")
     if arrays is not None:
         only = next(iter(arrays.values())) if len(arrays) == 1 else None
         if is_table(only):
@@ -76,6 +79,8 @@ def open_source(source: Source, options: Options) -> Table | Mapping[str, np.nda
     else:
         text = _decoded(name, content, options)
         del content
+        if _MARKUP.match(text):
+            raise InputError(f"{name} is HTML or XML; open it, and save its table as CSV or xlsx")
         if not (_JSON.match(text) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name.lower())):
             return _of_text(name, text, options)
         with reading(name, "JSON"):
@@ -135,6 +140,7 @@ def _of_records(source: str, records: Sequence[Any]) -> Table:
             raise InputError(f"{source}, row {number} is not a mapping of names to values")
     counts = collections.Counter(map(tuple, records)).most_common()
     keys = sorted({key for order, _ in counts for key in order}, key=str)
+    check_width(source, len(keys))
     spellings = collections.Counter(fold(str(key)) for key in keys)
     for key in keys:
         if spellings[fold(str(key))] > 1 and not all(key in order for order, _ in counts if order):

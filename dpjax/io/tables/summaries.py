@@ -19,6 +19,9 @@ _ODDS_AT_END = 1e3  # against chance, for the first or last row
 _ODDS_WITHIN = 1e5  # for any other, times the rows that it sums up, as there are many to try
 _MANY = 8  # rows, from which one that comes near their sum is no chance either
 _STALE = 0.1  # how near: a total may be rounded, or count rows that have since gone
+_FOOT = 6  # rows under a table that may hold its statistics, such as a count, a maximum and a sum
+_TASKS = 12  # the first ones, which show whether each task has a subtotal
+_ODDS_EACH, _ODDS_TOGETHER = 10, 1e7  # for one of their subtotals, and for all
 _MISS = 0.3  # the share of a summary's cells that may be neither a sum nor a mean
 
 
@@ -26,21 +29,27 @@ def find_summaries(
     table: Table,
     values: np.ndarray,
     options: Options,
-    known: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
     otherwise: str = "say check_totals=false",
 ) -> np.ndarray:
-    """Find the rows that sum up others, and add those `known`. A release refuses them."""
+    """Find the rows that sum up others. A release refuses them.
+
+    In a table of tasks, `groups` is each row's task and the last column of `values` is the target.
+    """
     found = np.zeros(len(table), bool)
     if not options.check_totals:
         return found
+    has_target = ~np.isnan(values[:, -1])  # a row without one is there to be predicted
     values = _unrelated(values[:, :_COLUMNS])
     rows = np.flatnonzero(~np.isnan(values).all(1))
     # Each pass uncovers the next level, such as a grand total of subtotals.
     while more := _one_pass(values[rows]):
         found[rows[more]] = True
         rows = np.delete(rows, more)
-    if known is not None:
-        found |= known
+    if groups is not None:
+        found |= _closing_rows(table, groups) & has_target
+        rows = rows[has_target[rows]]
+        found[rows[_subtotals(values[rows], groups[rows])]] = True
     places = [table.place(row) for row in np.flatnonzero(found).tolist()]
     if places and not options.guess:
         raise InputError(
@@ -53,7 +62,7 @@ def find_summaries(
     return found
 
 
-def closing_rows(table: Table, groups: np.ndarray) -> np.ndarray:
+def _closing_rows(table: Table, groups: np.ndarray) -> np.ndarray:
     """Find subtotals by their place: one name ends each group, where all other names differ."""
     last = np.append(groups[1:] != groups[:-1], True)
     if 3 <= last.sum() == len(np.unique(groups)) and 3 * last.sum() <= len(groups):
@@ -68,6 +77,49 @@ def closing_rows(table: Table, groups: np.ndarray) -> np.ndarray:
     return np.zeros(len(groups), bool)
 
 
+def _subtotals(values: np.ndarray, groups: np.ndarray) -> list[int]:
+    """List the rows that sum up a task. One may be chance, but not one for nearly every task."""
+    if not len(values):
+        return []
+    ordered = _sorted_columns(values)
+    # A subtotal may have a name of its own, such as "North total", and then follows its task.
+    is_alone = np.bincount(groups + 1)[groups + 1] == 1
+    joined = np.where(is_alone, np.roll(groups, 1), groups)
+    for owners, step in [(groups, 1), (groups, -1), (joined, 1)]:
+        order = np.argsort(owners, kind="stable")
+        edges = np.flatnonzero(np.diff(owners[order], prepend=-2, append=-2))
+        spans = np.column_stack([edges[:-1], edges[1:]])[np.diff(edges) > 2]
+        first = [_odds_of_last(values[order[a:b][::step]], ordered) for a, b in spans[:_TASKS]]
+        likely = [odds for odds in first if odds > np.log(_ODDS_EACH)]
+        if len(likely) >= max(3, 0.75 * len(first)) and sum(first) > np.log(_ODDS_TOGETHER):
+            tasks = (order[a:b][::step] for a, b in spans)
+            return [x[-1] for x in tasks if _odds_of_last(values[x], ordered) > np.log(_ODDS_EACH)]
+    return []
+
+
+def _statistics_at_foot(values: np.ndarray, ordered: list[np.ndarray]) -> list[int]:
+    """List the last rows, if one of them sums up the table without those between."""
+    for end in range(max(len(values) - _FOOT, 3), len(values) - 1):
+        total, count = np.nansum(values[:end], 0), np.sum(~np.isnan(values[:end]), 0)
+        targets = np.stack([total, total / np.maximum(count, 1)])
+        for row in values[end + 1 :]:
+            is_near = np.isclose(row, targets, rtol=0.01, atol=0.01).any(0) | np.isnan(row)
+            if not is_near.all():  # far quicker to tell than the odds
+                continue
+            if _odds_of_last(np.vstack([values[:end], row]), ordered) > np.log(_ODDS_WITHIN):
+                return list(range(end, len(values)))
+    return []
+
+
+def _odds_of_last(block: np.ndarray, ordered: list[np.ndarray]) -> float:
+    """Weigh the evidence that a block's last row sums up its others, as the log of the odds."""
+    return float(sum(_log_odds(*each, False)[-1] for each in zip(block.T, ordered, strict=True)))
+
+
+def _sorted_columns(values: np.ndarray) -> list[np.ndarray]:
+    return [np.sort(column[~np.isnan(column)]) for column in values.T]
+
+
 def _unrelated(values: np.ndarray) -> np.ndarray:
     """Keep one of the columns that rank rows alike, as a price does with and without its tax."""
     top = values[:200]
@@ -79,9 +131,12 @@ def _one_pass(values: np.ndarray) -> list[int]:
     """List the rows that sum up those above them, or else those below."""
     if len(values) < 3:
         return []
-    ordered = [np.sort(column[~np.isnan(column)]) for column in values.T]
-    below = _summaries_below(values, ordered)
-    return below or [len(values) - 1 - row for row in _summaries_below(values[::-1], ordered)]
+    ordered = _sorted_columns(values)
+    return (
+        _summaries_below(values, ordered)
+        or [len(values) - 1 - row for row in _summaries_below(values[::-1], ordered)]
+        or _statistics_at_foot(values, ordered)
+    )
 
 
 def _summaries_below(values: np.ndarray, ordered: list[np.ndarray]) -> list[int]:

@@ -1,6 +1,7 @@
 """A table as it was read, with raw cells that remember their rows, and the settings to read one."""
 
 import dataclasses
+import functools
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
@@ -94,11 +95,17 @@ class Table:
     def __len__(self) -> int:
         return len(self.columns[0])
 
+    @functools.cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            positions.setdefault(fold(name), []).append(position)
+        return positions
+
     def find(self, name: str) -> int:
         """Return a column's position. Letter case and spacing only matter to break a tie."""
-        if self.names.count(name) == 1:
-            return self.names.index(name)
-        found = [i for i, other in enumerate(self.names) if fold(other) == fold(name)]
+        alike = self._positions.get(fold(name), [])
+        found = [i for i in alike if self.names[i] == name] or alike
         if not found:
             raise unknown("column", name, filter(None, self.names), self.source)
         if len(found) > 1:
