@@ -141,6 +141,7 @@ def _reading(args: Namespace) -> dict[str, Any]:
 
 
 def _refuse_flags(args: Namespace, purpose: str, *names: str) -> None:
+    """Refuse any of the flags `names` that was given, since they serve another purpose."""
     for name in names:
         if getattr(args, name) is not None:
             raise InputError(f"--{name.replace('_', '-')} is only for {purpose}")

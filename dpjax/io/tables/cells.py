@@ -27,9 +27,10 @@ _NUMBERS = (int, float, Decimal, np.integer, np.floating, np.bool_)
 _LISTS = (list, tuple, np.ndarray)
 
 
-def from_columns(source: str, named: Iterable[tuple[Any, Any]]) -> Table:
+def from_columns(source: str, named: Iterable[tuple[object, Any]]) -> Table:
     """Make a table of columns of any kind. A matrix or a column of lists `x` gives x0, x1..."""
-    names, columns, vectors, stored = [], [], {}, {}
+    names: list[str] = []
+    columns, vectors, stored = [], {}, {}
     named = list(named)
     check_width(source, len(named))
     for key, values in named:
@@ -112,7 +113,7 @@ def _of_objects(cells: Sequence[Any]) -> tuple[pa.Array, np.ndarray | None]:
     return text, None if np.isnan(numbers).all() else numbers
 
 
-def _is_number(cell: Any) -> bool:
+def _is_number(cell: object) -> bool:
     """Tell whether a float holds the cell. A longer whole number may be an id, and stays text."""
     if isinstance(cell, (int, np.integer)):
         return -(2**53) < int(cell) < 2**53
@@ -120,6 +121,7 @@ def _is_number(cell: Any) -> bool:
 
 
 def _spelling(cell: Any) -> str:
+    """Return a cell as text, with "" for a gap and "7" for 7.0."""
     if _is_number(cell):
         return "" if cell != cell else str(float(cell)).removesuffix(".0")
     if isinstance(cell, bytes):
@@ -142,7 +144,7 @@ def _matrix(cells: pa.Array | list[Any]) -> np.ndarray | None:
     return np.array([row if len(row) == width else np.full(width, np.nan) for row in rows])
 
 
-def _list_in(cell: Any) -> Sequence[float] | np.ndarray:
+def _list_in(cell: object) -> Sequence[float] | np.ndarray:
     """Return the numbers of a cell that is a list of them, and else none."""
     if isinstance(cell, str):
         found = _INSIDE.search(cell)

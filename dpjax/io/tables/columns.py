@@ -1,5 +1,6 @@
 """Which columns to use when none are named."""
 
+import collections
 import re
 from collections.abc import Collection
 
@@ -47,6 +48,7 @@ def choose(
         if (is_numeric or is_close) and lists.sum() > numbers.sum():
             doubt = "lists of numbers, but not all as [0.1, 0.2] and of one length"
         elif is_numeric:
+            # The values are private, so a release asks about them and never acts on them.
             doubt = _doubt(table, position)
         elif is_close or for_numbers > for_text:
             doubt = "numbers and text alike" if for_text else "mostly gaps"
@@ -66,7 +68,8 @@ def choose(
 
 def id_columns(table: Table, used: Collection[str]) -> list[str]:
     """Return the columns that are named like ids, or else the first whose cells all differ."""
-    others = [name for name in table.names if name not in used and table.names.count(name) == 1]
+    counts = collections.Counter(table.names)
+    others = [name for name, count in counts.items() if count == 1 and name not in used]
     named = [x for x in others if x in table.index or _ID.fullmatch(_words(x))]
     filled = [x for x in named if any(labels(table.columns[table.find(x)])[0])]
     for name in others if not filled else ():
@@ -111,7 +114,7 @@ def _lists(table: Table, position: int) -> np.ndarray:
 
 
 def _doubt(table: Table, position: int) -> str | None:
-    """Say what only its values suggest. They are private, so a release must not act on it."""
+    """Return "row numbers" or "dates" if a column's values look like them, and else None."""
     values = plain(table, position)[0]
     if values is None or len(known := values[np.isfinite(values)]) < 8:
         return None

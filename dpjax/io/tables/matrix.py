@@ -16,7 +16,8 @@ from dpjax.errors import InputError
 from dpjax.io.tables.cells import LIST
 from dpjax.io.tables.columns import choose, reasons
 from dpjax.io.tables.numbers import LARGEST, read_numbers
-from dpjax.io.tables.read import Source, is_table, of_arrays, open_source, read_table, readable
+from dpjax.io.tables.objects import is_table, of_arrays, readable
+from dpjax.io.tables.read import Source, open_source, read_table
 from dpjax.io.tables.summaries import find_summaries
 from dpjax.io.tables.table import Options, Table, fold, is_text, listed, matches
 
@@ -111,10 +112,12 @@ def aligned(matrix: Matrix, columns: Sequence[str] | None, whose: str) -> np.nda
 
 
 def _are_coordinates(names: Sequence[str]) -> bool:
+    """Tell whether names run x0, x1 and so on."""
     return list(names) == [f"{names[0][:-1]}{i}" for i in range(len(names))]
 
 
 def _matching(names: Mapping[str, object], wanted: Wanted) -> list[str]:
+    """List the names that could be the wanted matrix's. Its exact name rules out the others."""
     found = [name for name in names if fold(name) in (wanted.name.lower(), *wanted.others)]
     return [wanted.name] if wanted.name in found else found
 
@@ -235,6 +238,7 @@ def _check_lists(table: Table, position: int) -> None:
 
 
 def _side_by_side(table: Table, chosen: Sequence[Sequence[str]], options: Options) -> list[Matrix]:
+    """Return a matrix for each list of columns. A row with a gap in one is NaN in all."""
     values = _values(table, [name for names in chosen for name in names], options, False)
     parts = np.split(values, np.cumsum(list(map(len, chosen)))[:-1], axis=1)
     return [Matrix(part, tuple(names)) for part, names in zip(parts, chosen, strict=True)]
@@ -256,7 +260,7 @@ def _values(table: Table, names: Sequence[str], options: Options, is_public: boo
 
 
 def _note_unusable(good: np.ndarray, example: str) -> None:
-    """Tell the owner. If most rows are unusable, the columns or the format must be wrong."""
+    """Warn of unusable rows, or refuse them if they are most, since the columns must be wrong."""
     share = f"{np.sum(~good):,} of {len(good):,} rows"
     if 2 * good.sum() < len(good):
         raise InputError(f"{example}, and {share} cannot be used; fill them in or delete them")
@@ -265,7 +269,7 @@ def _note_unusable(good: np.ndarray, example: str) -> None:
 
 def from_python(
     name: str, value: Any, like: Sequence[str] | None = None, *, check_totals: bool = True
-) -> tuple[Any, Any]:
+) -> tuple[Any, tuple[str, ...] | None]:
     """Return a table's matrix in the order of `like`, and its columns' names.
 
     An array stays as it is.

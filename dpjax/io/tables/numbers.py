@@ -87,15 +87,8 @@ def _column(
 ) -> tuple[np.ndarray, np.ndarray | bool]:
     """Return a column's numbers, and which of its other cells have digits."""
     column, name = table.columns[position], table.names[position]
-    if (stored := table.stored.get(name)) is not None:
-        if matches(column, r".*\d ?%\)?\s*").any() and (bare := np.abs(stored) > 0).any():
-            raise table.bad_cell(int(bare.argmax()), position, "is not in %, as others are")
-        # A stored number has no decimal mark, whatever the text around it uses.
-        columns = list(table.columns)
-        columns[position] = pc.if_else(np.isnan(stored), column, pa.scalar("", column.type))
-        typed = dataclasses.replace(table, columns=columns, stored={})
-        numbers, unread = _column(typed, position, decimal, [position])
-        return np.where(np.isnan(stored), numbers, stored), unread
+    if name in table.stored:
+        return _stored_among_text(table, position, decimal)
     values, mark = plain(table, position)
     if values is not None:
         usual = "point" if table.delimiter == "," else None
@@ -116,19 +109,8 @@ def _column(
         if 2 * other.sum() > np.sum(~gaps):
             raise table.bad_cell(int(other.argmax()), position, f"does not fit a decimal {style}")
         gaps |= other
-    # Semicolons are what spreadsheets write where a point groups thousands.
-    doubtful = {"point": ",", "comma": ".", None: ",." if table.delimiter == ";" else ","}[style]
-    if not decimal and (both := fits["point"] & fits["comma"]).any():
-        priced = matches(cleaned, r"\(?-?[$£].*")  # the cell itself shows a decimal point
-        both &= np.where(
-            priced,
-            matches(text, ".*[,.].*") & (style == "comma"),
-            matches(text, f".*[{doubtful}].*"),
-        )
-        if both.any():
-            raise table.bad_cell(
-                int(both.argmax()), position, "is ambiguous; say decimal=point or decimal=comma"
-            )
+    if not decimal:
+        _check_unambiguous(table, position, cleaned, fits["point"] & fits["comma"], style)
     if text is not cleaned:
         _check_units(table, position, cleaned, ~gaps)
     for group in _GROUPS[style or "point"]:
@@ -136,6 +118,39 @@ def _column(
     text = pc.if_else(gaps | words, None, pc.replace_substring(text, ",", "."))
     values = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
     return np.where(words, _among(cleaned, _WORDS[:2]), values), unread
+
+
+def _stored_among_text(
+    table: Table, position: int, decimal: str | None
+) -> tuple[np.ndarray, np.ndarray | bool]:
+    """Read a column as `_column` does, where a sheet or JSON stored some cells as numbers."""
+    column, stored = table.columns[position], table.stored[table.names[position]]
+    if matches(column, r".*\d ?%\)?\s*").any() and (bare := np.abs(stored) > 0).any():
+        raise table.bad_cell(int(bare.argmax()), position, "is not in %, as others are")
+    # A stored number has no decimal mark, whatever the text around it uses.
+    columns = list(table.columns)
+    columns[position] = pc.if_else(np.isnan(stored), column, pa.scalar("", column.type))
+    typed = dataclasses.replace(table, columns=columns, stored={})
+    numbers, unread = _column(typed, position, decimal, [position])
+    return np.where(np.isnan(stored), numbers, stored), unread
+
+
+def _check_unambiguous(
+    table: Table, position: int, cleaned: pa.Array, fits_both: np.ndarray, style: str | None
+) -> None:
+    """Refuse a cell such as 1,234, which only other cells could show to be in the thousands."""
+    if not fits_both.any():
+        return
+    # Semicolons are what spreadsheets write where a point groups thousands.
+    marks = {"point": ",", "comma": ".", None: ",." if table.delimiter == ";" else ","}[style]
+    text = _bare(cleaned)
+    is_price = matches(cleaned, r"\(?-?[$£].*")  # which itself shows a decimal point
+    doubtful = fits_both & np.where(
+        is_price, matches(text, ".*[,.].*") & (style == "comma"), matches(text, f".*[{marks}].*")
+    )
+    if doubtful.any():
+        problem = "is ambiguous; say decimal=point or decimal=comma"
+        raise table.bad_cell(int(doubtful.argmax()), position, problem)
 
 
 def _cleaned(column: pa.Array) -> pa.Array:
@@ -179,5 +194,6 @@ def _style(fits: dict[str, np.ndarray]) -> str | None:
 
 
 def _style_of(column: pa.Array) -> str | None:
+    """Return the decimal mark that a column of text shows, if any."""
     text = _bare(_cleaned(column))
     return _style({name: matches(text, pattern) for name, pattern in _STYLES.items()})

@@ -1,7 +1,5 @@
 """Open a user's table, whatever its format. Formats are told apart by content."""
 
-import collections
-import contextlib
 import dataclasses
 import io
 import itertools
@@ -19,8 +17,8 @@ from dpjax.io.content import OFFICE_97, ZIP, decode, json_values, read_bytes, re
 from dpjax.io.tables import layout
 from dpjax.io.tables.cells import as_column, from_columns
 from dpjax.io.tables.delimited import read_cells, split_line
-from dpjax.io.tables.numbers import is_number
-from dpjax.io.tables.table import MOST_COLUMNS, Options, Table, check_width, fold
+from dpjax.io.tables.objects import is_table, of_arrays, of_json, of_object
+from dpjax.io.tables.table import MOST_COLUMNS, Options, Table, check_width
 
 Source = Any  # a path, a DataFrame, an Arrow table, a mapping of columns, records or a Table
 
@@ -28,13 +26,6 @@ _DELIMITERS = ";\t|, "  # a comma may be a decimal mark, and a space may follow 
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]]|\[[-+\d\s.,eE]+\]\s*(\[|$))')
 _MARKUP = re.compile(r"(?i)\s*<(\?xml|!doctype|html|table)\b")
 _SPACED = re.compile(r"(?=.*\d,\d)([^\s,]+ +)?(-?\d+(,\d+)? +)+-?\d+(,\d+)? *")  # 1,5 2,5
-
-
-def is_table(value: Any) -> bool:
-    """Tell whether a value from Python has named columns."""
-    records = isinstance(value, (list, tuple)) and any(isinstance(x, Mapping) for x in value)
-    fields = getattr(getattr(value, "dtype", None), "names", None)
-    return bool(records or fields or isinstance(value, Mapping) or hasattr(value, "columns"))
 
 
 def read_table(source: Source, options: Options) -> Table:
@@ -51,7 +42,7 @@ def open_source(source: Source, options: Options) -> Table | Mapping[str, np.nda
         if not is_table(source):
             raise InputError(f"expected a table or a file's path, got {type(source).__name__}")
         _refuse_sheet("the table", options)
-        return _without_footer(_of_object("the table", source), options)
+        return _without_footer(of_object("the table", source), options)
     content, name = read_bytes(source), os.fspath(source)
     arrays = arrays_in(name, content)
     if arrays is None and content.startswith((ZIP, OFFICE_97)):
@@ -62,7 +53,7 @@ def open_source(source: Source, options: Options) -> Table | Mapping[str, np.nda
     if arrays is not None:
         only = next(iter(arrays.values())) if len(arrays) == 1 else None
         if is_table(only):
-            return _without_footer(_of_object(name, only), options)
+            return _without_footer(of_object(name, only), options)
         if options.footer:
             raise InputError(f"{name} holds arrays, which have no footer; leave out footer=")
         return arrays
@@ -70,12 +61,12 @@ def open_source(source: Source, options: Options) -> Table | Mapping[str, np.nda
         import pyarrow.parquet
 
         with reading(name, "Parquet"):
-            table = _of_object(name, pyarrow.parquet.ParquetFile(io.BytesIO(content)).read())
+            table = of_object(name, pyarrow.parquet.ParquetFile(io.BytesIO(content)).read())
     elif content.startswith(b"<stata_dta>") or name.lower().endswith(".dta"):
         import pandas
 
         with reading(name, "a Stata file"):
-            table = _of_object(name, pandas.read_stata(io.BytesIO(content)))
+            table = of_object(name, pandas.read_stata(io.BytesIO(content)))
     else:
         text = _decoded(name, content, options)
         del content
@@ -84,7 +75,7 @@ def open_source(source: Source, options: Options) -> Table | Mapping[str, np.nda
         if not (_JSON.match(text) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name.lower())):
             return _of_text(name, text, options)
         with reading(name, "JSON"):
-            table = _of_json(name, json_values(name, text, blanks=not options.guess), options)
+            table = of_json(name, json_values(name, text, blanks=not options.guess), options)
     return _without_footer(table, options)
 
 
@@ -95,116 +86,6 @@ def _refuse_sheet(source: str, options: Options) -> None:
 
 def _without_footer(table: Table, options: Options) -> Table:
     return table.where(np.arange(len(table)) < len(table) - (options.footer or 0))
-
-
-def of_arrays(source: str, arrays: Mapping[str, np.ndarray]) -> Table:
-    """Make a table with a column for each vector, and x0, x1 and so on for a matrix `x`."""
-    if "" in arrays:
-        return _of_rows(source, np.atleast_2d(arrays[""]))
-    table = from_columns(source, ((k, x) for k, x in readable(arrays).items() if x.ndim))
-    return dataclasses.replace(table, by_columns=True)
-
-
-def readable(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Return the arrays that are not pickled. If there are none, raise the error of one."""
-    found = {}
-    for name in arrays:
-        with contextlib.suppress(InputError):
-            found[name] = arrays[name]
-    return found or dict(arrays)
-
-
-def _of_object(source: str, table: Any) -> Table:
-    """Make a table of records, a structured array, a DataFrame, a mapping or an Arrow table."""
-    if isinstance(table, (list, tuple)):
-        return _of_records(source, table)
-    if isinstance(table, np.ndarray):
-        return from_columns(source, ((name, table[name]) for name in table.dtype.names or ()))
-    if hasattr(table, "reset_index"):
-        index = [x for x in table.index.names if x is not None and x not in table.columns]
-        found = from_columns(source, (table.reset_index(index) if index else table).items())
-        return dataclasses.replace(found, index=list(map(str, index)))
-    if hasattr(table, "items"):
-        return from_columns(source, ((k, x) for k, x in table.items() if not np.isscalar(x)))
-    arrow = pa.table(table)
-    found = from_columns(source, zip(arrow.column_names, arrow.columns, strict=True))
-    index = (arrow.schema.pandas_metadata or {}).get("index_columns", ())
-    return dataclasses.replace(found, index=index)
-
-
-def _of_records(source: str, records: Sequence[Any]) -> Table:
-    """Make a table of mappings. They have no header, and no one of them may stand in for it."""
-    records = [{} if record is None else record for record in records]
-    for number, record in enumerate(records, 1):
-        if not isinstance(record, Mapping):
-            raise InputError(f"{source}, row {number} is not a mapping of names to values")
-    counts = collections.Counter(map(tuple, records)).most_common()
-    keys = sorted({key for order, _ in counts for key in order}, key=str)
-    check_width(source, len(keys))
-    spellings = collections.Counter(fold(str(key)) for key in keys)
-    for key in keys:
-        if spellings[fold(str(key))] > 1 and not all(key in order for order, _ in counts if order):
-            number = next(i for i, record in enumerate(records, 1) if record and key not in record)
-            raise InputError(f"{source}, row {number} spells {key!r} another way; use one spelling")
-    # One record can move two counts by 1 each, and so put any of these orders first.
-    leading = [order for order, count in counts if order and count >= counts[0][1] - 2] or [()]
-    orders = [list(dict.fromkeys([*order, *keys])) for order in leading]
-    table = from_columns(source, ((k, [record.get(k) for record in records]) for k in orders[0]))
-    return dataclasses.replace(table, orders=[list(map(str, order)) for order in orders])
-
-
-def _of_rows(source: str, rows: Any, names: Sequence[Any] | None = None) -> Table:
-    """Make a table of rows of one length. An empty row is a row of gaps."""
-    if not isinstance(rows, np.ndarray):
-        width = len(names or next(filter(None, rows), ()))
-        rows = [row or [None] * width for row in rows]
-        for number, row in enumerate(rows, 1):
-            if len(row) != width:
-                raise InputError(f"{source}, row {number} has {len(row)} values, not {width}")
-    columns = list(rows.swapaxes(0, 1) if isinstance(rows, np.ndarray) else zip(*rows, strict=True))
-    table = from_columns(source, zip(names or range(1, len(columns) + 1), columns, strict=False))
-    return dataclasses.replace(table, named=names is not None)
-
-
-def _of_json(source: str, values: list[Any], options: Options) -> Table:
-    """Make a table of records, rows or columns, in any of the forms that pandas writes."""
-    data = values[0] if len(values) == 1 else values
-    names = data.get("columns") if isinstance(data, dict) and "data" in data else None
-    names = names if isinstance(names, list) else None
-    if isinstance(data, dict):
-        nested = [x for x in data.values() if isinstance(x, list) and _are_records(x)]
-        data = data["data"] if names else nested[0] if len(nested) == 1 else data
-    if isinstance(data, dict) and data and all(isinstance(x, dict) for x in data.values()):
-        inner = dict.fromkeys(key for each in data.values() for key in each)
-        by_row = all(key.isdecimal() for key in data) and not all(
-            any(key.isdecimal() for key in each) for each in data.values()
-        )
-        data = (
-            list(data.values())
-            if by_row
-            else {k: [x.get(i) for i in inner] for k, x in data.items()}
-        )
-    if isinstance(data, dict):
-        by_columns = all(isinstance(x, list) for x in data.values())
-        table = _of_object(source, data if by_columns else [data])
-        return dataclasses.replace(table, by_columns=by_columns)
-    if not isinstance(data, list) or not data:
-        raise InputError(f"{source} has no rows of data")
-    if is_table(data):
-        return _of_object(source, data)
-    rows = data if any(isinstance(row, list) for row in data) else [data]
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row, list | None):
-            raise InputError(f"{source}, row {number} is not a list of values")
-    is_header = rows[0] and all(isinstance(x, str) and not is_number(x) for x in rows[0])
-    if not names and (is_header if options.header is None else options.header):
-        names, *rows = rows
-    return _of_rows(source, rows, names)
-
-
-def _are_records(values: list[Any]) -> bool:
-    """Tell a list of records from a column in which a cell is a mapping."""
-    return 2 * sum(isinstance(value, dict) for value in values) > len(values)
 
 
 def _of_workbook(source: str, content: bytes, options: Options) -> Table:
@@ -308,7 +189,7 @@ def _cells_of(record: str, mark: str, options: Options) -> list[str]:
 def _of_cells(
     source: str,
     start: layout.Start,
-    columns: Sequence[Any],
+    columns: Sequence[pa.Array | list[object]],
     lines: np.ndarray,
     delimiter: str | None,
     options: Options,
