@@ -1,7 +1,7 @@
 """Differential privacy inside attention and memory models.
 
-Import the part that you need: `privacy`, `noisyhead`, `attention`, `memory`, `text`, `lm`, `audit`,
-`falsify` or `sweep`.
+Import the part that you need: `privacy`, `noisyhead`, `attention`, `memory`, `text`,
+`generation`, `lm`, `audit`, `falsify` or `sweep`.
 """
 
 from dpjax import compiler

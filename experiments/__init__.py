@@ -29,6 +29,7 @@ EXPERIMENTS = {
     "text_privacy": "text.privacy:experiment",
     "text_tradeoff": "text.tradeoff:experiment",
     "text_policy": "text.policy:experiment",
+    "generation_file": "generation.file:experiment",
     "audit_search": "audit.search:experiment",
     "audit_prompts": "audit.canaries:prompts",
     "audit_slots": "audit.canaries:slots",

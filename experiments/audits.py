@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from dpjax import attention, memory, noisyhead, text
+from dpjax import attention, generation, memory, noisyhead, text
 from dpjax.attention import sums
 from dpjax.errors import InputError, unknown
 from dpjax.privacy.family import with_neighbours
@@ -15,7 +15,8 @@ _BLOCKS = {  # of attention, and named with it
 _ATTENTION = dataclasses.replace(
     attention.FAMILY, problem=object, methods={**attention.FAMILY.methods, **_BLOCKS}
 )
-FAMILIES = {each.name: each for each in (noisyhead.FAMILY, _ATTENTION, memory.FAMILY, text.FAMILY)}
+_ALL = (noisyhead.FAMILY, _ATTENTION, memory.FAMILY, text.FAMILY, generation.FAMILY)
+FAMILIES = {each.name: each for each in _ALL}
 NAMES = tuple(f"{name}.{method}" for name, family in FAMILIES.items() for method in family.methods)
 
 

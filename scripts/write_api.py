@@ -23,6 +23,7 @@ LISTED = (
     "dpjax.attention.sums.Problem",
     "dpjax.memory",
     "dpjax.text",
+    "dpjax.generation",
     "dpjax.lm",
     "dpjax.audit",
     "dpjax.falsify",

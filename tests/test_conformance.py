@@ -28,6 +28,8 @@ def test_every_method_is_listed():
 NOT_FROM_INSIDE = {
     "memory.brace",
     "memory.published",
+    "generation.dp_rag",
+    "generation.invisible_ink",
     "text.exponential",
     "text.laplace",
     "text.truncated",

@@ -21,6 +21,7 @@ from dpjax.privacy.store_records import Books
 _KEY = 2**12  # a key's length in whole steps: a product of two is exact in float32
 _COUNT = 400  # of UNIT, for the normaliser of values that are not labels
 _VALUE = math.isqrt(UNIT**2 - _COUNT**2)
+_DOUBT = 0.99  # of the probability is shared evenly, where no label stands out of the noise
 _TOO_NEAR = (
     "two of these queries have a cosine of about {:.2f}. If unrelated keys do too, every query "
     "spends every record's budget. What would help: a store with a threshold near that"
@@ -117,8 +118,26 @@ class Store(store.Store):
                 better than the same queries one at a time.
 
         Returns:
-            The answers, (M, Dv). For labels, each is a probability for each of `labels`.
+            The answers, (M, Dv). For labels, each is a probability for each of `labels`, and is
+            nearly even where no label stands out of the noise.
         """
+        return self._answers(Q)[0]
+
+    def ask(self, Q: ArrayLike) -> list[Any]:
+        """Answer queries as `query` does, but withhold an answer that may be only noise.
+
+        Args:
+            Q: The queries, (M, D).
+
+        Returns:
+            For each query its label or its value, (Dv,), or None if too few records agree.
+        """
+        answers, is_clear = self._answers(Q)
+        found = [self.labels[i] for i in answers.argmax(1)] if self.labels else list(answers)
+        return [answer if clear else None for answer, clear in zip(found, is_clear, strict=True)]
+
+    def _answers(self, Q: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Return the answers, and whether each stands out of the noise."""
         asked, Dv = _directions(self._rows("Q", Q, "D", from_python)), self.settings["Dv"]
         totals = np.zeros((len(asked), Dv + (not self.labels)), np.int64)
         with self._records.books(self._dtype) as books:
@@ -139,12 +158,17 @@ class Store(store.Store):
             # Votes within the noise are dropped, but the leader always stays.
             lead = sums.max(1, keepdims=True)
             votes = np.maximum(sums - np.minimum(2 * self._std, lead - self._std - 1), 0)
-            return (votes / votes.sum(1, keepdims=True)).astype(np.float32)
+            is_clear = lead > store.threshold_among(Dv, self._std)
+            shares = votes / votes.sum(1, keepdims=True)
+            shares = np.where(is_clear, shares, _DOUBT / Dv + (1 - _DOUBT) * shares)
+            return shares.astype(np.float32), is_clear[:, 0]
+        is_clear = sums[:, -1] > store.threshold_among(1, self._std)
         weight = np.maximum(sums[:, -1:] / _COUNT, 3 * self._std / _COUNT + 1e-9)
         domain = as_domain("values", self.settings["values"])
         unit = sums[:, :-1] / (_VALUE * weight) * domain.unit_radius(Dv)
         clipped = _to_ball(domain, domain.centre + domain.half * unit) * domain.unit_radius(Dv)
-        return domain.centre + domain.half * clipped  # in float64, as the bound may be far from 0
+        # In float64, as the bound may be far from 0.
+        return domain.centre + domain.half * clipped, is_clear
 
     def _round(self, books: Books, Q: np.ndarray) -> np.ndarray:
         """Return Σ weight·value for each query, in whole steps, and charge the records."""

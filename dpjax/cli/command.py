@@ -131,6 +131,10 @@ def _run(args: argparse.Namespace, settings: list[str], command: str) -> int:
         from dpjax.cli.predict import predict
 
         predict(args)
+    elif args.command == "store":
+        from dpjax.cli.store import store_command
+
+        store_command(args.action, args.file, settings)
     elif args.command == "budget":
         from dpjax.cli.budget import budget
 

@@ -18,11 +18,14 @@ examples:
   dpjax release attention data=train.csv text=text label=category 'labels=[billing, fraud]' \\
       epsilon=4 delta=1e-6 out=intents.safetensors
   dpjax release memory data=bank.npy queries=queries.npy r=2 epsilon=1 delta=1e-6 out=answers.st
+  dpjax release notes data=records.csv text=text 'fields=[The diagnosis is, The treatment is]' \\
+      epsilon=4 delta=1e-5 adjacency=add_remove out=notes.safetensors
 
 noisyhead also takes method, features, categories, ids, L, lam, T and the method's options.
 attention also takes method, queries, scale, degree, group, heads, cells, noise, adaptive, columns,
 adjacency and model. labels is a list, a file with one on each line, or private.
 memory also takes method, beta (in place of r), T, kappa, gamma, columns, header and public_queries.
+notes also takes person, model, encoder, record_tokens, answer_tokens and memory, and no method.
 All take sheet, encoding, decimal, footer, multiline and check_totals, to settle a doubt.
 method=module:attr is your own, and options.NAME=VALUE sets a method's option.
 Each release is charged to its file, which is known by its path and content, and to dataset=NAME.
@@ -33,8 +36,27 @@ _PREDICT_HELP = """\
 examples:
   dpjax predict intents.safetensors new.csv --out answers.csv
   dpjax predict head.safetensors visits.csv
+  dpjax predict notes.safetensors questions.csv
+  dpjax predict notes.safetensors > notes.txt
 
-It writes CSV, with a line for each row. It spends no budget, and does not protect FILE."""
+It writes CSV, with a line for each row. It spends no budget, and does not protect FILE.
+With no FILE, it writes all of a release's notes as text, for a model's prompt."""
+
+_STORE_HELP = """\
+examples:
+  dpjax store add clinic.db data=records.csv id=patient text=text epsilon=4 delta=1e-5 queries=300
+  dpjax store ask clinic.db 'question=I sneeze glitter.' 'opening=The diagnosis is'
+  dpjax store ask clinic.db data=questions.csv 'opening=The diagnosis is' > answers.csv
+  dpjax store delete clinic.db 'id=[Ann Lee, Bo Berg]'
+  dpjax store show clinic.db
+  dpjax store add intents.db data=train.csv id=id text=text label=category \\
+      'labels=[billing, fraud]' epsilon=4 delta=1e-5
+  dpjax store add bank.db data=bank.csv id=id 'columns=[x, y]' r=2 epsilon=4 delta=1e-5
+
+The first add makes the store, and charges its one epsilon, which covers all that it ever answers.
+It also takes adjacency, queries, dataset and budget; for texts votes, model and encoder; for labels
+columns (in place of text), encoder and threshold; and for vectors T.
+ask also takes text or columns, to choose from the file, and memory, in gigabytes."""
 
 _AUDIT_HELP = """\
 examples:
@@ -138,13 +160,17 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _ask_flags(command("ask", "ask about a text, hiding its names and numbers", _ASK_HELP))
     release = command("release", "make one private release from your data", _RELEASE_HELP)
-    release.add_argument("family", metavar="FAMILY", help="noisyhead, attention or memory")
+    release.add_argument("family", metavar="FAMILY", help="noisyhead, attention, memory or notes")
     release.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     _predict_flags(command("predict", "answer a file's rows from a release", _PREDICT_HELP))
+    store = command("store", "keep records that answer questions under one epsilon", _STORE_HELP)
+    store.add_argument("action", choices=("add", "ask", "delete", "show"))
+    store.add_argument("file", type=Path, metavar="STORE", help="of texts, labels or vectors")
+    store.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     budget = command("budget", "show what each data set has spent on its releases")
     budget.add_argument("name", nargs="?", metavar="DATASET", help="list this one's releases")
     for name, sub in commands.choices.items():
-        if name not in ("compare", "reproduce"):
+        if name not in ("compare", "reproduce", "store"):
             about = "your methods, experiments or claims"
             sub.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help=about)
     return parser
@@ -179,12 +205,12 @@ def _audit_flags(audit: argparse.ArgumentParser) -> None:
 
 def _predict_flags(predict: argparse.ArgumentParser) -> None:
     add = predict.add_argument
-    add("release", type=Path, metavar="RELEASE", help="of attention or noisyhead")
-    add("file", type=Path, metavar="FILE", help="a table with the columns that it was made from")
+    add("release", type=Path, metavar="RELEASE", help="of attention, noisyhead or notes")
+    add("file", type=Path, nargs="?", metavar="FILE", help="with the columns that it was made from")
     add("--out", type=Path, metavar="CSV", help="a new file, in place of printing")
     add("--text", metavar="COLUMN", help="if the texts' column has another name here")
     add("--model", metavar="NAME", help="the release's encoder, if that was a folder")
-    add("--min-score", type=float, metavar="S", help="under this score, no label fits")
+    add("--min-score", type=float, metavar="S", help="under this score, no label or note fits")
     add("--id-column", metavar="COLUMN", help="to print with each row; by default the file's ids")
     add("--sheet", metavar="NAME", help="if several sheets could be the table")
     add("--encoding", metavar="NAME", help="if the file is not Unicode, such as cp1252")

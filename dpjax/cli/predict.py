@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpjax import attention, lm, noisyhead
+from dpjax import attention, generation, lm, noisyhead
 from dpjax.attention.files import Layout, cells
 from dpjax.errors import InputError, fraction
+from dpjax.generation.notes import MIN_SCORE
 from dpjax.io.atomic import check_writable, refuse_existing, write_new
 from dpjax.io.tables.columns import id_columns
 from dpjax.io.tables.matrix import Wanted, aligned, read_matrix
@@ -37,6 +38,13 @@ def predict(args: Namespace) -> None:
         )
     if "own" in header["public"]:
         raise InputError(f"{args.release} holds your own type; load it in Python, with into=")
+    if args.file is None:
+        if header["family"] != "generation":
+            raise InputError(f"give the FILE whose rows {args.release} is to answer")
+        _refuse_flags(args, "a FILE of questions", "text", "model", "min_score", "id_column")
+        notes = generation.load(args.release)
+        _write(args, f"{notes.as_text()}\n".encode(), len(notes.texts))
+        return
     ids, answers = _FAMILIES[header["family"]](args)
     frame = pd.DataFrame(answers)
     frame.insert(0, "row", np.arange(1, len(frame) + 1))
@@ -44,11 +52,15 @@ def predict(args: Namespace) -> None:
         frame.insert(
             place, f"{name or 'id'}_in_file" if not name or name in frame else name, column
         )
+    _write(args, to_csv(frame), len(frame))
+
+
+def _write(args: Namespace, content: bytes, rows: int) -> None:
     if args.out:
-        write_new(args.out, to_csv(frame))
-        log.info("Saved %s, with %s rows.", args.out, f"{len(frame):,}")
+        write_new(args.out, content)
+        log.info("Saved %s, with %s rows.", args.out, f"{rows:,}")
     else:
-        sys.stdout.write(to_csv(frame).decode())
+        sys.stdout.write(content.decode())
 
 
 def _noisyhead(args: Namespace) -> tuple[Columns, Columns]:
@@ -102,6 +114,26 @@ def _attention(args: Namespace) -> tuple[Columns, Columns]:
     return ids, shown | {f"v{j}": x.astype(str).astype(float) for j, x in enumerate(answers.T)}
 
 
+def _notes(args: Namespace) -> tuple[Columns, Columns]:
+    """Return each row's id, and its note's fields and score."""
+    notes = generation.load(args.release)
+    _refuse_flags(args, "a release of noisyhead", "ids", "check_totals")
+    if not (args.model or notes.encoder):
+        raise InputError(f"{args.release} was made with a local encoder; give it as --model")
+    column = args.text or notes.column or "text"
+    table = Layout(text=column, **_reading(args)).table(args.file)
+    texts = cells(table, column)
+    least = MIN_SCORE if args.min_score is None else fraction("--min-score", args.min_score)
+    places, scores = notes.find(texts, encoder=args.model, min_score=least)
+    shown: Columns = {"text": texts}
+    for i, field in enumerate(notes.fields):
+        name = f"{field} ..." if field in ("row", "text", "score", "remark") else field
+        shown[name] = [notes.texts[place][i] if place >= 0 else "" for place in places]
+    remarks = ["no note fits" if place < 0 else "" for place in places]
+    shown |= {"score": scores.astype(float).round(4), "remark": remarks}
+    return _ids(args, table, [column]), shown
+
+
 def _best_labels(labels: Collection[str], answers: np.ndarray, least: float) -> Columns:
     """Return each row's label and score. A row whose score is under `least` gets no label."""
     scores = answers.max(1).astype(float).round(4)
@@ -147,4 +179,4 @@ def _refuse_flags(args: Namespace, purpose: str, *names: str) -> None:
             raise InputError(f"--{name.replace('_', '-')} is only for {purpose}")
 
 
-_FAMILIES = {"noisyhead": _noisyhead, "attention": _attention}
+_FAMILIES = {"noisyhead": _noisyhead, "attention": _attention, "generation": _notes}

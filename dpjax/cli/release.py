@@ -16,6 +16,7 @@ from dpjax.attention.files import FileKeys, Layout, note_clipping
 from dpjax.attention.labels import PRIVATE, public_label_set, unused_labels
 from dpjax.attention.sketch import Sketch
 from dpjax.cli.budget import summary
+from dpjax.cli.notes import release_notes
 from dpjax.cli.point import read_point
 from dpjax.errors import InputError, unknown
 from dpjax.io.atomic import check_writable, refuse_existing
@@ -93,8 +94,10 @@ def release(family: str, arguments: Sequence[str]) -> str:
     """Save the release that `key=value` arguments ask for, and say what it promises."""
     given: Mapping[str, str] = settings.split_arguments(arguments)
     _keep_budget(given)
+    if family == "notes":
+        return release_notes(given)
     if family not in _FAMILIES:
-        raise unknown("family", family, _FAMILIES)
+        raise unknown("family", family, [*_FAMILIES, "notes"])
     methods, kind, make = _FAMILIES[family]
     given = _with_table_defaults(given) if kind is _Attention else given
     config = _read(methods, kind, given)

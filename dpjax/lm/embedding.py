@@ -176,7 +176,7 @@ def embed(
         >>> lm.embed(["My card is lost", "Where is my card?"]).shape  # doctest: +SKIP
         (2, 384)
     """
-    strings, files = _checked_strings(texts), Files.of(model)
+    strings, files = checked_strings(texts), Files.of(model)
     if not isinstance(prompt, str | None):
         raise InputError(f"prompt must be text, got {type(prompt).__name__}")
     recipe = read_recipe(files, prompt=prompt, truncate=truncate)
@@ -268,20 +268,20 @@ def _entry_dtype(recipe: Recipe) -> np.dtype:
     return np.dtype([("vector", "<f4", (recipe.width,)), ("cut", "?")], align=True)
 
 
-def _checked_strings(texts: Iterable[str]) -> list[str]:
+def checked_strings(texts: Iterable[str], name: str = "texts") -> list[str]:
     """Return the texts as a list. An error gives an item's place and type, never its content."""
     single = isinstance(texts, (str, bytes)) or not isinstance(texts, Iterable)
     # These would yield their keys or their columns, or yield in no order.
     table = isinstance(texts, (Mapping, Set)) or len(getattr(texts, "shape", [0])) != 1
     if single or table:
         raise InputError(
-            f"texts must be a list or one column of strings, got {type(texts).__name__}"
+            f"{name} must be a list or one column of strings, got {type(texts).__name__}"
         )
     strings = texts.to_pylist() if hasattr(texts, "to_pylist") else list(texts)
     for i, text in enumerate(strings):
         if not isinstance(text, str):
             raise InputError(
-                f"texts[{i}] is {type(text).__name__}, not a string; "
+                f"{name}[{i}] is {type(text).__name__}, not a string; "
                 "convert it, or write '' for a missing text"
             )
     return strings

@@ -97,21 +97,40 @@ class Store(store.Store):
         Returns:
             The answers, (M, D). A query stays where it is unless its gate stands out of the noise.
         """
+        return self._answers(queries)[0]
+
+    def ask(self, queries: ArrayLike) -> list[np.ndarray | None]:
+        """Answer queries as `query` does, but withhold an answer that may be only noise.
+
+        Args:
+            queries: Public, (M, D).
+
+        Returns:
+            For each query its answer, (D,), or None if too few memories are near where it ends.
+        """
+        pairs = zip(*self._answers(queries), strict=True)
+        return [answer if is_clear else None for answer, is_clear in pairs]
+
+    def _answers(self, queries: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Return the answers, and whether the last gate of each stands out of the noise."""
         states, T = self._in_steps("queries", queries), self.settings["T"]
         shares = [1.0] if T == 1 else [(1 - _LAST) / (T - 1)] * (T - 1) + [_LAST]
+        masses = np.zeros(len(states))
         with self._records.books(self._dtype) as books:
             for first in range(0, len(states), ROUND):
+                part = slice(first, first + ROUND)
                 for share in shares:
-                    self._step(books, states[first : first + ROUND], share)
+                    masses[part] = self._step(books, states[part], share)
         # Even if each memory is in one gate only, a mode needs this many.
         needed = self._std / (HEAVIEST * UNIT) * math.sqrt(self.settings["D"] * T)
         self._advise(
             books, low_signal_warning(needed, len(books.ids), "fewer steps, or fewer coordinates")
         )
-        return (states * self.settings["r"] / UNIT).astype(np.float32)
+        answers = (states * self.settings["r"] / UNIT).astype(np.float32)
+        return answers, masses > store.threshold_among(1, self._std)
 
-    def _step(self, books: Books, states: np.ndarray, share: float) -> None:
-        """Move `states` by one noisy step, which takes this `share` of a query's cost."""
+    def _step(self, books: Books, states: np.ndarray, share: float) -> np.ndarray:
+        """Move `states`, and return each gate's noisy mass. It takes `share` of a query's cost."""
         centres = np.rint(states)
         books.asked += share * len(states)
         clock = store.Clock(books.asked, self.settings["queries"], _RESERVE)
@@ -131,6 +150,7 @@ class Store(store.Store):
         shift = sums[moves, :-1] / sums[moves, -1:] * _COUNT
         shift /= np.maximum(np.linalg.norm(shift, axis=1, keepdims=True) / UNIT, 1)
         states[moves] = centres[moves] + shift
+        return sums[:, -1]
 
     def _in_steps(self, name: str, rows: Any, length: int | None = None) -> np.ndarray:
         """Return rows in units of r/UNIT, after refusing any that is too far from 0."""

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
+import scipy.special
 
 from dpjax.errors import InputError, as_path, count
 from dpjax.privacy import discrete_noise
@@ -46,6 +47,7 @@ HEAVIEST = 2**15  # a weight that spends it all, on a vector of the length UNIT
 UNIT = 2**10
 BLOCK = 512  # records at a time: BLOCK·HEAVIEST is still a whole number in float32
 ROUND = 1024  # queries at a time. It must not depend on the records, whose number may be secret
+FALSE_ANSWERS = 0.001  # the chance that noise alone gives an answer, where no record has a say
 _MARGIN = 1 + 2.0**-12  # covers float32's rounding in a sum over one round
 
 
@@ -74,9 +76,10 @@ class Spending:
 class Store(abc.ABC):
     """Records on disk that answer any number of queries, under one guarantee.
 
-    `attention.Store` and `memory.Store` add `insert` and `query`. A store closes at the end of a
-    `with` block. Threads may share one, and other processes may open the same file. Only one file
-    of a store answers queries. A copy or a restored backup has only `spent`, `insert` and `delete`.
+    The stores of `attention`, `memory` and `generation` add `insert` and `ask`. A store closes at
+    the end of a `with` block. Threads may share one, and other processes may open the same file.
+    Only one file of a store answers queries. A copy or a restored backup has only `spent`, `insert`
+    and `delete`.
 
     Attributes:
         guarantee: Of all that the file will ever answer, for one id, or None.
@@ -84,7 +87,7 @@ class Store(abc.ABC):
     """
 
     _family: ClassVar[str]
-    _dtype: ClassVar[type[np.floating]]
+    _dtype: ClassVar[type[np.number]]
     guarantee: Guarantee | None
 
     def _open(
@@ -199,7 +202,7 @@ class Store(abc.ABC):
     def delete(self, ids: Iterable[str | int]) -> None:
         """Remove records, at no cost. What an id has spent stays with it, should it come back.
 
-        Their bytes are erased from the file, and the cache of `lm.embed` is emptied.
+        Their bytes are erased from the file, and the cache of embeddings and drafts is emptied.
 
         Args:
             ids: Theirs. If one is not in the store, nothing is removed.
@@ -283,14 +286,14 @@ def budget_terms(
     return terms | {"adjacency": check_sampling(1, adjacency, delta)[1]}
 
 
-def names_of(ids: Any) -> list[str]:
+def names_of(ids: Any, *, distinct: bool = True) -> list[str]:
     """Return ids as text, so that 7, 7.0 and "7" are one record."""
     ids = ids.to_pylist() if hasattr(ids, "to_pylist") else ids
     if isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable):
         raise InputError(f"ids must be a list of texts or whole numbers, got {type(ids).__name__}")
     names = list(map(_name, ids.tolist() if hasattr(ids, "tolist") else ids))
     for name, times in collections.Counter(names).most_common(1):
-        if times > 1:
+        if distinct and times > 1:
             raise InputError(f"the id {name!r} is given {times} times; an id is one record")
     return names
 
@@ -357,6 +360,11 @@ def noisy(seed: bytes, totals: np.ndarray, std: float) -> np.ndarray:
     flat = totals.reshape(1, -1).astype(float)
     drawn = discrete_noise.add(discrete_noise.GAUSSIAN, [seed], flat, np.full(flat.shape, std))
     return drawn.reshape(totals.shape)
+
+
+def threshold_among(candidates: int, std: float) -> float:
+    """Return the level that noise alone lifts any of these sums past, once in 1/FALSE_ANSWERS."""
+    return float(-std * scipy.special.ndtri(FALSE_ANSWERS / max(candidates, 1)))
 
 
 def on_grid(rows: np.ndarray, radius: int) -> np.ndarray:

@@ -53,6 +53,7 @@ class Head:
         bound_for: The address at which the file waits to be taken up, or None.
         columns: The names of the columns of each part of a record.
         asked: How many queries have been answered.
+        published: The texts that have passed a vote, and so are public.
         records_checksum: The exclusive or of every entry's hash, so that an edit reads no others.
         accounts_checksum: The hash of the pages of accounts.
         stamp: A name for this state of the store.
@@ -70,6 +71,7 @@ class Head:
     stamp: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
     previous_stamp: str | None = None
     moves: int = 0
+    published: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def identity(self) -> str:
@@ -162,8 +164,11 @@ def write_record(db: sqlite3.Connection, head: Head, name: str, row: bytes | Non
     return old.content is not None
 
 
-def read_records(db: sqlite3.Connection, head: Head, dtype: type[np.floating]) -> LiveRecords:
-    """Return the records that are not deleted, after checking every entry."""
+def read_records(db: sqlite3.Connection, head: Head, dtype: type[np.number]) -> LiveRecords:
+    """Return the records that are not deleted, after checking every entry.
+
+    Rows that are shorter than the longest end in zeros.
+    """
     entries = [_Entry(*found) for found in db.execute(f"{_ENTRIES} ORDER BY place")]
     checksum = 0
     for entry in entries:
@@ -173,12 +178,12 @@ def read_records(db: sqlite3.Connection, head: Head, dtype: type[np.floating]) -
     if repeated or checksum != head.records_checksum:
         raise DamagedError
     live = [(entry.place, entry.content) for entry in entries if entry.content is not None]
-    width = len(live[0][1].partition(b"\0")[2]) // 4 if live else 0
-    ids, places, rows = [], np.empty(len(live), np.intp), np.empty((len(live), width), dtype)
+    width = max((len(content) - content.index(0) - 1 for _, content in live), default=0) // 4
+    ids, places, rows = [], np.empty(len(live), np.intp), np.zeros((len(live), width), dtype)
     for i, (place, content) in enumerate(live):
         name, _, row = content.partition(b"\0")
         ids.append(name.decode())
-        places[i], rows[i] = place, np.frombuffer(row, "<i4")
+        places[i], rows[i, : len(row) // 4] = place, np.frombuffer(row, "<i4")
     return LiveRecords(ids, places, rows, entries[-1].place + 1 if entries else 0)
 
 

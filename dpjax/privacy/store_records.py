@@ -8,7 +8,7 @@ import os
 import secrets
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,13 @@ _PRAGMAS = ("synchronous = EXTRA", "fullfsync = ON", "secure_delete = ON", "jour
 
 @dataclasses.dataclass
 class Books:
-    """The records that are not deleted, their accounts, and the number of queries so far."""
+    """The records that are not deleted, their accounts, and the queries and answers so far."""
 
     ids: list[str]
     rows: np.ndarray
     accounts: np.ndarray
     asked: float
+    published: list[str]
 
 
 @dataclasses.dataclass
@@ -82,12 +83,12 @@ class Records:
         with self._change() as change:
             return change.head.columns.setdefault(part, list(names))
 
-    def put(self, ids: Sequence[str], rows: np.ndarray) -> None:
+    def put(self, ids: Sequence[str], rows: Iterable[np.ndarray]) -> None:
         """Add or replace records. An id that was ever here gets its old account."""
         with self._change() as change:
             erased = [
-                store_file.write_record(change.db, change.head, name, row.tobytes())
-                for name, row in zip(ids, rows.astype("<i4"), strict=True)
+                store_file.write_record(change.db, change.head, name, row.astype("<i4").tobytes())
+                for name, row in zip(ids, rows, strict=True)
             ]
             if any(erased):
                 clear_embeddings()
@@ -104,7 +105,7 @@ class Records:
         self._warn_if_copy(change)
 
     @contextlib.contextmanager
-    def books(self, dtype: type[np.floating], *, charge: bool = True) -> Iterator[Books]:
+    def books(self, dtype: type[np.number], *, charge: bool = True) -> Iterator[Books]:
         """Yield the books. With `charge`, their changes are on disk when the block ends."""
         with self._change() as change:
             db, head = change.db, change.head
@@ -112,14 +113,14 @@ class Records:
                 raise InputError(f"{self.name} answers no queries: it {change.refusal}")
             live = self._live_records(db, head, dtype)
             accounts = store_file.read_accounts(db, head, live.accounts)
-            books = Books(live.ids, live.rows, accounts[live.places], head.asked)
+            books = Books(live.ids, live.rows, accounts[live.places], head.asked, [*head.published])
             yield books
             if charge and books.asked != head.asked:
                 accounts[live.places] = books.accounts
                 store_file.write_accounts(db, head, accounts)
-                head.asked = books.asked
+                head.asked, head.published = books.asked, books.published
 
-    def take_up(self, dtype: type[np.floating], charge: Callable[[], None]) -> None:
+    def take_up(self, dtype: type[np.number], charge: Callable[[], None]) -> None:
         """Make this the one file that answers, once `charge` has put it in the ledger."""
         file = self._own_file()
         with self._turn(), self._transaction() as db:
@@ -133,7 +134,7 @@ class Records:
         with self._change() as change:
             change.head.bound_for = None
 
-    def hand_over(self, dtype: type[np.floating], address: str) -> None:
+    def hand_over(self, dtype: type[np.number], address: str) -> None:
         """Stop answering here, and mark the file as one that `address` may take up."""
         file, address = self._own_file(), store_witness.check_address(address)
         with self._turn(), self._transaction() as db:
@@ -184,7 +185,7 @@ class Records:
             log.warning("only %s was changed, and it %s", self.name, change.refusal)
 
     def _live_records(
-        self, db: sqlite3.Connection, head: Head, dtype: type[np.floating]
+        self, db: sqlite3.Connection, head: Head, dtype: type[np.number]
     ) -> LiveRecords:
         if self._live is None or self._live[0] != head.records_checksum:
             self._live = head.records_checksum, store_file.read_records(db, head, dtype)
@@ -201,7 +202,7 @@ class Records:
             raise OSError(f"cannot use {self.name}: it is read-only")
         store_file.write_head(db, head)
 
-    def _checked_head(self, db: sqlite3.Connection, dtype: type[np.floating]) -> Head:
+    def _checked_head(self, db: sqlite3.Connection, dtype: type[np.number]) -> Head:
         """Return the head of a file that has just been read whole."""
         head, self._live = self._head(db), None
         store_file.read_accounts(db, head, self._live_records(db, head, dtype).accounts)

@@ -1,0 +1,1 @@
+"""Experiments on answering from private records."""
