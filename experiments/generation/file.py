@@ -118,7 +118,7 @@ def slots(problem: Problem, *, adjacency: str = ADD_REMOVE) -> Mechanism:
         best = np.argmax(attention.attend(made, task.embed(task.questions)), 1)
         return [[names[i]] for i in best]
 
-    return Mechanism(answer, attention.mechanism(N=1, D=1, Dv=2, labels=True, **budget).guarantee)
+    return Mechanism(answer, attention.mechanism(D=1, Dv=2, labels=True, **budget).guarantee)
 
 
 def retrieval(problem: Problem, *, nearest: int = 10) -> Mechanism:
@@ -174,7 +174,7 @@ def prepare(config: Config) -> sweep.Setup:
 
 
 def trial(key: jax.Array, order: np.ndarray, args: tuple[Config, Any]) -> dict[str, float]:
-    """Return the shares of the questions whose answers are right, and wrong rather than withheld."""
+    """Return the shares of answers that are right, and that are wrong rather than withheld."""
     config, answer = args
     whole, truth = _read(_files(config))
     asked = np.asarray(order)[: config.M]

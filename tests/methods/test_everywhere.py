@@ -30,7 +30,9 @@ def test_no_experiment_is_left_out():
         name for name, path in experiment_files(None).items() if "module:" not in path.read_text()
     }
     # Those of the auditor test mechanisms, and the trade-off needs three downloaded models.
-    assert {name for name in own_code if not name.startswith("audit_")} == {*SMALL, "text_tradeoff"}
+    # tests/generation runs that family's rules in its experiment.
+    tested_here = {name for name in own_code if not name.startswith(("audit_", "generation_"))}
+    assert tested_here == {*SMALL, "text_tradeoff"}
 
 
 @pytest.mark.parametrize("name", SMALL)
