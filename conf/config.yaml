@@ -14,8 +14,6 @@ wandb:  # WANDB_MODE and the like come before these; see docs/sweeps.md for onli
 launch:
   tasks: null  # how many tasks a launcher gets; by default one for each job, up to 64
 
-job: null  # set by dpjax, to tell a launched process its share of the sweep
-
 hydra:
   output_subdir: null
   sweeper:

@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, QuotedString
+from hydra.core.override_parser.types import IntervalSweep, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from dpjax.errors import InputError, as_path, unknown
@@ -29,7 +29,7 @@ _KINDS = {
     Path: "a path",
 }
 _MOST_VALUES = 1_000_000
-_TOO_MANY = "too many values"
+_RANGE = re.compile(r"\brange\s*\([^()]*\)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,8 +107,15 @@ def parse_values(key: str, text: str | list[Any], kind: type) -> list[Any]:
         return [None if part == "null" else part.strip() for part in text.split(",")]
     if textual and (plain := re.fullmatch(r"choice\(([^'\"()]+)\)", text)):
         return parse_values(key, ",".join(map(str.strip, plain[1].split(","))), kind)
+
+    def as_choice(inner: re.Match[str]) -> str:
+        return f"choice({','.join(map(str, _range(key, inner[0])))})"
+
     try:
-        override = _parser().parse_override(f"value={text}")
+        if _RANGE.fullmatch(text):
+            return _range(key, text)
+        listed = text if set(text) & set("'\"") else _RANGE.sub(as_choice, text)
+        override = OverridesParser.create().parse_override(f"value={listed}")
         values = [override.value()]
         if isinstance(values[0], IntervalSweep):
             span: Any = values[0]
@@ -120,9 +127,9 @@ def parse_values(key: str, text: str | list[Any], kind: type) -> list[Any]:
             values = list(override.sweep_iterator())
     except RecursionError:
         raise InputError(f"{key} is nested too deeply") from None
-    except HydraException as error:
-        if _TOO_MANY in str(error):
-            raise InputError(f"{key}={text} lists {_TOO_MANY}") from None
+    except InputError:
+        raise
+    except (HydraException, ZeroDivisionError, ValueError):  # a step of 0, or an end at inf
         example = f"{key}=\"'a, b'\"" if textual else f"{key}=1,2 or range(1,9,2)"
         raise InputError(f"cannot read {key}={text}; write, for example, {example}") from None
     if not values:
@@ -203,18 +210,13 @@ def plain(config: Any) -> dict[str, Any]:
     return {k: str(v) if isinstance(v, Path) else v for k, v in vars(config).items()}
 
 
-def _range(start: float, stop: float | None = None, step: float = 1) -> ChoiceSweep:
-    """List a range in exact decimals. Hydra's own adds up rounding errors."""
-    ends = (0, start, step) if stop is None else (start, stop, step)
+def _range(key: str, text: str) -> list[float]:
+    """List `range(…)` in exact decimals. Hydra's own adds up rounding errors."""
+    span = OverridesParser.create().parse_override(f"value={text}").value()
+    assert isinstance(span, RangeSweep)
+    ends = (span.start, span.stop, span.step)
     first, last, gap = (fractions.Fraction(str(each)) for each in ends)
-    if (size := math.ceil((last - first) / gap)) >= _MOST_VALUES:
-        raise ValueError(_TOO_MANY)
+    if not 0 < (size := math.ceil((last - first) / gap)) < _MOST_VALUES:
+        raise InputError(f"{key}={text} lists {'too many' if size > 0 else 'no'} values")
     kind = int if all(isinstance(each, int) for each in ends) else float
-    return ChoiceSweep(list=[kind(first + gap * i) for i in range(size)])
-
-
-@functools.cache
-def _parser() -> OverridesParser:
-    parser = OverridesParser.create()
-    parser.functions.functions["range"] = _range
-    return parser
+    return [kind(first + gap * i) for i in range(size)]

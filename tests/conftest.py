@@ -1,3 +1,4 @@
+import copy
 import hashlib
 import itertools
 import os
@@ -16,7 +17,7 @@ from tiny import chat_server, write_model
 from dpjax import cli, compiler, lm, text
 from dpjax.io.cache import cache_folder
 from dpjax.privacy import secure_keys
-from dpjax.sweep import devices
+from dpjax.sweep import devices, engine, running
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -66,6 +67,24 @@ def _not_the_users_folders(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["WANDB_DATA_DIR"] = str(tmp_path_factory.mktemp("wandb"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hydra_composes_each_config_once():
+    """Composing is most of a small command's time, and depends on the words and YAML alone."""
+    compose, made = engine._compose, {}
+
+    def cached(overrides):
+        key = tuple(overrides)
+        if "searchpath=['file://" in key[-1]:
+            folder = Path(key[-1].partition("file://")[2].removesuffix("']"))
+            files = sorted(filter(Path.is_file, folder.glob("**/*.yaml")))
+            key = key[:-1], *((file.relative_to(folder), file.read_bytes()) for file in files)
+        if key not in made:
+            made[key] = compose(overrides)
+        return copy.deepcopy(made[key])
+
+    engine._compose = cached
 
 
 @pytest.fixture(autouse=True)
@@ -121,8 +140,10 @@ def strong_key(request, monkeypatch):
 
 
 @pytest.fixture
-def toy_dir(tmp_path):
+def toy_dir(tmp_path, monkeypatch):
     """A user's own folder of experiments, which a test may edit."""
+    # Each command imports it afresh, so JAX may keep what it has compiled of dpjax.
+    monkeypatch.setattr(running, "forget_traces", lambda: None)
     return Path(shutil.copytree(Path(__file__).parent / "toy", tmp_path / "my toy"))
 
 
@@ -166,5 +187,5 @@ def smol(vocabulary_or_skip):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    with chat_server() as running:
-        yield running
+    with chat_server() as started:
+        yield started

@@ -225,7 +225,7 @@ def _save(out: Path, name: str, found: dict[str, Audit]) -> None:
         return
     from matplotlib.figure import Figure  # slow to import
 
-    from dpjax.sweep.plots import save_figure_as
+    from dpjax.sweep.plots import save_figure
 
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     for axes, log in zip(figure.subplots(1, 2), (False, True), strict=True):
@@ -234,7 +234,7 @@ def _save(out: Path, name: str, found: dict[str, Audit]) -> None:
         f"ε ≥ {worst.lower_bound:.3g}" if worst.runs else f"ε = {worst.estimate:.4g} from inside"
     )
     figure.suptitle(f"{name}: {worst.verdict}, {shown}", parse_math=False)
-    save_figure_as(figure, out / "trade_off")
+    save_figure(figure, out / "trade_off")
 
 
 def _as_json(value: object) -> object:

@@ -15,7 +15,7 @@ from dpjax.io.code import function_named, looking_in
 from dpjax.limits import check_yaml
 from dpjax.sweep.experiment import CONF, experiment_files
 
-_YOURS = "Your own"
+_OTHERS, _YOURS = "Beyond the papers", "Your own"
 
 
 def describe(name: str | None, config_dir: Path | None) -> str:
@@ -25,10 +25,10 @@ def describe(name: str | None, config_dir: Path | None) -> str:
     files = experiment_files(config_dir)
     papers = yaml.safe_load((CONF / "papers.yaml").read_bytes())
     titles = {family: paper["title"] for family, paper in papers.items()} | {"audit": "The auditor"}
-    groups: dict[str, list[str]] = {title: [] for title in [*titles.values(), _YOURS]}
+    groups: dict[str, list[str]] = {title: [] for title in [*titles.values(), _OTHERS, _YOURS]}
     width = max(map(len, files))
     for name, path in files.items():
-        title = titles[name.partition("_")[0]] if path.is_relative_to(CONF) else _YOURS
+        title = titles.get(name.partition("_")[0], _OTHERS) if path.is_relative_to(CONF) else _YOURS
         groups[title].append(f"  {name:{width}}  {_description(path)}")
     return "\n\n".join("\n".join([title, *lines]) for title, lines in groups.items() if lines)
 

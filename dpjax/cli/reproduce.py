@@ -11,17 +11,18 @@ import yaml
 
 from dpjax import settings
 from dpjax.errors import InputError, unknown
-from dpjax.io.atomic import check_writable, write_atomic
+from dpjax.io.atomic import check_writable
 from dpjax.sweep import devices, tables
 from dpjax.sweep.charts import beside_paper, matched_reference
 from dpjax.sweep.engine import read_engine
 from dpjax.sweep.experiment import CONF
 from dpjax.sweep.grid import read_request
+from dpjax.sweep.paper import labelled
 from dpjax.sweep.plots import save_figure
 from dpjax.sweep.results import Results
 from dpjax.sweep.running import check, list_failures, publish, run_sweep
 from dpjax.sweep.storage import Store
-from dpjax.sweep.tables import render
+from dpjax.sweep.style import SCREEN, label
 
 log = logging.getLogger("dpjax")
 
@@ -72,8 +73,7 @@ def reproduce(words: Sequence[str]) -> int:
     top = {
         "text": f"{lead}Means with 95% intervals. A cross is a paper's value at the same setting."
     }
-    page = render("sections.html.jinja", title="The papers, redrawn", sections=[top, *sections])
-    write_atomic(out / "papers.html", page.encode(errors="replace"))
+    tables.write_page(out / "papers.html", title="The papers, redrawn", sections=[top, *sections])
     print(f"Report: {out / 'papers.html'}")
     return status
 
@@ -102,8 +102,10 @@ def _sections(figure: Mapping[str, Any], asked: dict[str, str], out: Path) -> li
         drawn.append(next(item for title, item in items if title.startswith(figure["summary"])))
     if "plot" in figure:
         drawn.append(_without_zero(results).plot(**figure["plot"]))
-    names = [request.name, f"{request.name}_2"]
-    sections = [save_figure(each, out, name, []) for each, name in zip(drawn, names, strict=False)]
+    sections = [
+        save_figure(each, out / "figures" / f"{request.name}{suffix}")
+        for each, suffix in zip(drawn, ("", "_2"), strict=False)
+    ]
     text = " ".join(
         filter(None, [request.spec.notes, figure.get("notes"), *_note_on_zero(results, figure)])
     )
@@ -127,12 +129,11 @@ def _note_on_zero(results: Results, figure: Mapping[str, Any]) -> Iterator[str]:
     """Yield a sentence about the method `zero`, if it was run and so left undrawn."""
     if "zero" in set(results.points.get("method", [])):
         most = results.points.query("method == 'zero'")[y := figure["plot"]["y"]].max()
-        yield f"Predicting zero is not drawn: its {y} is at most {most:.2g}."
+        yield f"Predicting zero is not drawn: its {label(y).lower()} is at most {most:.2g}."
 
 
 def _values_table(results: Results | None, figure: Mapping[str, Any]) -> pd.DataFrame:
     """Tabulate each of a paper's values beside the best of our points at its settings."""
-
     rows = []
     for value in figure.get("values", []):
         y = figure["plot"]["y"]
@@ -149,4 +150,4 @@ def _values_table(results: Results | None, figure: Mapping[str, Any]) -> pd.Data
 
 def _table(frame: pd.DataFrame) -> dict[str, Any]:
     """Return a section's table, or nothing if it has no rows."""
-    return {"table": tables.to_cells(frame)} if len(frame) else {}
+    return {"table": tables.to_cells(labelled(frame, SCREEN).frame)} if len(frame) else {}

@@ -1,19 +1,18 @@
 """`dpjax run`, `tune`, `solve` and `compare`. A sweep's exit status is 1 if a point failed."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
 
 from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.io.atomic import check_writable
 from dpjax.sweep import devices, hosts
-from dpjax.sweep.engine import composed
 from dpjax.sweep.grid import Request, config_keys, read_request
 from dpjax.sweep.running import (
     Outcome,
@@ -41,17 +40,17 @@ def main(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
 
 def run(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
     """Run or resume a sweep, on one host or several."""
-    cluster: hosts.Cluster | None = hosts.Cluster(
-        args.coordinator, args.hosts, args.host, args.distributed
-    )
-    cluster = None if cluster == hosts.Cluster() else cluster
+    named = (args.coordinator, args.hosts, args.host)
+    is_spread = args.distributed or named != (None, None, None)
     launchers = {word.partition("hydra/launcher=")[2] for word in words} - {"", "basic"}
-    if cluster and launchers:  # before the hosts wait for each other
+    if is_spread and launchers:  # before the hosts wait for each other
         raise InputError("several hosts and a launcher are two ways to spread a sweep; choose one")
-    with hosts.joined(None if args.dry_run else cluster):
+    with contextlib.ExitStack() as stack:
+        if is_spread and not args.dry_run:
+            stack.enter_context(hosts.joined(*named, detect=args.distributed))
         request = hosts.on_each(lambda: read_request(words, args.config_dir))
         if request.engine.search:
-            if cluster or args.dry_run:
+            if is_spread or args.dry_run:
                 raise InputError("hydra/sweeper=optuna has no dry run, and runs from one host")
             return _tune(request, command)
         checked = hosts.on_each(lambda: check(request))
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace, words: Sequence[str], command: str) -> int:
             return print_plan(checked)
         check_agreement(checked)
         outcome = run_sweep(checked, command)
-        if hosts.number():
+        if hosts.cluster.number:
             return list_failures(outcome.failures)
     return finish(outcome)
 
@@ -108,8 +107,7 @@ def _as_yaml(request: Request, part: str) -> str:
     job |= {key: typed(key, values) for key, values in request.grid.items()}
     job |= {"vary": {k: typed(k, v) for k, v in request.vary.items()}} if request.vary else {}
     job |= {"wandb": request.engine.wandb, "launch": {"tasks": request.engine.tasks}}
-    with composed(request.engine.overrides) as config:
-        own = {key: OmegaConf.to_container(config.hydra[key]) for key in ("launcher", "sweeper")}
+    own = {"launcher": request.engine.launcher, "sweeper": request.engine.sweeper}
     hydra = {"hydra": {"run": {"dir": str(request.out)}, "sweep": {"dir": str(request.out)}} | own}
     shown = {"job": job, "hydra": hydra, "all": hydra | job}[part]
     return str(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True))

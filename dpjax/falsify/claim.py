@@ -155,11 +155,11 @@ def plot(
         by: A column that gets one line for each of its values.
         **labels: For matplotlib's `axes.set`. Both axes are logarithmic unless these say otherwise.
     """
-    points = points.sort_values(x)
     from dpjax.sweep import style  # it loads matplotlib
 
+    points = points.sort_values(x)
     is_share = style.is_share(y, points[y])
-    for value, line in points.sort_values(x).groupby(by) if by else [(None, points.sort_values(x))]:
+    for value, line in points.groupby(by) if by else [(None, points)]:
         key = "method" if isinstance(value, str) else str(by)  # text needs no key before it
         short = f"{value:g}" if isinstance(value, float) else value
         name = style.describe({key: short}, style.SCREEN) or None

@@ -24,7 +24,7 @@ from dpjax.sweep.running import (
     reads_users_data,
     save_tracebacks,
 )
-from dpjax.sweep.wandb import warn_if_kept_offline
+from dpjax.sweep.wandb import track, warn_if_kept_offline
 
 if TYPE_CHECKING:
     from dpjax.sweep.results import Results
@@ -151,9 +151,7 @@ def falsify(words: Sequence[str], config_dir: Path | None, only_list: bool) -> i
             raise unknown("key", key, known)
     out = settings.coerce("out", given.get("out", "runs/claims"), Path)
 
-    # pandas and matplotlib are slow to import.
-    from dpjax.falsify import verdicts
-    from dpjax.sweep.wandb import track
+    from dpjax.falsify import verdicts  # matplotlib is slow to import
 
     verdicts.check_folder(out, [case.name for case in cases])
     # Only the claim's verdict at the same settings shows whether its control flips it.

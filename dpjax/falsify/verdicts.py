@@ -28,10 +28,9 @@ from dpjax.falsify.claim import (
 )
 from dpjax.io.atomic import check_writable, write_atomic
 from dpjax.sweep import tables
-from dpjax.sweep.plots import embed, save_figure_as
+from dpjax.sweep.plots import embed, save_figure
 from dpjax.sweep.results import Results
 from dpjax.sweep.storage import Store
-from dpjax.sweep.tables import render
 from dpjax.sweep.wandb import Tracked
 
 Entry = dict[str, Any]  # a verdict, or one of its checks, as it is stored
@@ -101,7 +100,7 @@ def record(
         entry |= {"control_of": control_of, "flipped": flips(control_of, deciding(checks).verdict)}
     entry |= {"checks": list(map(_plain, checks)), "command": command, "settings": settings}
     with _editing(out) as entries:
-        save_figure_as(figure, out / "figures" / name)
+        save_figure(figure, out / "figures" / name)
         entries[name] = entry
 
 
@@ -145,8 +144,7 @@ def report(out: Path, names: Sequence[str]) -> Tracked | None:
         table.insert(3, "note", table.pop("note"))
     sections = [top | {"table": tables.to_cells(table)}]
     sections += [_section(out, entry) for entry in entries]
-    page = render("sections.html.jinja", title="Claims on trial", sections=sections)
-    write_atomic(out / "report.html", page.encode(errors="replace"))
+    tables.write_page(out / "report.html", title="Claims on trial", sections=sections)
     if not (asked := [entry for entry in entries if entry["claim"] in names]):
         return None
     print(tables.aligned(_table(asked)))

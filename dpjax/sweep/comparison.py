@@ -26,7 +26,6 @@ from dpjax.sweep.intervals import paired
 from dpjax.sweep.plots import draw, save_figure
 from dpjax.sweep.results import NOT_PRIVATE, Results
 from dpjax.sweep.style import Style, Variant
-from dpjax.sweep.tables import render
 
 _METHOD = (
     "Trial i of a is paired with trial i of b. Intervals are 95%, each on its own: "
@@ -184,8 +183,7 @@ class Comparison:
         return "\n".join([tables.aligned(self._cells()[0], tables.MOST_SHOWN), *self.notes])
 
     def _repr_html_(self) -> str:
-        cells = tables.to_cells(self._cells()[0], tables.MOST_SHOWN)
-        return render("notebook.html.jinja", notes=self.notes, table=cells)
+        return tables.for_notebook(self._cells()[0], self.notes)
 
 
 def write_comparison(comparison: Comparison, out: Path, style: Style) -> None:
@@ -197,10 +195,9 @@ def write_comparison(comparison: Comparison, out: Path, style: Style) -> None:
     for number, (y, chart) in enumerate(comparison.charts.items()):
         name = y if y.isidentifier() else f"metric_{number}"
         write_atomic(out / "figures" / f"{name}.csv", tables.to_csv(paper.data_of(chart)))
-        image = save_figure(draw(chart, None, style), out, name, [])
+        image = save_figure(draw(chart, None, style), out / "figures" / name)
         sections.append({"title": style.label(y)} | image)
-    page = render("sections.html.jinja", title="Paired comparison", sections=sections)
-    write_atomic(out / "compare.html", page.encode(errors="replace"))
+    tables.write_page(out / "compare.html", title="Paired comparison", sections=sections)
 
 
 def two_methods(results: Results, names: list[str]) -> list[Results]:

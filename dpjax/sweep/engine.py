@@ -15,7 +15,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
 from hydra.version import VersionBase
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dpjax import settings
@@ -41,20 +41,20 @@ _TRUE_ANYWAY = {
     "hydra/job_logging": ("none", "disabled"),
     "hydra/hydra_logging": ("none", "disabled"),
 }
-_LAUNCHERS = ("BasicLauncher", "JoblibLauncher", "LocalLauncher", "SlurmLauncher")
 _SEARCH_KEYS = ("metric", "direction", "n_trials", "sampler")
+LOGS = "LAUNCH_FOLDER"  # stands in a launcher's settings for the folder that each launch gets
 
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
     """Where a sweep runs and is tracked, as Hydra composed it."""
 
-    overrides: list[str]
-    launcher: str  # its class's name
+    launcher: dict[str, Any]  # hydra.launcher
+    sweeper: dict[str, Any]  # hydra.sweeper, with only the names of its params
+    variables: dict[str, str]  # for a launcher's tasks, from hydra.job.env_set and env_copy
     tasks: int | None  # that a launcher gets
     wandb: dict[str, Any]
-    search: dict[str, Any] | None = None  # what hydra/sweeper=optuna sets
-    wandb_mode_is_typed: bool = False  # and not inherited from a variable or a config file
+    wandb_mode_is_typed: bool  # and not inherited from a variable or a config file
 
     def wandb_options(self, has_users_data: bool) -> dict[str, Any]:
         """Return W&B's settings. Statistics of a user's data go online only if they typed that."""
@@ -63,12 +63,18 @@ class Engine:
         return self.wandb
 
     @property
-    def in_process(self) -> bool:
-        return self.launcher == "BasicLauncher"
+    def search(self) -> dict[str, Any] | None:
+        """Return what hydra/sweeper=optuna sets, or None for the basic sweeper."""
+        return self.sweeper if self.sweeper.get("_target_") == "dpjax.sweep.tune" else None
 
     @property
-    def on_this_machine(self) -> bool:
-        return self.launcher in ("BasicLauncher", "JoblibLauncher", "LocalLauncher")
+    def kind(self) -> str:
+        """Return the kind of launcher: basic, joblib, local or slurm."""
+        return str(self.launcher["_target_"]).rpartition(".")[2].removesuffix("Launcher").lower()
+
+    @property
+    def in_process(self) -> bool:
+        return self.kind == "basic"
 
 
 def read_engine(
@@ -91,44 +97,53 @@ def read_engine(
         if any(word.lstrip("+").startswith("hydra.searchpath") for word in overrides):
             raise InputError("--config-dir sets hydra.searchpath; give one of them")
         overrides.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.absolute()}')}]")
-    with composed(overrides) as config:
-        content = name and OmegaConf.to_container(config.experiment, resolve=True)
-        rest = _with_one_folder(_interpolated(rest))
-        mode_is_typed = bool(rest.get("wandb.mode"))
-        wandb = {key: _tracking(key, rest, usual) for key, usual in config.wandb.items()}
-        launcher = config.hydra.launcher._target_.rpartition(".")[2]
-        tasks = settings.coerce(_TASKS, rest.pop(_TASKS, config.launch.tasks), int, optional=True)
-        sweeper: Any = OmegaConf.to_container(config.hydra.sweeper, resolve=True)
-    params = dict(_flat(sweeper.pop("params", None) or {})) | params
-    for key in params:
-        if key in rest:
-            raise InputError(f"{key} is given twice, also as {_PARAMS}{key}")
-    tasks = tasks if tasks is None else count(_TASKS, tasks)
-    engine = Engine(overrides, launcher, tasks, wandb, _search(sweeper, params), mode_is_typed)
-    _refuse_ignored(engine)
-    return engine, content, rest | params
-
-
-@contextlib.contextmanager
-def composed(overrides: Sequence[str]) -> Iterator[DictConfig]:
-    """Compose the config, and keep Hydra initialised while it is in use."""
     try:
-        with (
-            _callers_hydra_aside(),
-            hydra.initialize_config_dir(str(CONF), "dpjax", version_base="1.3"),
-        ):
-            try:
-                config = hydra.compose("config", list(overrides), return_hydra_config=True)
-            except RecursionError:
-                raise InputError("cannot read the config: it is nested too deeply") from None
-            except (OSError, ValueError) as error:  # a YAML file that is a list, or is not UTF-8
-                raise InputError(f"cannot read the config: {error}") from None
-            yield config
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        config, rest = _compose(overrides), _with_one_folder(_interpolated(rest))
+    except InputError:
+        raise
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         message = " ".join(str(error).split("Config search path:")[0].split())
         if "submitit" in message and not importlib.util.find_spec("submitit"):
             message = "the Slurm launchers need dpjax's extra: pip install '.[slurm]'"
         raise InputError(f"cannot read the config: {message}") from None
+    params = dict(_flat(config["sweeper"].get("params") or {})) | params
+    for key in params:
+        if key in rest:
+            raise InputError(f"{key} is given twice, also as {_PARAMS}{key}")
+    tasks = settings.coerce(_TASKS, rest.pop(_TASKS, config["tasks"]), int, optional=True)
+    engine = Engine(
+        launcher=config["launcher"],
+        sweeper=config["sweeper"] | {"params": list(params)},
+        variables={name: str(value) for name, value in config["variables"].items()},
+        tasks=tasks if tasks is None else count(_TASKS, tasks),
+        wandb_mode_is_typed=bool(rest.get("wandb.mode")),
+        wandb={key: _tracking(key, rest, usual) for key, usual in config["wandb"].items()},
+    )
+    _check_sweeper(engine)
+    _check_overrides(engine, overrides[1:])
+    return engine, config["experiment"], rest | params
+
+
+def _compose(overrides: Sequence[str]) -> dict[str, Any]:
+    """Have Hydra compose the config, and return the parts that dpjax reads, as plain values."""
+    with (
+        _callers_hydra_aside(),
+        hydra.initialize_config_dir(str(CONF), "dpjax", version_base="1.3"),
+    ):
+        config = hydra.compose("config", list(overrides), return_hydra_config=True)
+    config.hydra.sweep.dir = LOGS
+    parts = {
+        "experiment": config.get("experiment"),
+        "wandb": config.wandb,
+        "tasks": config.launch.tasks,
+        "launcher": config.hydra.launcher,
+        "sweeper": config.hydra.sweeper,
+        "variables": config.hydra.job.env_set,
+    }
+    return {
+        name: OmegaConf.to_container(part, resolve=True) if OmegaConf.is_config(part) else part
+        for name, part in parts.items()
+    }
 
 
 @contextlib.contextmanager
@@ -187,30 +202,28 @@ def _flat(params: object, prefix: str = "") -> Iterator[tuple[str, str]]:
             yield f"{prefix}{key}".lstrip("+"), "null" if value is None else str(value)
 
 
-def _search(sweeper: dict[str, Any], params: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Return the settings of hydra/sweeper=optuna, or None for the basic sweeper."""
-    target = sweeper.pop("_target_", "")
-    searches = target == "dpjax.sweep.tune"
-    if not searches and not target.endswith(".BasicSweeper"):
+def _check_sweeper(engine: Engine) -> None:
+    """Refuse a sweeper other than ours, and each of its settings that dpjax would not obey."""
+    extra = {k: v for k, v in engine.sweeper.items() if k not in ("params", "_target_")}
+    if engine.search:
+        sampler = engine.search["sampler"]
+        extra = {k: v for k, v in extra.items() if k not in _SEARCH_KEYS}
+        if isinstance(sampler, dict):
+            extra |= {f"sampler.{k}": v for k, v in sampler.items() if k not in ("name", "seed")}
+    elif not (target := engine.sweeper.get("_target_", "")).endswith(".BasicSweeper"):
         raise InputError(f"hydra/sweeper must be basic or optuna, got {target}")
-    if str(sweeper.get("n_jobs")) == "1":
-        del sweeper["n_jobs"]
-    extra = {k: v for k, v in sweeper.items() if not (searches and k in _SEARCH_KEYS)}
-    if searches and isinstance(sampler := sweeper["sampler"], dict):
-        extra |= {f"sampler.{k}": v for k, v in sampler.items() if k not in ("name", "seed")}
     for key, value in extra.items():
-        if value is not None:
+        if value is not None and (key, value) != ("n_jobs", 1):
             raise InputError(f"hydra.sweeper.{key} would have no effect in dpjax; leave it out")
-    return sweeper | {"params": list(params)} if searches else None
 
 
-def _refuse_ignored(engine: Engine) -> None:
-    """Refuse each of Hydra's settings that dpjax would not obey."""
-    if engine.launcher not in _LAUNCHERS:
-        raise InputError(f"hydra/launcher must be joblib's or submitit's, got {engine.launcher}")
+def _check_overrides(engine: Engine, overrides: Sequence[str]) -> None:
+    """Refuse each of Hydra's other settings that dpjax would not obey."""
+    if engine.kind not in ("basic", "joblib", "local", "slurm"):
+        raise InputError(f"hydra/launcher must be joblib's or submitit's, got {engine.kind}")
     if engine.tasks and engine.in_process:
         raise InputError(f"{_TASKS} needs a launcher, such as hydra/launcher=joblib")
-    for key, _, text in (word.lstrip("+").partition("=") for word in engine.overrides[1:]):
+    for key, _, text in (word.lstrip("+").partition("=") for word in overrides):
         if engine.in_process and key.startswith((*_LAUNCHERS_OWN, "hydra.launcher")):
             raise InputError(f"{key} needs a launcher, such as hydra/launcher=joblib")
         obeyed = key.startswith(_OBEYED + _LAUNCHERS_OWN) and key not in _TRUE_ANYWAY

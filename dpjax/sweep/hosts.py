@@ -1,23 +1,22 @@
-"""One sweep over several hosts, through `jax.distributed`.
+"""One sweep over several hosts.
 
 Every host runs the same command. Each takes a share of every batch of trials, and the first keeps
-the store. Trials need nothing from each other, so only their results cross the network.
+the store. Trials need nothing from each other, so only their results cross the network. They go
+over one socket to the first host, since JAX's collectives give up on a host that is busy for long.
 """
 
 import contextlib
 import dataclasses
 import io
-import itertools
+import socket
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
-
-# JAX's key-value store has no public name. The public `process_allgather` cannot replace it: on a
-# CPU it gives up on a host that is busy for long, and needs a port of its own on every host.
-from jax._src import distributed
+from jax.experimental import multihost_utils
 
 from dpjax.errors import InputError, count
 from dpjax.io.arrays import npz_bytes
@@ -25,76 +24,65 @@ from dpjax.io.arrays import npz_bytes
 T = TypeVar("T")
 Arrays = Mapping[str, np.ndarray]
 _ERROR = "dpjax error"
-_STOPPED = "dpjax/stopped"
-_SILENCE = 40  # seconds after which a host counts as lost, and the others stop
-_rounds = itertools.count()
+_PATIENCE = 300  # seconds for all the hosts to start
 
 
 class _Abandoned(SystemExit):
     """Another host has stopped. No point has failed: a job saves its trials, and stops."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Cluster:
-    """Where the hosts are. With `detect`, JAX finds the rest on Slurm, Open MPI and TPU pods."""
+    """This host's place among the others."""
 
-    coordinator: str | None = None
-    hosts: int | None = None
-    host: int | None = None
-    detect: bool = False
+    number: int = 0
+    total: int = 1
+    links: list[socket.socket] = dataclasses.field(default_factory=list)  # the first has several
+
+
+cluster = Cluster()
 
 
 @contextlib.contextmanager
-def joined(cluster: Cluster | None) -> Iterator[None]:
-    """Connect to the other hosts for as long as the block runs."""
-    if cluster is None:
-        yield
-        return
-    if cluster.hosts is not None and not 0 <= (cluster.host or 0) < count("hosts", cluster.hosts):
-        raise InputError(f"--host counts from 0 to {cluster.hosts - 1}, got {cluster.host}")
-    address = cluster.coordinator or ""
-    if address and not address.rpartition(":")[2].isdigit():
-        raise InputError(f"--coordinator must be HOST:PORT, got {address}")
-    is_loopback = address.startswith(("127.", "localhost:"))
-    named = (cluster.coordinator, cluster.hosts, cluster.host)
-    if None in named and not cluster.detect:
+def joined(
+    coordinator: str | None, total: int | None, number: int | None, detect: bool
+) -> Iterator[None]:
+    """Connect to the other hosts for as long as the block runs. With `detect`, JAX finds them."""
+    if total is not None and not 0 <= (number or 0) < count("hosts", total):
+        raise InputError(f"--host counts from 0 to {total - 1}, got {number}")
+    name, _, port = (coordinator or ":0").rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"--coordinator must be HOST:PORT, got {coordinator}")
+    if None in (coordinator, total, number) and not detect:
         raise InputError("give --coordinator, --hosts and --host together, or else --distributed")
-    jax.config.update("jax_cpu_collectives_implementation", None)  # they would open more ports
-    try:
-        jax.distributed.initialize(
-            *named,
-            cluster_detection_method=None if cluster.detect else "deactivate",
-            heartbeat_timeout_seconds=_SILENCE,
-            coordinator_bind_address=address if is_loopback else None,
-        )
-    except ValueError as error:
-        raise InputError(
-            f"found no cluster; give --coordinator, --hosts and --host ({error})"
-        ) from None
-    try:
-        yield
-    except _Abandoned:
-        raise OSError("another host has stopped; run the same command to continue") from None
-    except BaseException:
-        _client().key_value_set(f"{_STOPPED}/{number()}", "")  # or the others would wait for it
-        raise
-    finally:
-        jax.distributed.shutdown()
-
-
-def number() -> int:
-    """Return this host's number, from 0."""
-    return jax.process_index() if jax.distributed.is_initialized() else 0
-
-
-def total() -> int:
-    """Return how many hosts there are."""
-    return jax.process_count() if jax.distributed.is_initialized() else 1
+    with contextlib.ExitStack() as stack:
+        if detect:
+            try:
+                jax.distributed.initialize(coordinator, total, number)
+            except ValueError as error:
+                hint = "give --coordinator, --hosts and --host"
+                raise InputError(f"found no cluster; {hint} ({error})") from None
+            stack.callback(jax.distributed.shutdown)
+            number, total, port = jax.process_index(), jax.process_count(), "0"  # any free port
+        stack.callback(_leave)
+        cluster.number, cluster.total = number or 0, total or 1
+        if not number:
+            interface = name if name.startswith(("127.", "localhost")) else ""
+            server = stack.enter_context(socket.create_server((interface, int(port))))
+            name, port = name or socket.gethostname(), str(server.getsockname()[1])
+        if detect:
+            address = np.frombuffer(f"{name} {port}".encode().ljust(512), np.uint8)
+            name, port = multihost_utils.broadcast_one_to_all(address).tobytes().decode().split()
+        cluster.links = [_connect(name, int(port))] if number else _accept(server)
+        try:
+            yield
+        except _Abandoned:
+            raise OSError("another host has stopped; run the same command to continue") from None
 
 
 def together(work: Callable[[], Arrays]) -> list[Arrays]:
     """Run `work` on each host, and return all results. If it fails on one, it fails on all."""
-    if total() == 1:
+    if cluster.total == 1:
         return [work()]
     try:
         mine = npz_bytes(work())
@@ -126,25 +114,78 @@ def on_each(work: Callable[[], T]) -> T:
 
 def from_first(work: Callable[[], list[int]]) -> list[int]:
     """Run `work` on the first host alone, and return its numbers on every host."""
-    return together(lambda: {} if number() else {"all": np.array(work())})[0]["all"].tolist()
+    results = together(lambda: {} if cluster.number else {"all": np.array(work())})
+    return results[0]["all"].tolist()
+
+
+def _accept(server: socket.socket) -> list[socket.socket]:
+    """Wait for the other hosts, and return the links to them in their order."""
+    server.settimeout(_PATIENCE)
+    awaited = {f"{n} of {cluster.total}".encode(): n for n in range(1, cluster.total)}
+    links = {}
+    while awaited:
+        try:
+            link = _tuned(server.accept()[0])
+        except TimeoutError:
+            raise OSError(f"host {min(awaited.values())} has not joined in {_PATIENCE} s") from None
+        if (greeting := _receive(link)) not in awaited:
+            raise InputError("give every host the same --hosts, and a --host of its own")
+        links[awaited.pop(greeting)] = link
+    return [links[number] for number in sorted(links)]
+
+
+def _connect(name: str, port: int) -> socket.socket:
+    """Return a link to the first host, which may start later than this one."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        with contextlib.suppress(ConnectionRefusedError):
+            link = _tuned(socket.create_connection((name, port)))
+            _send(link, f"{cluster.number} of {cluster.total}".encode())
+            return link
+        time.sleep(0.2)
+    raise OSError(f"host 0 has not started at {name}:{port} in {_PATIENCE} s")
+
+
+def _tuned(link: socket.socket) -> socket.socket:
+    """Return the link, set to send at once, and to notice in the end if a machine has vanished."""
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return link
+
+
+def _leave() -> None:
+    """Close the links, which tells the other hosts that this one has stopped."""
+    for link in cluster.links:
+        link.close()
+    cluster.number, cluster.total, cluster.links = 0, 1, []
 
 
 def _exchange(mine: bytes) -> list[bytes]:
-    """Publish this host's bytes, and return those of all hosts once they have come."""
-    client, now = _client(), next(_rounds)
-    client.key_value_set_bytes(f"dpjax/{now}/{number()}", mine)
-    found: list[bytes] = []
-    while len(found) < total():
-        try:  # in short waits, so that Ctrl-C is heard
-            found.append(client.blocking_key_value_get_bytes(f"dpjax/{now}/{len(found)}", 1000))
-        except jax.errors.JaxRuntimeError as error:
-            if "DEADLINE_EXCEEDED" not in str(error):
-                raise
-            if client.key_value_dir_get(_STOPPED):
-                raise _Abandoned from None
-    client.key_value_delete(f"dpjax/{now - 1}/{number()}")  # all have gone past it
-    return found
+    """Send this host's bytes, and return those of all hosts once they have come."""
+    try:
+        if cluster.number:
+            _send(cluster.links[0], mine)
+            return [_receive(cluster.links[0]) for _ in range(cluster.total)]
+        found = [mine, *map(_receive, cluster.links)]
+        for link in cluster.links:
+            for message in found:
+                _send(link, message)
+        return found
+    except OSError:
+        raise _Abandoned from None
 
 
-def _client() -> Any:
-    return distributed.global_state.client
+def _send(link: socket.socket, message: bytes) -> None:
+    link.sendall(len(message).to_bytes(8) + message)
+
+
+def _receive(link: socket.socket) -> bytes:
+    def read(size: int) -> bytes:
+        content = bytearray()
+        while len(content) < size:
+            if not (part := link.recv(min(size - len(content), 2**20))):
+                raise ConnectionError("another host has stopped")
+            content += part
+        return bytes(content)
+
+    return read(int.from_bytes(read(8)))

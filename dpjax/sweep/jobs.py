@@ -10,7 +10,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import jax
@@ -39,16 +39,22 @@ from dpjax.sweep.storage import Store
 from dpjax.sweep.wandb import is_address, live_curves
 from dpjax.version import version
 
-_TYPES = {
-    int: pa.int64(),
-    float: pa.float64(),
-    bool: pa.bool_(),
-    str: pa.string(),
-    Path: pa.string(),
-}
+_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_()}  # any other key is text
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "scipy")
 
 _SAVE_EVERY = 15.0  # seconds of work that a kill can cost
+
+Advance = Callable[[int], None]  # hears of each number of trials that are done, or given up
+
+
+def ignore(_: int) -> None:
+    """Report no progress."""
+
+
+class _Batch(NamedTuple):
+    stop: int  # the trials that the point has, with these
+    metrics: pa.Table
+    arrays: dict[str, np.ndarray]
 
 
 class Recorder:
@@ -59,54 +65,47 @@ class Recorder:
     ) -> None:
         self.experiment, self.point, self.code, self.store = experiment, point, code, store
         self.saved = done
-        self.batches: list[tuple[int, dict[str, np.ndarray]]] = []  # the trials done, the outputs
+        self.batches: list[_Batch] = []
 
     @property
     def done(self) -> int:
-        return self.batches[-1][0] if self.batches else self.saved
+        return self.batches[-1].stop if self.batches else self.saved
 
-    def add(self, outputs: Mapping[str, np.ndarray], first: int, stop: int) -> None:
+    def add(self, outputs: hosts.Arrays, first: int, stop: int) -> None:
         """Take the trials that are new from a batch that starts at trial `first`."""
         if stop <= self.done:
             return
+        new = {name: values[self.done - first : stop - first] for name, values in outputs.items()}
+        absent = pa.nulls(stop - self.done, pa.float64())
+        metrics = {
+            name: new.pop(name).astype(float) if name in new else absent
+            for name in self.experiment.metrics
+        }
         limit = self.experiment.array_trials
-        kept = {}
-        for name, values in outputs.items():
-            end = stop if limit is None or name in self.experiment.metrics else min(stop, limit)
-            kept[name] = values[self.done - first : max(end, self.done) - first].copy()
-        self.batches.append((stop, kept))
+        wanted = None if limit is None else max(limit - self.done, 0)
+        arrays = {name: values[:wanted].copy() for name, values in new.items()}
+        self.batches.append(_Batch(stop, pa.table(metrics), arrays))
 
     def save(self) -> None:
         """Append the trials that it holds to the store."""
         if self.batches and self.store:
-            self.store.append(self._header(), self._rows(), self._arrays())
+            held = [batch.arrays for batch in self.batches]
+            arrays = {name: np.concatenate([each[name] for each in held]) for name in held[0]}
+            self.store.append(self._header(), self._rows(), arrays)
         self.saved, self.batches = self.done, []
 
     def _rows(self) -> pa.Table:
         size, guarantee = self.done - self.saved, self.point.setup.guarantee
         kinds = settings.field_types(self.experiment.config)
         columns = {
-            key: pa.repeat(pa.scalar(value, _TYPES[kinds[key][0]]), size)
+            key: pa.repeat(pa.scalar(value, _TYPES.get(kinds[key][0], pa.string())), size)
             for key, value in settings.plain(self.point.config).items()
         }
         certified = pa.scalar(float(guarantee.epsilon) if guarantee else None, pa.float64())
         columns["epsilon_certified"] = pa.repeat(certified, size)
         columns["trial"] = pa.array(np.arange(self.saved, self.done), pa.int64())
-        starts = [self.saved, *(stop for stop, _ in self.batches)]
-        for name in self.experiment.metrics:
-            columns[name] = pa.concat_arrays(
-                [
-                    pa.array(batch[name].astype(float))
-                    if name in batch
-                    else pa.nulls(stop - start, pa.float64())
-                    for start, (stop, batch) in zip(starts, self.batches, strict=False)
-                ]
-            )
-        return pa.table(columns)
-
-    def _arrays(self) -> dict[str, np.ndarray]:
-        names = [name for name in self.batches[0][1] if name not in self.experiment.metrics]
-        return {name: np.concatenate([batch[name] for _, batch in self.batches]) for name in names}
+        metrics = pa.concat_tables(batch.metrics for batch in self.batches)
+        return pa.table(columns | {name: metrics[name] for name in self.experiment.metrics})
 
     def _header(self) -> dict[str, Any]:
         point, guarantee = self.point, self.point.setup.guarantee
@@ -205,7 +204,7 @@ class BatchRunner:
         self.batching = Batching()
         if experiment.jit:
             need = trial_bytes(experiment, job, self.data_args)
-            self.batching = choose_batching(need, math.ceil(sweep.trials / hosts.total()))
+            self.batching = choose_batching(need, math.ceil(sweep.trials / hosts.cluster.total))
 
     def draw(self, first: int) -> None:
         """Draw the data of the batch that starts at trial `first`."""
@@ -256,26 +255,20 @@ def _check_inputs(job: Sequence[Point]) -> None:
 
 
 def run_jobs(
-    experiment: Experiment,
-    jobs: Sequence[Sequence[Point]],
-    sweep: Sweep,
-    advance: Callable[[int], None] = lambda _: None,
+    experiment: Experiment, jobs: Sequence[Sequence[Point]], sweep: Sweep, advance: Advance = ignore
 ) -> list[Failure]:
-    """Bring each point to the sweep's trials. `advance` hears of trials done, or given up."""
+    """Bring each point to the sweep's trials, and return the failures."""
     return [failure for job in jobs for failure in _run_job(experiment, job, sweep, advance)]
 
 
 def _run_job(
-    experiment: Experiment,
-    job: Sequence[Point],
-    sweep: Sweep,
-    advance: Callable[[int], None],
+    experiment: Experiment, job: Sequence[Point], sweep: Sweep, advance: Advance
 ) -> list[Failure]:
     """Run one job's missing trials batch by batch, saving as it goes, and return its failures."""
     store, trials, failures = Store(sweep.out), sweep.trials, []
     counts = hosts.from_first(lambda: [store.count(point.id) for point in job])
     active = dict.fromkeys(
-        Recorder(experiment, point, sweep.code, done, None if hosts.number() else store)
+        Recorder(experiment, point, sweep.code, done, None if hosts.cluster.number else store)
         for point, done in zip(job, counts, strict=True)
         if done < trials
     )
@@ -302,7 +295,7 @@ def _run_job(
         return failures
 
     # Batches start at multiples of their size, wherever an earlier run stopped.
-    size = runner.batching.size * hosts.total()
+    size = runner.batching.size * hosts.cluster.total
     first = min(recorder.done for recorder in active) // size * size
     next_save = time.monotonic() + _SAVE_EVERY
     try:
@@ -310,7 +303,7 @@ def _run_job(
             starts = range(first, first + size, runner.batching.size)  # one for each host
             stop = min(first + size, trials)
             try:
-                hosts.on_each(functools.partial(runner.draw, starts[hosts.number()]))
+                hosts.on_each(functools.partial(runner.draw, starts[hosts.cluster.number]))
             except Exception as error:
                 fail(list(active), error)
             for recorder in [recorder for recorder in active if recorder.done < stop]:

@@ -234,7 +234,7 @@ def labelled(frame: pd.DataFrame, style: Style) -> Table:
     for at, name in enumerate(names[1:-1]):
         if (low := str(name)).endswith("low") and names[at + 2] == low[:-3] + "high":
             ends = frame[names[at : at + 3]].to_numpy(float)
-            frame[names[at]] = ["{} [{}, {}]".format(*map(_three_digits, row)) for row in ends]
+            frame[names[at]] = [_with_interval(*row) for row in ends]
             frame, keys = frame.drop(columns=names[at + 1 : at + 3]), at
     for name in frame.columns:
         if name == "best":  # as tune prints it
@@ -254,8 +254,12 @@ def _best_options(text: str, style: Style) -> str:
     return describe(dict(pairs), style) if pairs else text
 
 
-def _three_digits(value: float) -> str:
-    return f"{value:.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:z.3g}"
+def _with_interval(*numbers: float) -> str:
+    """Format a value and its interval's ends to three digits, less any that are absent."""
+    value, low, high = (f"{x:.0f}" if 1e3 <= abs(x) < 1e7 else f"{x:z.3g}" for x in numbers)
+    if math.isnan(numbers[1]):
+        return "-" if math.isnan(numbers[0]) else value
+    return f"{value} [{low}, {high}]"
 
 
 def save_table(table: Table, target: Target, width: str | None = None) -> None:

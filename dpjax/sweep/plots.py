@@ -45,19 +45,13 @@ def embed(png: bytes) -> dict[str, Any]:
     return {"png": base64.b64encode(png).decode(), "width": round(pixels * 90 / 130)}
 
 
-def save_figure(figure: Figure, out: Path, name: str, saved: list[Path]) -> dict[str, Any]:
-    """Write the figure under `out`, and return what the page needs to embed it."""
-    saved.append(out / "figures" / f"{name}.png")
-    return embed(save_figure_as(figure, out / "figures" / name))
-
-
-def save_figure_as(figure: Figure, stem: Path) -> bytes:
-    """Write the figure as PDF and PNG, and return the PNG."""
+def save_figure(figure: Figure, stem: Path) -> dict[str, Any]:
+    """Write the figure as PDF and PNG, and return what a page needs to embed it."""
     for suffix in ("pdf", "png"):
         content = figure_bytes(figure, suffix, dpi=130)
         figure.set_layout_engine("none")  # laying it out is half the cost of a save
         write_atomic(stem.with_name(f"{stem.name}.{suffix}"), content)
-    return content
+    return embed(content)
 
 
 def figure_bytes(figure: Figure, kind: str, **options: Any) -> bytes:

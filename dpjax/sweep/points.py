@@ -243,7 +243,7 @@ def _check_shared_keys(values: Mapping[str, Any]) -> None:
 
 def _check_limits(config: Config) -> None:
     """Refuse a size beyond its family's limits. Only our own experiments have such limits."""
-    if ours := re.match(r"dpjax\.experiments\.(?:claims\._?)?([a-z]+)", type(config).__module__):
+    if ours := re.match(r"dpjax\.experiments\.([a-z]+)", type(config).__module__):
         for key, value in vars(config).items():
             if type(value) is int and key != "seed":
                 check_limit(ours[1], key, value)

@@ -30,12 +30,11 @@ from dpjax.sweep.charts import (
 )
 from dpjax.sweep.experiment import experiment_files
 from dpjax.sweep.grid import read_request
-from dpjax.sweep.plots import MOST_PANELS, draw, embed, panels, save_figure, save_figure_as
-from dpjax.sweep.results import Results
+from dpjax.sweep.plots import MOST_PANELS, draw, embed, panels, save_figure
+from dpjax.sweep.results import NOT_PRIVATE, Results
 from dpjax.sweep.storage import REPORT_FILES, Store
 from dpjax.sweep.style import SCREEN, Style
-from dpjax.sweep.tables import render
-from dpjax.sweep.wandb import Tracked, is_address
+from dpjax.sweep.wandb import Tracked, as_plain, is_address
 
 log = logging.getLogger("dpjax")
 
@@ -60,15 +59,15 @@ class Item:
     content: str | pd.DataFrame | Path
 
 
-def save_summary(results: Results, made: Mapping[str, object]) -> list[Item]:
-    """Store what a summary stage returned for these results, and return it as items."""
+def save_summary(results: Results, made: Mapping[str, object]) -> None:
+    """Store what a summary stage returned for these results."""
     out, entries = results.store.out, []
     taken: set[str] = set()
     for title, content in made.items():
         entry: dict[str, object] = {"title": str(title)}
         name = file_name(str(title), taken)
         if isinstance(content, Figure):
-            save_figure_as(content, out / "figures" / name)
+            save_figure(content, out / "figures" / name)
         elif isinstance(content, (pd.DataFrame, pd.Series)):
             frame = pd.DataFrame(content)
             frame = frame.reset_index(drop=not any(frame.index.names))
@@ -78,24 +77,29 @@ def save_summary(results: Results, made: Mapping[str, object]) -> list[Item]:
             entry["text"] = str(content)
         entries.append(entry)
     stored = {"format": _FORMAT, "trials": _trials(results), "items": entries}
-    text = json.dumps(stored, default=_as_json)
-    write_atomic(out / _FILE, text.encode())
-    return _items(out, json.loads(text)["items"])
+    write_atomic(out / _FILE, json.dumps(stored, default=as_plain).encode())
 
 
 def load_summary(results: Results) -> list[Item] | None:
     """Return the stored items, or None unless they are whole and were made from these trials."""
-    out = results.store.out
+    out, items, taken = results.store.out, [], set[str]()
     try:
         stored = json.loads((out / _FILE).read_bytes())
         if stored["format"] != _FORMAT or stored["trials"] != _trials(results):
             return None
-        items = _items(out, stored["items"])
+        for entry in stored["items"]:
+            name = file_name(entry["title"], taken)  # never a name that the file itself gives
+            content: str | pd.DataFrame | Path = (picture := out / "figures" / f"{name}.png")
+            if "text" in entry:
+                content = str(entry["text"])
+            elif "rows" in entry:
+                content = pd.DataFrame(entry["rows"], columns=entry["columns"], dtype=object)
+            elif not (picture.is_file() and picture.with_suffix(".pdf").is_file()):
+                return None
+            items.append(Item(entry["title"], name, content))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-    pictures = [item.content for item in items if isinstance(item.content, Path)]
-    is_whole = all(path.is_file() and path.with_suffix(".pdf").is_file() for path in pictures)
-    return items if is_whole else None
+    return items
 
 
 def file_name(title: str, taken: set[str]) -> str:
@@ -107,29 +111,8 @@ def file_name(title: str, taken: set[str]) -> str:
     return name
 
 
-def _items(out: Path, entries: list[dict]) -> list[Item]:
-    """Return the items that summary.json's entries describe."""
-    items = []
-    taken: set[str] = set()
-    for entry in entries:
-        name = file_name(entry["title"], taken)  # never a name that the file itself gives
-        content: str | pd.DataFrame | Path
-        if "text" in entry:
-            content = str(entry["text"])
-        elif "rows" in entry:
-            content = pd.DataFrame(entry["rows"], columns=entry["columns"], dtype=object)
-        else:
-            content = out / "figures" / f"{name}.png"
-        items.append(Item(entry["title"], name, content))
-    return items
-
-
 def _trials(results: Results) -> dict[str, int]:
     return {point: int(trials) for point, trials in results.points["trials"].items()}
-
-
-def _as_json(value: object) -> object:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,27 +121,19 @@ class Report:
 
     results: Results
     plots: list[Path]
-    summary_figures: list[Path]
-    summary_tables: dict[str, pd.DataFrame]
+    items: list[Item]  # of the summary stage, and a search's answers
     slopes: pd.DataFrame
     status: int  # 1 if the summary stage failed
-
-    def warn(self) -> None:
-        """Log what a reader of these results must know."""
-        if self.results.not_finite:
-            log.warning("%d values in the trials are NaN or infinite", self.results.not_finite)
-        if self.results.has_inputs:
-            log.warning(
-                "these results are not private: an experiment also reads your files without noise"
-            )
 
     def text(self) -> str:
         """Return what a command prints: the table, and where the page is."""
         results = self.results
         if results.search and len(results.found):
             lines = [tables.aligned(results.found), *results.search["notes"]]
+        elif len(results.points) > tables.MOST_SHOWN:
+            lines = [f"{len(results.points)} points: {results.store.out / 'summary.csv'}"]
         else:
-            lines = [tables.to_text(results)]
+            lines = [tables.aligned(tables.varying(results, derived=False))]
         return "\n".join([*lines, f"Report: {results.store.out / 'report.html'}"])
 
 
@@ -168,7 +143,6 @@ def report(out: Path, config_dir: Path | None, style: Style, **asked: str | None
     results = Results(out)
     style.check_names(nameable(results))
     made = write_report(results, _named_summary(results, config_dir), style, **asked)
-    made.warn()
     print(made.text())
     if style.paper:
         print(f"Figures, their data and tables for a paper: {out / 'paper'}")
@@ -212,17 +186,17 @@ def write_report(
 
     items, status = _summary_items(summary, results)
     names = {item.name.lower() for item in items}
-    found = []
     if results.search and len(results.found):
         title = results.search["title"]
-        found.append(Item(title, file_name(title, names), results.found))
-    items = [*found, *items]
+        items.insert(0, Item(title, file_name(title, names), results.found))
     sections = [{"title": item.title} | _write_item(item, out, style) for item in items]
     pictures: list[Path] = []
     for chart in charts:
         x, y = chart.plot.x, chart.plot.y
         name = file_name(f"{y} against {x}", names)
-        image = save_figure(draw(chart, reference, Style(names=style.names)), out, name, pictures)
+        figure = draw(chart, reference, Style(names=style.names))
+        image = save_figure(figure, out / "figures" / name)
+        pictures.append(out / "figures" / f"{name}.png")
         title = f"{style.label(y)} against {style.label(x)}"
         sections.append({"title": title, "text": _caption(chart)} | image)
         if style.paper:
@@ -236,15 +210,18 @@ def write_report(
         ("Fitted slopes", slope_table(charts, style).round(3)),
     ):
         if len(frame):
-            sections.append({"title": title, "table": tables.to_cells(frame)})
+            table = paper.labelled(frame, style)
+            sections.append({"title": title, "table": tables.to_cells(table.frame)})
             if style.paper:
                 path = out / "paper" / f"{file_name(title, names)}.tex"
-                paper.save_table(paper.labelled(frame, style), path, style.width)
+                paper.save_table(table, path, style.width)
     sections.append({"title": "Points", "table": tables.to_cells(tables.varying(results))})
-    write_atomic(out / "report.html", _page(results, sections).encode(errors="replace"))
-    figures = [item.content for item in items if isinstance(item.content, Path)]
-    frames = {item.name: item.content for item in items if isinstance(item.content, pd.DataFrame)}
-    return Report(results, pictures, figures, frames, slopes, status)
+    _write_page(results, sections)
+    if results.not_finite:
+        log.warning("%d values in the trials are NaN or infinite", results.not_finite)
+    if results.has_inputs:
+        log.warning("%s", NOT_PRIVATE)
+    return Report(results, pictures, items, slopes, status)
 
 
 def _write_item(item: Item, out: Path, style: Style) -> dict[str, Any]:
@@ -266,14 +243,9 @@ def _write_item(item: Item, out: Path, style: Style) -> dict[str, Any]:
 
 def _summary_items(summary: Summary | None, results: Results) -> tuple[list[Item], int]:
     """Run the summary stage, or else read what it stored. Return its items, and 1 if it failed."""
-    if summary is None:
-        stored = load_summary(results) if results.manifest["has_summary"] else []
-        if stored is None:
-            log.warning("%s", _NO_SUMMARY)
-            return [Item("No summary", "", _NO_SUMMARY)], 0
-        return stored, 0
     try:
-        return save_summary(results, summary(results)), 0
+        if summary:
+            save_summary(results, summary(results))
     except Exception as error:
         cause = str(error)
         if not isinstance(error, InputError):
@@ -282,33 +254,29 @@ def _summary_items(summary: Summary | None, results: Results) -> tuple[list[Item
             cause = f"{type(error).__name__}: {error} ({place})"
         log.error("the summary stage failed: %s", cause)
         return [Item("The summary stage failed", "", cause)], 1
+    stored = load_summary(results) if results.manifest["has_summary"] else []
+    if stored is None:
+        log.warning("%s", _NO_SUMMARY)
+        return [Item("No summary", "", _NO_SUMMARY)], 0
+    return stored, 0
 
 
-def _page(results: Results, sections: list[dict[str, Any]]) -> str:
-    methods, sources = (
-        results.points.get(results.method_key, []),
-        results.manifest.get("sources", ()),
-    )
-    return render(
-        "sweep.html.jinja",
+def _write_page(results: Results, sections: list[dict[str, Any]]) -> None:
+    """Write report.html: what was run and what failed, and then the sections."""
+    out, sources = results.store.out, results.manifest.get("sources", ())
+    methods, path = results.points.get(results.method_key, []), out / "failures.log"
+    failed = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
+    tables.write_page(
+        out / "report.html",
+        "sweep",
         title=results.manifest["experiment"],
-        manifest=results.manifest,
-        spec=results.spec,
-        has_inputs=results.has_inputs,
+        results=results,
         own=sorted({name for name in methods if ":" in name or name in sources}),
-        notes=results.search["notes"] if results.search else [],
         sections=sections,
         fixed=tables.fixed(results),
         environments=results.environments,
-        not_finite=results.not_finite,
-        failures=_failures(results.store.out),
+        failures=[line for line in failed if line.startswith("failed: ")],
     )
-
-
-def _failures(out: Path) -> list[str]:
-    path = out / "failures.log"
-    lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
-    return [line for line in lines if line.startswith("failed: ")]
 
 
 def _caption(chart: Chart) -> str:
@@ -341,7 +309,11 @@ def track_sweep(report: Report, own: Collection[str]) -> Tracked:
     if not hidden.intersection(results.axes):
         figures, frames = list(report.plots), frames | {"slopes": report.slopes}
     if not hidden and not may_hold_data:
-        figures, frames = figures + report.summary_figures, report.summary_tables | frames
+        for item in report.items:
+            if isinstance(item.content, Path):
+                figures.append(item.content)
+            elif isinstance(item.content, pd.DataFrame):
+                frames.setdefault(item.name, item.content)
     name = results.manifest["experiment"]
     return Tracked(name, {"experiment": name} | config, figures, frames)
 

@@ -21,7 +21,6 @@ from dpjax.sweep.intervals import Estimate, mean_and_half_width
 from dpjax.sweep.plots import draw
 from dpjax.sweep.storage import Store
 from dpjax.sweep.style import Style
-from dpjax.sweep.tables import render
 
 log = logging.getLogger("dpjax")
 
@@ -303,8 +302,7 @@ class Results:
         return "\n".join([*self._notes(), tables.aligned(self._shown(), tables.MOST_SHOWN)])
 
     def _repr_html_(self) -> str:
-        cells = tables.to_cells(self._shown(), tables.MOST_SHOWN)
-        return render("notebook.html.jinja", notes=self._notes(), table=cells)
+        return tables.for_notebook(self._shown(), self._notes())
 
 
 def _kind(values: list[object]) -> str:

@@ -23,7 +23,7 @@ from dpjax.io.code import PACKAGE, is_library
 from dpjax.privacy.guarantee import as_json
 from dpjax.sweep.experiment import Experiment
 from dpjax.sweep.grid import Request
-from dpjax.sweep.jobs import BatchRunner, Sweep
+from dpjax.sweep.jobs import Advance, BatchRunner, Sweep
 from dpjax.sweep.points import Failure, Point, prepare_points, texts_of
 from dpjax.sweep.storage import Scan, Store
 
@@ -90,7 +90,7 @@ def set_aside_changed(
 
 
 def changed_points(
-    experiment: Experiment, jobs: Sequence[Sequence[Point]], sweep: Sweep
+    experiment: Experiment, jobs: Sequence[Sequence[Point]], sweep: Sweep, _: Advance
 ) -> list[Failure]:
     """Run each point's first batch again, and return those that differ or fail, named by id."""
     store, changes = Store(sweep.out), []
@@ -102,7 +102,9 @@ def changed_points(
             for point in job:
                 try:
                     if runner is None:
-                        runner = _first_batch(experiment, job, apart)
+                        drawing = BatchRunner(experiment, job, apart)
+                        drawing.draw(0)
+                        runner = drawing
                     name = _first_difference(experiment, point, runner.run(point, 0), store)
                 except Exception as error:
                     changes.append(Failure.of(point.id, error))
@@ -110,12 +112,6 @@ def changed_points(
                 if name:
                     changes.append(Failure(point.id, f"your code now gives another {name}", ""))
     return changes
-
-
-def _first_batch(experiment: Experiment, job: Sequence[Point], sweep: Sweep) -> BatchRunner:
-    runner = BatchRunner(experiment, job, sweep)
-    runner.draw(0)
-    return runner
 
 
 def _other_points(

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from dpjax.io.progress import progress_bar
 from dpjax.sweep import hosts
 from dpjax.sweep.batches import forget_traces, trial_bytes
 from dpjax.sweep.grid import Request, config_keys
-from dpjax.sweep.jobs import Sweep, data_arguments, input_hashes, run_jobs
-from dpjax.sweep.launch import check_launcher, launch, stop_idle_workers
+from dpjax.sweep.jobs import Advance, Sweep, data_arguments, ignore, input_hashes, run_jobs
+from dpjax.sweep.launch import JobsFunction, check_launcher, launch, stop_idle_workers
 from dpjax.sweep.points import (
     Failure,
     Point,
@@ -57,7 +57,7 @@ def check(request: Request, cells: Iterable[Mapping[str, Any]] | None = None) ->
     if request.is_users_experiment or any(map(code_names, configs)):
         _forget_old_code(request)
     points, failures = prepare_points(request.experiment, configs, code)
-    if request.engine.on_this_machine:
+    if request.engine.kind != "slurm":  # whose nodes have other memory
         done = {point.id: store.count(point.id) for point in points}
         _check_memory(request, _unfinished(request, points, done))
     return Checked(request, code, points, failures)
@@ -69,7 +69,7 @@ def _forget_old_code(request: Request) -> None:
         return
     request.visit.has_fresh_caches = True
     forget_traces()
-    if request.engine.launcher == "JoblibLauncher":
+    if request.engine.kind == "joblib":
         stop_idle_workers()
 
 
@@ -77,9 +77,12 @@ def complete(checked: Checked, command: str, quiet: bool = False) -> tuple[bool,
     """Run the missing trials. Return whether there were any, and every failure."""
     request, points, failures = checked.request, checked.points, list(checked.failures)
 
+    def find_changes(stored: Sequence[Point]) -> list[Failure]:
+        return _dispatch(checked, changed_points, group_jobs(request.experiment, stored), ignore)
+
     def open_store() -> list[int]:
         scan = Store(request.out).open(_manifest(request, command) | _hashes(checked))
-        stale = set_aside_changed(request, points, scan, functools.partial(_find_changes, checked))
+        stale = set_aside_changed(request, points, scan, find_changes)
         return [0 if point.id in stale else scan.trials.get(point.id, 0) for point in points]
 
     done = dict(zip((point.id for point in points), hosts.from_first(open_store), strict=True))
@@ -89,10 +92,10 @@ def complete(checked: Checked, command: str, quiet: bool = False) -> tuple[bool,
         if ours and not request.is_users_experiment:
             log.info("Reusing %d points whose settings, files and dpjax are unchanged.", len(ours))
     if missing := sum(max(request.trials - trials, 0) for trials in done.values()):
-        silent = contextlib.nullcontext(lambda _: None)
-        with silent if quiet else progress_bar(request.name, missing) as advance:
-            failures += _compute(checked, _unfinished(request, points, done), advance)
-    if not hosts.number():
+        bar = contextlib.nullcontext(ignore) if quiet else progress_bar(request.name, missing)
+        with bar as advance:
+            failures += _dispatch(checked, run_jobs, _unfinished(request, points, done), advance)
+    if not hosts.cluster.number:
         save_tracebacks(request.out, failures)
     return missing > 0, failures
 
@@ -163,30 +166,18 @@ def _check_memory(request: Request, jobs: Sequence[Sequence[Point]]) -> None:
             continue  # not bad input: it fails this job's points when they run
 
 
-def _compute(
-    checked: Checked, jobs: Sequence[Sequence[Point]], advance: Callable[[int], None]
+def _dispatch(
+    checked: Checked, function: JobsFunction, jobs: Sequence[Sequence[Point]], advance: Advance
 ) -> list[Failure]:
-    request, sweep = checked.request, _as_plain_values(checked)
-    if request.engine.in_process:
-        return run_jobs(request.experiment, jobs, sweep, advance)
-    return launch(request, run_jobs, jobs, sweep, advance)
-
-
-def _find_changes(checked: Checked, points: Sequence[Point]) -> list[Failure]:
-    """Run these points' first trials where the sweep runs, and return those that differ."""
-    request, sweep = checked.request, _as_plain_values(checked)
-    jobs = group_jobs(request.experiment, points)
-    if request.engine.in_process:
-        return changed_points(request.experiment, jobs, sweep)
-    return launch(request, changed_points, jobs, sweep)
-
-
-def _as_plain_values(checked: Checked) -> Sweep:
+    """Call `function` on the jobs, here or in a launcher's processes, and return its failures."""
     request = checked.request
     # Other seeds and a search's later rounds run the same code again, so optimising it pays.
     fast_compile = request.quick and not request.search and len(request.grid.get("seed", ())) < 2
     wandb = request.engine.wandb_options(reads_users_data(request, checked.points))
-    return Sweep(request.name, request.out, checked.code, request.trials, wandb, fast_compile)
+    sweep = Sweep(request.name, request.out, checked.code, request.trials, wandb, fast_compile)
+    if request.engine.in_process:
+        return function(request.experiment, jobs, sweep, advance)
+    return launch(request, function, jobs, sweep, advance)
 
 
 def _status(request: Request, points: Sequence[Point], done: Mapping[str, int]) -> str:
@@ -260,7 +251,6 @@ def publish(outcome: Outcome, is_command: bool) -> int:
     options = request.engine.wandb_options(has_users_data)
     warn_if_kept_offline(request.engine.wandb, options)
     report = write_report(Results(store.out), request.experiment.summary)
-    report.warn()
     if is_command:
         print(report.text())
     content = functools.partial(track_sweep, report, outcome.points)

@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import pandas as pd
 
+from dpjax.io.atomic import write_atomic
+
 if TYPE_CHECKING:
     from dpjax.sweep.results import Results
 
 _MOST_PAGE_ROWS = 2500
 MOST_SHOWN = 40  # rows, in a terminal or a notebook
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+    autoescape=True,
+    trim_blocks=True,
+)
 
 
 def to_csv(frame: pd.DataFrame) -> bytes:
@@ -34,14 +41,6 @@ def to_cells(frame: pd.DataFrame, most: int = _MOST_PAGE_ROWS) -> dict[str, Any]
         "rows": [list(map(show, row)) for row in rows],
         "more": max(len(frame) - most, 0),
     }
-
-
-def to_text(results: "Results") -> str:
-    """Return the swept keys and the means as text, or their file if they are too many."""
-    frame = varying(results, derived=False)
-    if len(frame) > MOST_SHOWN:
-        return f"{len(frame)} points: {results.store.out / 'summary.csv'}"
-    return aligned(frame)
 
 
 def aligned(frame: pd.DataFrame, most: int = _MOST_PAGE_ROWS) -> str:
@@ -82,6 +81,14 @@ def show(value: object) -> str:
 
 def render(template: str, **content: object) -> str:
     """Return a page from one of our templates, with all content escaped."""
-    loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-    return environment.get_template(template).render(**content)
+    return _TEMPLATES.get_template(f"{template}.html.jinja").render(**content)
+
+
+def write_page(path: Path, template: str = "sections", **content: object) -> None:
+    """Write a page. The plain template takes a `title` and a list of `sections`."""
+    write_atomic(path, render(template, **content).encode(errors="replace"))
+
+
+def for_notebook(frame: pd.DataFrame, notes: list[str]) -> str:
+    """Return a table's first rows as HTML, under some notes."""
+    return render("notebook", notes=notes, table=to_cells(frame, MOST_SHOWN))

@@ -19,8 +19,6 @@ import pandas as pd
 log = logging.getLogger("dpjax")
 
 
-Process = subprocess.Popen[str]
-
 _ONE_RUNS = ("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH")
 
 
@@ -54,11 +52,14 @@ def tolerated() -> Iterator[None]:
         log.warning("W&B failed, and the results are safe: %s", " ".join(str(error).split()))
 
 
-def launch(options: Mapping[str, Any], name: str, is_main: bool = False) -> Process:
-    """Start a process for one run.
+@contextlib.contextmanager
+def wandb_run(
+    out: Path, options: Mapping[str, Any], config: dict[str, Any], is_main: bool = False
+) -> Iterator[Callable[..., None]]:
+    """Open a run, and yield `log(values=…, images=…, tables=…)`.
 
-    In the caller's own process, even a run with `reinit="create_new"` would fix the settings that
-    W&B reads from the environment, for the caller's later runs too.
+    The run has a process of its own. In the caller's, even `reinit="create_new"` would fix the
+    settings that W&B reads from the environment, for the caller's later runs too.
 
     Only a command's main run takes the id that `wandb agent` or WANDB_RUN_ID gives.
     """
@@ -67,39 +68,28 @@ def launch(options: Mapping[str, Any], name: str, is_main: bool = False) -> Proc
     for key in ("WANDB_SERVICE", *(_ONE_RUNS if has_open_run or not is_main else ())):
         environment.pop(key, None)
     # Under an agent W&B reads these from the environment alone.
-    for key, value in {**options, "name": name}.items():
+    for key, value in options.items():
         environment.pop(variable := f"WANDB_{key.upper()}", None)
         environment |= {variable: str(value)} if value else {}
     script = [sys.executable, "-P", str(Path(__file__).with_name("wandb_process.py"))]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(script, env=environment, text=True, **pipes)
-
-
-@contextlib.contextmanager
-def wandb_run(process: Process, out: Path, config: dict[str, Any]) -> Iterator[Callable[..., None]]:
-    """Open a run in this process, and yield `log(values, images, tables)`."""
+    process = subprocess.Popen(script, env=environment, text=True, **pipes)
 
     def send(**content: object) -> None:
-        print(json.dumps(content, default=_plain), file=process.stdin, flush=True)
-
-    def add(
-        values: Mapping[str, Any],
-        images: Mapping[str, Path] | None = None,
-        tables: Mapping[str, object] | None = None,
-    ) -> None:
-        send(values=dict(values), images=images or {}, tables=tables or {})
+        print(json.dumps(content, default=as_plain), file=process.stdin, flush=True)
 
     try:
         with contextlib.suppress(BrokenPipeError):  # it has failed, and says why below
             send(dir=str(out), config=config)
-            yield add
+            yield send
     finally:
         told = process.communicate()[0]
     if process.returncode:
         raise RuntimeError(told or f"its process ended with status {process.returncode}")
 
 
-def _plain(value: object) -> object:
+def as_plain(value: object) -> object:
+    """Return an array or another value that JSON lacks as a list, a number or text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -109,15 +99,15 @@ def live_curves(
 ) -> Iterator[Callable[[Mapping[str, float]], None]]:
     """Yield the function that logs a step. The first starts the run, and a failure ends it."""
     stack, send, working = contextlib.ExitStack(), None, options["mode"] != "disabled"
-    name = f"{options['name']}-{name}" if options["name"] else name
+    named = {**options, "name": f"{options['name']}-{name}" if options["name"] else name}
 
     def add(figures: Mapping[str, float]) -> None:
         nonlocal send, working
         if working:
             working = False
             with tolerated(), contextlib.suppress(BrokenPipeError):
-                send = send or stack.enter_context(wandb_run(launch(options, name), out, config))
-                send(figures)
+                send = send or stack.enter_context(wandb_run(out, named, config))
+                send(values=dict(figures))
                 working = True
 
     try:
@@ -157,19 +147,22 @@ def track(
         logged = out / "wandb" / f"logged-{hashlib.sha256(asked).hexdigest()[:16]}"
         if is_new or awaited or not logged.exists():
             logged.unlink(missing_ok=True)  # so that a failure is tried again
-            process = launch(options, options["name"] or tracked.name, is_command)
-            _log_run(process, out, tracked)
+            named = {**options, "name": options["name"] or tracked.name}
+            with wandb_run(out, named, tracked.config, is_command) as send:
+                _log_content(send, tracked)
             logged.parent.mkdir(exist_ok=True)
             logged.touch()
 
 
-def _log_run(process: Process, out: Path, tracked: Tracked) -> None:
-    with wandb_run(process, out, tracked.config) as add:
-        for record in tracked.tables["points"].to_dict("records"):
-            add({key: value for key, value in record.items() if not pd.isna(value)})
-        images = {f"figures/{path.stem}": path for path in tracked.figures}
-        filled = {name: frame for name, frame in tracked.tables.items() if len(frame)}
-        add({}, images, {f"tables/{k}": [list(map(str, v)), _cells(v)] for k, v in filled.items()})
+def _log_content(send: Callable[..., None], tracked: Tracked) -> None:
+    """Log each point as a step, and then the figures and tables as one more."""
+    for record in tracked.tables["points"].to_dict("records"):
+        send(values={key: value for key, value in record.items() if not pd.isna(value)})
+    filled = {name: frame for name, frame in tracked.tables.items() if len(frame)}
+    send(
+        images={f"figures/{path.stem}": path for path in tracked.figures},
+        tables={f"tables/{k}": [list(map(str, v)), _cells(v)] for k, v in filled.items()},
+    )
 
 
 def _cells(frame: pd.DataFrame) -> list[list[object]]:

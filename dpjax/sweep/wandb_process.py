@@ -27,11 +27,10 @@ def _start(**described: Any) -> wandb.Run:
     return wandb.init(**described, settings=quiet)
 
 
-def _log(
-    run: wandb.Run, values: dict[str, Any], images: dict[str, str], tables: dict[str, Any]
-) -> None:
-    values |= {key: wandb.Image(path) for key, path in images.items()}
-    for key, (columns, rows) in tables.items():
+def _log(run: wandb.Run, step: dict[str, Any]) -> None:
+    values = step.get("values", {})
+    values |= {key: wandb.Image(path) for key, path in step.get("images", {}).items()}
+    for key, (columns, rows) in step.get("tables", {}).items():
         values[key] = table = wandb.Table(columns, rows, allow_mixed_types=True)
         if run.offline:  # into the run's folder, and not an artifact staged in the home folder
             table.bind_to_run(run, key, run.step)
@@ -42,7 +41,7 @@ if __name__ == "__main__":
     try:
         with _start(**json.loads(sys.stdin.readline())) as started:
             for line in sys.stdin:
-                _log(started, **json.loads(line))
+                _log(started, json.loads(line))
     except Exception as error:
         os.write(1, f"{type(error).__name__}: {error}".encode(errors="replace")[:2000])
         sys.exit(1)

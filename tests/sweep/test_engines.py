@@ -19,7 +19,6 @@ from support import assert_refused, rows_of
 
 from dpjax import sweep
 from dpjax.sweep import devices
-from dpjax.sweep.engine import composed
 from dpjax.sweep.launch import pack
 from dpjax.sweep.storage import Store
 
@@ -104,16 +103,19 @@ def test_joblib(start, toy, alone):
 
 
 @pytest.mark.slow
-def test_two_hosts(start, alone):
+@pytest.mark.parametrize("detected", [False, True])
+def test_two_hosts(start, alone, detected):
     def both():
         flags = ["--coordinator", f"127.0.0.1:{local_slurm.free_port()}", "--hosts", "2"]
+        flags += ["--distributed"] if detected else []
         return [start(*flags, "--host", host) for host in "01"]
 
     first, second = both()
     wait_for(saved)
     kill(second)
-    kill(first)  # it would stop by itself, but only after 40 s
     assert_halfway()
+    assert first.wait(120) == 1 or detected  # or JAX aborts it
+    assert saved() < POINTS
     assert [host.wait(120) for host in both()] == [0, 0]
     assert_same_rows()
 
@@ -233,12 +235,6 @@ def test_our_compile_cache_leaves_xlas_autotune_cache_off(monkeypatch):
     finally:
         for name, value in before.items():
             jax.config.update(name, value)
-
-
-def test_the_gpu_config_is_submitits_slurm_launcher():
-    with composed(["~experiment", "hydra/launcher=slurm_gpu"]) as config:
-        assert config.hydra.launcher._target_.endswith("SlurmLauncher")
-        assert config.hydra.launcher.gpus_per_node == 1
 
 
 @pytest.mark.parametrize(

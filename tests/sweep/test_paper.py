@@ -16,7 +16,7 @@ from support import assert_refused, rows_of
 from dpjax import InputError, falsify, sweep
 from dpjax.sweep import paper
 from dpjax.sweep.paper import escape
-from dpjax.sweep.plots import save_figure_as
+from dpjax.sweep.plots import save_figure
 from dpjax.sweep.style import method_looks
 
 HOSTILE = r"\input{/x} 50% a_b #1 & ~^ <|> $x$ [1] --- ε größe 日本"
@@ -89,7 +89,7 @@ def test_methods_share_a_panel_and_panels_share_their_axes_and_legend(toy):
 def test_any_figure_is_saved_without_type_3_fonts(tmp_path):
     figure = Figure(figsize=(1, 1))
     figure.text(0, 0, "ε and $x^2$")
-    save_figure_as(figure, tmp_path / "own")
+    save_figure(figure, tmp_path / "own")
     assert font_types(tmp_path / "own.pdf") == {"/Type0"}
 
 
@@ -226,7 +226,7 @@ def test_the_papers_page(dpjax, figures):
     )
     page = Path("runs/papers/papers.html").read_text()
     assert page.count("<img") == 8
-    paper_value, ours = re.search(r"<td>(0.7407)</td><td>([\d.]+)</td>", page).groups()
+    paper_value, ours = re.search(r"<td>(0.7407)</td><td>([\d.]+) \[", page).groups()
     assert float(ours) == pytest.approx(float(paper_value), rel=0.15)
     assert "<td>1.583</td>" in page
     assert_refused(dpjax("reproduce", "memry"), "did you mean 'memory'")

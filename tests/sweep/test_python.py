@@ -142,6 +142,9 @@ def test_a_failed_point_is_raised_and_the_others_are_kept():
         ("noisyhead_utility", {"jit": True}, "jit is for"),
         ("noisyhead_utility", {"options": 3}, "options must be a dict"),
         ("noisyhead_utility", {"N": object()}, "N takes numbers"),
+        ("noisyhead_utility", {"method": "zero", "options": {"lam": 1}}, "zero has no option lam"),
+        ("noisyhead_utility", {"method": ["zero", "scalar"], "T": 3}, "has no option T"),
+        ("noisyhead_utility", {"method": lambda p: p, "options": {"x": 1}}, "takes no options"),
         (3, {}, "an experiment is"),
     ],
 )
@@ -154,9 +157,10 @@ def test_bad_input(experiment, given, words):
 @pytest.mark.slow
 @pytest.mark.guards
 def test_the_callers_hydra_is_left_alone():
+    anew = {"hydra.verbose": "False"}  # no other test has composed this
     with hydra.initialize(version_base="1.2"):
         theirs = GlobalHydra.instance()
-        sweep.run(lambda key: 1.0, trials=1, **OFF)
+        sweep.run(lambda key: 1.0, trials=1, **anew, **OFF)
         assert GlobalHydra.instance() is theirs
         assert str(hydra.version.getbase()) == "1.2"
 

@@ -23,12 +23,11 @@ def modes(dpjax, monkeypatch):
     """The mode of each W&B run that would have started."""
     started = []
 
-    def launch(options, *_):
+    def start(out, options, *_):
         started.append(options["mode"])
-        return mock.Mock(returncode=0)
+        return contextlib.nullcontext(mock.Mock())
 
-    monkeypatch.setattr(wandb, "launch", launch)
-    monkeypatch.setattr(wandb, "wandb_run", lambda *_: contextlib.nullcontext(mock.Mock()))
+    monkeypatch.setattr(wandb, "wandb_run", start)
     monkeypatch.setenv("WANDB_MODE", "online")
     np.save("bank.npy", np.random.default_rng(0).normal(size=(40, 2)) / 4)
     Path("offline_method.py").write_text(METHOD)

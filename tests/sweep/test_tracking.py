@@ -79,7 +79,7 @@ def test_a_model_on_a_server_may_be_a_path_there():
     points = pd.DataFrame([{"server": "http://lab/v1", "model": "models/secret.gguf", "N": 3}])
     keys = {"server": "str", "model": "str", "N": "int"}
     results = Mock(keys=keys, points=points, has_inputs=False, axes=[], manifest={"experiment": ""})
-    tracked = track_sweep(Mock(results=results, plots=[]), [0])
+    tracked = track_sweep(Mock(results=results, plots=[], items=[]), [0])
     assert tracked.config == {"experiment": "", "N": 3}
     assert list(tracked.tables["points"]) == ["N"]
 
