@@ -82,8 +82,9 @@ def _settings(
     figure: Mapping[str, Any], engine: dict[str, str], given: dict[str, str], out: Path, quick: bool
 ) -> dict[str, str]:
     """Return the settings of a figure's sweep: its own, then those that were given."""
-    words = figure["run"].split() + (figure.get("quick", "").split() if quick else [])
-    own = settings.split_arguments(words)
+    own = settings.split_arguments(figure["run"].split())
+    if quick:
+        own |= settings.split_arguments(figure.get("quick", "").split())
     passed = {k: v for k, v in given.items() if k in (*_SHARED, *figure.get("takes", []))}
     return own | passed | engine | {"out": str(out / own["experiment"]).replace("${", r"\${")}
 

@@ -231,3 +231,10 @@ def test_the_papers_page(dpjax, figures):
     assert "<td>1.583</td>" in page
     assert_refused(dpjax("reproduce", "memry"), "did you mean 'memory'")
     assert_refused(dpjax("reproduce", "memory", "data=x.json"), "unknown key 'data'")
+
+
+@pytest.mark.parametrize("quick", ["true", pytest.param("false", marks=pytest.mark.slow)])
+def test_every_figure_of_the_papers_has_settings_that_can_be_read(dpjax, monkeypatch, quick):
+    """The sweeps are left out. All their settings are read before the first one runs."""
+    monkeypatch.setattr("dpjax.cli.reproduce._sections", lambda *_: [])
+    assert dpjax("reproduce", f"quick={quick}").status == 0
