@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import contextlib
 import gc
 import logging
 import os
@@ -186,10 +187,11 @@ def _set_up_output() -> _HeldWarnings:
 
 def _interrupt_again(unraisable: "sys.UnraisableHookArgs") -> None:
     """Raise a Ctrl-C again if Python dropped it, as it does in JAX's collector callback."""
-    if unraisable.exc_type is KeyboardInterrupt:
-        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
-    else:
-        sys.__unraisablehook__(unraisable)
+    if unraisable.exc_type is not KeyboardInterrupt:
+        return sys.__unraisablehook__(unraisable)
+    while True:
+        with contextlib.suppress(KeyboardInterrupt):  # on a busy machine it may come back here
+            return threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
 
 
 def _fail(message: str, status: int) -> int:

@@ -16,7 +16,9 @@ BRIEF = ("L=50", "D=5", "prompts=4")
 
 
 @pytest.fixture
-def falsify(dpjax):
+def falsify(dpjax, monkeypatch, request):
+    if not request.node.get_closest_marker("slow"):  # only those edit code that is compiled
+        monkeypatch.setattr("jax.clear_caches", lambda: None)
     Path("mine/claims").mkdir(parents=True)
     Path("mine/claims/mean_rate.py").write_text(CLAIM)
 
@@ -95,8 +97,9 @@ def test_a_misspelt_kind_is_refused():
         Claim(statement="", source="", rule="", judge=print, control={}, kind="publised")
 
 
-def test_a_control_that_fails_to_flip_is_reported(falsify):
-    Path("mine/claims/mean_rate.py").write_text(CLAIM.replace('{"bias": 0.5}', '{"bias": 1e-4}'))
+def test_a_control_that_fails_to_flip_is_reported(falsify, monkeypatch):
+    monkeypatch.setattr("dpjax.falsify.verdicts.save_figure", lambda *_: None)
+    Path("mine/claims/mean_rate.py").write_text(CLAIM.replace('{"bias": 0.5}', '{"bias": 0}'))
     outcome = falsify("mean.rate", "control=true")
     assert outcome.status == 0
     assert "FAILS to flip its claim, which is supported" in outcome.out

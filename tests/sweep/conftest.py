@@ -1,6 +1,7 @@
+import jax
 import pytest
 
-from dpjax.sweep import comparison, report
+from dpjax.sweep import comparison, plots, report
 
 
 @pytest.fixture
@@ -14,4 +15,15 @@ def _no_figures_unless_asked(request, monkeypatch):
     if "figures" not in request.fixturenames:
         for module in (report, comparison):
             monkeypatch.setattr(module, "draw", lambda *_: None)
-            monkeypatch.setattr(module, "save_figure", lambda *_: {})
+            monkeypatch.setattr(module, "save_figure", save_unless_left_out)
+
+
+def save_unless_left_out(figure, stem):
+    return plots.save_figure(figure, stem) if figure else {}
+
+
+@pytest.fixture(autouse=True)
+def _quick_tests_keep_compiled_code(request, monkeypatch):
+    """A sweep of a user's code drops it all. Only slow tests edit code that is already compiled."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(jax, "clear_caches", lambda: None)

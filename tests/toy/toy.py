@@ -50,7 +50,7 @@ def trial(key, values, args):
         raise RuntimeError(f"{method} on purpose")
     if Path("hold").exists():
         jax.debug.callback(hold_halfway)
-    noisy = privacy.add_gaussian_noise(key, centre(values), std)
+    noisy = centre(values) + std * jax.random.normal(key)  # quicker to compile than private noise
     outputs = {"mean": centre(values), "head": jnp.sort(values)[:3]}
     return outputs if method == "exact" else outputs | {"error": (noisy - centre(values)) ** 2}
 
