@@ -69,6 +69,7 @@ labels:
   over_mean: Error over that of the mean
   over_zero: Risk over that of zero
   over_ridge: Risk over that of ridge
+  change: Change in the predictions
   change_shared_noise: Change, with shared noise
   chain_error: Error on the worst-case chain
   lower_bound: Audited lower bound on ε

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter, NullLocator
@@ -68,8 +69,14 @@ class _PlainNumbers(LogFormatter):
     def __call__(self, x: float, pos: int | None = None) -> str:
         low, high = self.axis.get_view_interval()  # type: ignore[union-attr]
         if 5 < high / low < 300:  # matplotlib would label the powers of ten alone
-            return f"{x:g}" if f"{x:.0e}"[0] in ("125" if high / low < 50 else "13") else ""
-        return f"{x:g}" if super().__call__(x, pos) else ""
+            is_shown = f"{x:.0e}"[0] in ("125" if high / low < 50 else "13")
+        else:
+            is_shown = bool(super().__call__(x, pos))
+        # All of an axis is in one notation, and not 5e-05 under 0.0001.
+        rounded = float(f"{x:g}")
+        if low > 1e-6 and high < 1e7:
+            return np.format_float_positional(rounded, trim="-") if is_shown else ""
+        return np.format_float_scientific(rounded, trim="-", exp_digits=1) if is_shown else ""
 
 
 def scale_y(every: list[Axes], chart: Chart) -> None:
@@ -297,12 +304,17 @@ def _draw_panel(
         (drawn,) = axes.plot(xs, ys, **look, markevery=1 + len(xs) // 16, label=name)
         drawn.set_markersize(drawn.get_markersize() * (1.7 if look["marker"] == "*" else 1))
         _draw_intervals(axes, drawn, *chart.interval(line), plot.scale in ("loglog", "semilogy"))
-        theirs += [(x, paper[p]) for x, p in zip(xs, points.index, strict=True) if p in paper]
+        places = zip(xs, points.index, strict=True)
+        theirs += [(x, paper[p], look["color"]) for x, p in places if p in paper]
         if name:
             yield name, drawn, line
-    if theirs:
+    if theirs:  # in their lines' colours, since one may lie far from its line
+        at, values, colours = zip(*theirs, strict=True)
         name = "The paper's values"
-        yield name, axes.plot(*zip(*theirs, strict=True), "kx", markersize=8, label=name)[0], None
+        yield name, axes.plot(at, values, "kx", markersize=8, mew=2.4, label=name)[0], None
+        axes.scatter(
+            at, values, s=52, c=to_rgba_array(colours), marker="x", linewidths=1.4, zorder=3
+        )
     claims = [(ln, ln.claimed) for ln in lines if ln.claimed is not None and len(ln.points) > 1]
     if claims and plot.slopes and plot.scale == "loglog":
         guide, claimed = claims[-1]

@@ -1,5 +1,6 @@
 import jax
 import pytest
+from PIL import Image
 
 from dpjax.sweep import comparison, plots, report
 
@@ -19,7 +20,11 @@ def _no_figures_unless_asked(request, monkeypatch):
 
 
 def save_unless_left_out(figure, stem):
-    return plots.save_figure(figure, stem) if figure else {}
+    if figure:
+        return plots.save_figure(figure, stem)
+    stem.parent.mkdir(exist_ok=True)
+    Image.new("RGB", (1, 1)).save(f"{stem}.png")  # for W&B
+    return {}
 
 
 @pytest.fixture(autouse=True)

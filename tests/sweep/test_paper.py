@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from support import assert_refused, rows_of
 
 from dpjax import InputError, falsify, sweep
-from dpjax.sweep import paper
+from dpjax.sweep import paper, plots
 from dpjax.sweep.paper import escape
 from dpjax.sweep.plots import save_figure
 from dpjax.sweep.style import method_looks
@@ -238,3 +238,14 @@ def test_every_figure_of_the_papers_has_settings_that_can_be_read(dpjax, monkeyp
     """The sweeps are left out. All their settings are read before the first one runs."""
     monkeypatch.setattr("dpjax.cli.reproduce._sections", lambda *_: [])
     assert dpjax("reproduce", f"quick={quick}").status == 0
+
+
+@pytest.mark.parametrize(
+    ("low", "texts"),
+    [(4e-5, ["0.00005", "0.0001", "0.0002", "0.0005"]), (4e-7, ["5e-7", "1e-6", "2e-6", "5e-6"])],
+)
+def test_an_axis_keeps_to_one_notation(low, texts):
+    axes = Figure().subplots()
+    axes.set(yscale="log", ylim=(low, 20 * low))
+    axes.yaxis.set_major_formatter(formatter := plots._PlainNumbers())
+    assert [formatter(low * factor) for factor in (1.25, 2.5, 5, 12.5)] == texts
