@@ -38,7 +38,7 @@ NOT_FROM_INSIDE = {
 
 @pytest.mark.slow
 @pytest.mark.guards
-@pytest.mark.parametrize("name", sorted(set(audits.NAMES) - NOT_PRIVATE - NOT_FROM_INSIDE))
+@pytest.mark.parametrize("name", sorted(set(audits.NAMES) - NOT_PRIVATE))
 def test_the_noise_covers_the_guarantee(name):
     """The pairs that share the first one's compiled code, and records that are NaN or huge."""
     family, _, method = name.partition(".")
@@ -47,6 +47,12 @@ def test_the_noise_covers_the_guarantee(name):
     alike = {name: case for name, case in cases.items() if case.setting == first.setting}
     found = audit_pairs(alike | dict(bad_records(first)), epsilon=1, delta=1e-5, runs=0)
     worst = next(iter(found.values())).inside
+    if name in NOT_FROM_INSIDE:
+        assert (worst.verdict, "raised" in worst.finding) == (
+            "left to the statistical audit",
+            False,
+        )
+        return
     assert worst.verdict == "covered", worst
     assert worst.share > 0.1, "the neighbours are too easy to test the noise"
 

@@ -33,7 +33,7 @@ _TOLERANCE = 1.0005  # on a shift, for rounding
 _CONFIRMATIONS = 2  # more keys, since a path that is as rare as δ may overspend
 _PUSH, _NUDGE = 5, 0.01  # in scales
 
-# What can be wrong with a pair. The first two need no more evidence.
+# What can be wrong with a pair. A wrong sampler needs no more evidence.
 REPEAT, SAMPLER = "repeat", "sampler"
 CALLS, SCALE, OUTPUT, EXCESS = "calls", "scale", "output", "excess"
 
@@ -56,7 +56,9 @@ def audit_inside(mechanism: Function, a: Any, b: Any, promise: Promise, seed: in
     trial = Trial(mechanism, a, b, promise, seed)
     try:
         found = trial.compare(0)
-        if not trial.is_plain(found):
+        if found.fault == REPEAT:
+            trial.rule_out_unused_repeats(found)
+        elif not trial.is_plain(found):
             if not trial.is_repeated(found.first, variant=0):
                 raise Undecided("it draws random numbers from something other than its key")
             if found.fault:
@@ -100,11 +102,10 @@ class Trial:
         try:
             return tape.run(self.mechanism, data)
         except (Exception, SystemExit) as error:
-            if not (self.calls or tape.calls):
-                why = "it drew no noise from dpjax.privacy, and failed with an audit's key"
-                raise Undecided(why) from None
-            self.calls, cause = 0, str(error).strip().rpartition("\n")[2]
-            raise Undecided(f"it raised {type(error).__name__}: {cause}") from None
+            cause = str(error).strip().rpartition("\n")[2][:200]
+            when = "" if self.calls or tape.calls else " before any noise from dpjax.privacy"
+            self.calls = 0
+            raise Undecided(f"it raised {type(error).__name__}{when}: {cause}") from None
 
     def compare(self, key: int) -> Finding:
         """Run both neighbours on one path, and return the first thing that is wrong with it."""
@@ -130,7 +131,7 @@ class Trial:
         for fault, calls, text in (
             (
                 REPEAT,
-                first.repeated + second.repeated,
+                [*first.repeated.values(), *second.repeated.values()],
                 "repeats the noise of another call. Split the key",
             ),
             (CALLS, lone + second.unmatched, "is not made alike on both neighbours"),
@@ -210,12 +211,25 @@ class Trial:
         """Return whether a finding needs no more runs, as nothing could excuse it."""
         # Our trainer's guarantee rests on its sampler and on each step's sensitivity alone.
         is_trainer = self.is_sampled and bool(found.first.samples)
-        return found.fault in (REPEAT, SAMPLER) or (is_trainer and found.fault in (None, EXCESS))
+        return found.fault == SAMPLER or (is_trainer and found.fault in (None, EXCESS))
 
     def is_repeated(self, first: Tape, variant: int) -> bool:
         """Return whether the first neighbour, run again with its noise, does the same."""
         again = self.run(self.first, variant=variant, leader=first)
         return _has_same_values(first, again) and _are_close(first.output, again.output)
+
+    def rule_out_unused_repeats(self, found: Finding) -> None:
+        """Raise `Undecided` unless the release uses both of the calls that share their noise."""
+        data, is_in = (self.first, False) if found.first.repeated else (self.second, True)
+        still = self.run(data, is_in=is_in)
+        for later in (False, True):
+            how: dict[str, Any] = {"is_in": is_in, "nudges_repeats": later}
+            moved = (
+                self.run(data, nudged=still.repeated, nudge=nudge, **how).output
+                for nudge in (1000, -1000)
+            )
+            if all(np.array_equal(output, still.output) for output in moved):
+                raise Undecided("two calls share a key, but it uses one, as `jnp.where` may")
 
     def rule_out_excuses(self, found: Finding) -> None:
         """Raise `Undecided` if a correct mechanism could have shown this fault."""
@@ -310,26 +324,31 @@ class Trial:
     def _shows_noise(self, data: Any, found: Finding, push: float) -> bool:
         """Return whether the release follows all its noisy values, with those far out in a tail.
 
-        It does if as many of its numbers move with the noise as got noise. So does a loop whose
-        steps read the record, unless it forgets enough of its early steps to explain the excess.
+        It does if as many of its numbers move with the noise as got noise, and it follows the
+        costliest. So does a loop whose steps read the record, unless it forgets enough of its early
+        steps to explain the excess.
         """
         still = self.run(data, push=push)
         names, sizes = list(still.calls), [call.value.size for call in still.calls.values()]
 
-        def changes(nudged: list[bytes], alike: bool) -> np.ndarray:
-            tape = self.run(data, push=push, nudged=set(nudged), nudge=_NUDGE, nudges_alike=alike)
-            output = tape.output
+        def changes(nudged: list[bytes], **how: Any) -> np.ndarray:
+            output = self.run(data, push=push, nudged=set(nudged), nudge=_NUDGE, **how).output
             if output.shape != still.output.shape:
                 return np.zeros(0)
             with np.errstate(invalid="ignore"):
                 change = (output - still.output)[_fractions(output) | _fractions(still.output)]
             return change[np.isfinite(change) & (change != 0)]
 
-        moved = changes(names, alike=False)
+        moved = changes(names)
         # Copies of one number change alike. Among many, rounding makes some changes equal too.
         kinds = len(np.unique(moved))
         if len(moved) >= sum(sizes) and kinds >= min(sum(sizes), 16):
-            return bool(names)
+            gaps = found.second.gaps
+            spenders = [name for name in names if name in gaps and gaps[name].shifts.any()]
+            spenders.sort(key=lambda name: -gaps[name].shifts.sum())
+            return bool(names) and all(
+                changes([name], nudged_place=gaps[name].costliest).size for name in spenders[:3]
+            )
         spending = sum(gap.shifts.any() for gap in found.second.gaps.values())
         sites = {call.site for call in still.calls.values()}
         if len(sites) > 1 or not 2 * spending > len(names) >= 4:
@@ -337,7 +356,9 @@ class Trial:
         if len(moved) < 0.99 * max(sizes) or kinds < min(max(sizes), 16):
             return False
         halves = names[: len(names) // 2], names[-(len(names) // 2) :]
-        least, most = sorted(float(np.linalg.norm(changes(half, alike=True))) for half in halves)
+        least, most = sorted(
+            float(np.linalg.norm(changes(half, nudges_alike=True))) for half in halves
+        )
         return least > 0 and found.inside.share * least / most > _TOLERANCE
 
 

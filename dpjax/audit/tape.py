@@ -35,6 +35,7 @@ class Gap(NamedTuple):
     site: str
     size: int
     shifts: np.ndarray  # in units of the scale. For Gaussian noise, only their L2 norm
+    costliest: int  # the place of the number that is shifted most
     scale_differs: bool
     grid_differs: bool
 
@@ -51,11 +52,13 @@ class Tape:
     nudged: Collection[bytes] = ()  # the calls whose noise then moves a little more
     nudge: float = 0
     nudges_alike: bool = False  # whether those calls all move in one direction
+    nudged_place: int | None = None  # the only number of those calls that moves
+    nudges_repeats: bool = False  # moves the calls that repeat those calls' noise, and not them
 
     calls: dict[bytes, Call] = dataclasses.field(default_factory=dict)  # if it has no leader
     gaps: dict[bytes, Gap] = dataclasses.field(default_factory=dict)  # if it has one
     unmatched: list[Call] = dataclasses.field(default_factory=list)  # that the leader did not make
-    repeated: list[Call] = dataclasses.field(default_factory=list)  # with another call's noise
+    repeated: dict[bytes, Call] = dataclasses.field(default_factory=dict)  # another call's noise
     samples: list[tuple[bytes, float, int, int]] = dataclasses.field(default_factory=list)
     other_draws: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     has_private_scale: bool = False
@@ -83,12 +86,13 @@ class Tape:
         elif (led := self.leader.calls.get(name)) and led.value.shape == value.shape:
             gap = _gap(led, call)
             if not np.array_equal(self.gaps.setdefault(name, gap).shifts, gap.shifts):
-                self.repeated.append(call)
+                self.repeated[name] = call
             call = led
         else:
             self.unmatched.append(call._replace(value=value.copy()))
+        is_nudged = name in self.nudged and (name in self.repeated) == self.nudges_repeats
         with np.errstate(all="ignore"):
-            return call.value + call.scale * self._unit_noise(name, call)
+            return call.value + call.scale * self._unit_noise(name, call, is_nudged)
 
     def sample(self, name: bytes, rate: float, chosen: np.ndarray) -> np.ndarray:
         """Count the sampler's own draw, and return one that every run with this seed shares."""
@@ -109,17 +113,20 @@ class Tape:
                 raise MemoryError("its noised values do not fit in memory; audit fewer steps")
             self.calls[name] = call._replace(value=call.value.copy(), scale=call.scale.copy())
         elif not np.array_equal(earlier.value, call.value, equal_nan=True):
-            self.repeated.append(call._replace(value=call.value[:0]))
+            self.repeated[name] = call._replace(value=call.value[:0])
 
-    def _unit_noise(self, name: bytes, call: Call) -> np.ndarray:
+    def _unit_noise(self, name: bytes, call: Call, is_nudged: bool) -> np.ndarray:
         rng, size = _generator(name), call.value.size
         is_gaussian = call.law == GAUSSIAN.name
         noise = rng.standard_normal(size, np.float32) if is_gaussian else rng.laplace(size=size)
         if self.push:
             noise += self.push * np.sign(noise)
-        if name in self.nudged:
+        if is_nudged:
             rng = _generator(b"") if self.nudges_alike else rng
-            noise += self.nudge * rng.uniform(0.5, 1, size) * rng.choice([-1, 1], size)
+            nudges = self.nudge * rng.uniform(0.5, 1, size) * rng.choice([-1, 1], size)
+            place = self.nudged_place
+            places = slice(None) if place is None else slice(place, place + 1)
+            noise[places] += nudges[places]
         return noise
 
 
@@ -133,8 +140,11 @@ def _gap(led: Call, call: Call) -> Gap:
         differs = (led.value != call.value) & ~(np.isnan(led.value) & np.isnan(call.value))
         shifts = np.abs((led.value - call.value) / led.scale)[differs]
         shifts[np.isnan(shifts)] = np.inf
+        costliest = int(np.flatnonzero(differs)[shifts.argmax()]) if shifts.size else 0
         if call.law == GAUSSIAN.name:
             shifts = np.sqrt(np.sum(shifts**2, keepdims=True))
         same_scale = np.allclose(led.scale, call.scale, rtol=1e-6, atol=0, equal_nan=True)
     same_grid = same_scale or (np.frexp(led.scale)[1] == np.frexp(call.scale)[1]).all()
-    return Gap(call.law, call.site, call.value.size, shifts, not same_scale, not same_grid)
+    return Gap(
+        call.law, call.site, call.value.size, shifts, costliest, not same_scale, not same_grid
+    )

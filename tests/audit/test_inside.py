@@ -156,8 +156,17 @@ def discards_a_call(key, rows):
     return jnp.where(True, used, gaussian(second, rows))
 
 
-def clipped_afterwards(key, rows):
-    return add_laplace_noise(key, total(rows), 1.0).clip(0.7, 0.8)
+def one_key_for_both_arms(key, rows):
+    first, second = jax.random.split(key)
+    sign = add_laplace_noise(first, total(rows), 4.0)
+    up, down = (add_laplace_noise(second, side * total(rows), 4.0) for side in (1, -1))
+    return sign, jnp.where(sign > 0, up, down)
+
+
+def figures_from_one_number(key, rows):
+    """The number that is not clipped gets noise, and is never used."""
+    used, _ = add_gaussian_noise(key, jnp.stack([total(rows), rows[2]]), STD)
+    return used, used / 3, used**2
 
 
 NAMES = np.repeat([1, 2, 3], [40, 40, 1])
@@ -171,6 +180,8 @@ CORRECT = {
     "noise from NumPy too": (noise_from_numpy_too, A, B),
     "its own sample": (own_sample, A, B),
     "a discarded call": (privacy.Mechanism(discards_a_call, STATED), A, B),
+    "one key for both arms": (one_key_for_both_arms, A, B),
+    "figures from one number": (figures_from_one_number, A, B),
     "a descent that forgets": (descent(STD, pull=10), A, B),
     "a descent that forgets a little": (descent(STD * 8**0.5 / 1.01, pull=1), A, B),
     "noise on a constant": (lambda key, x: x[2] / 9 + add_laplace_noise(key, 0.0, 2.0), A, B),
@@ -286,7 +297,7 @@ def test_a_training_run_of_real_size():
     sizes = {"N": 5000, "width": 784, "steps": 200, "batch_size": 250}
     train, a, b = training(loss=squared_error, params=model, optimizer=optax.adam(1e-3), **sizes)
     sound = inside(train, a, b).inside
-    assert (sound.verdict, 0.98 < sound.share <= 1) == ("covered", True)
+    assert (sound.verdict, 0.98 < sound.share <= 1) == ("covered", True), sound
     found = inside(tampered(train, std=sound.share / 1.002), a, b)
     assert (found.violated, round(found.inside.share, 3)) == (True, 1.002)
     assert "dpsgd.py" in found.inside.site
