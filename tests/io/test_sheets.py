@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from support import assert_refused
 
-from dpjax import InputError, attention, privacy
+from dpjax import InputError, attention, noisyhead, privacy
 from dpjax.io.tables.numbers import read_numbers
 from dpjax.io.tables.read import read_table
 from dpjax.io.tables.table import Options
@@ -58,13 +58,17 @@ def test_only_a_true_percent_format_counts(tmp_path, decimal):
         bank(workbook(tmp_path / "one.xlsx", rows, {"A2": "0%"}), decimal=decimal)
 
 
+@pytest.mark.filterwarnings("ignore:.*seeded key")
 def test_a_model_from_a_sheet_predicts_the_same_from_csv(dpjax):
-    words = [f"data={CASES / 'percent.xlsx'}", "task=school", "target=score", "method=scalar"]
-    assert dpjax("release", "noisyhead", *words, "epsilon=50", "delta=1e-5", "out=head").status == 0
+    facts = {"task": "school", "target": "score", "method": "scalar", "epsilon": 50, "delta": 1e-5}
+    privacy.save(
+        "head", noisyhead.fit_table(privacy.seeded_key(0), CASES / "percent.xlsx", **facts)
+    )
     sheet, text = (
         printed(dpjax("predict", "head", str(CASES / f"percent_new.{x}"))) for x in ("xlsx", "csv")
     )
     assert sheet.equals(text)
+    np.testing.assert_allclose(text.prediction.astype(float), [2, 5, 4, 8], atol=1.5)
     assert text.school.tolist() == ["A"] * 4
 
 
@@ -104,6 +108,7 @@ def test_summaries_and_a_region_named_na():
     assert tasks("t_NAtask.csv").sizes.tolist() == [3] * 3
 
 
+@pytest.mark.filterwarnings("ignore:.*seeded key")
 def test_predict_prints_ids_and_says_where_no_label_fits(dpjax):
     K = pd.DataFrame(np.tile(np.eye(2), (200, 1)), columns=["x", "y"])
     budget = {"epsilon": 50, "delta": 1e-5, "labels": ["a", "b"], "method": "slots", "keys": 1}

@@ -119,7 +119,9 @@ def test_gaps_cannot_change_the_number_of_tasks():
     whole, tasks = (read_tasks(each, **NAMES) for each in (table, gappy))
     assert tasks.sizes.tolist() == [1, *whole.sizes[1:]]
     np.testing.assert_array_equal(tasks.values[1:], whole.values[whole.sizes[0] :])
-    head = noisyhead.fit_table(seeded_key(0), gappy, **NAMES, epsilon=1, delta=1e-5)
+    head = noisyhead.fit_table(
+        seeded_key(0), gappy, **NAMES, method="scalar", epsilon=1, delta=1e-5
+    )
     predicted = noisyhead.predict_table(head, gappy)
     np.testing.assert_array_equal(np.isnan(predicted), gappy.dose.isna())
 
