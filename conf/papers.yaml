@@ -24,6 +24,7 @@ attention:
     - title: The error against the number of rows
       run: experiment=attention_rates method=published,tree,mean epsilon=1 D=4
       plot: {x: N, y: rmse, by: method}
+      notes: Where a line is above predicting the mean, its noise leaves nothing of the attention.
 
 memory:
   title: Private associative memory (arXiv 2610.11218)

@@ -22,7 +22,7 @@ from dpjax.sweep.plots import save_figure
 from dpjax.sweep.results import Results
 from dpjax.sweep.running import check, list_failures, publish, run_sweep
 from dpjax.sweep.storage import Store
-from dpjax.sweep.style import SCREEN, label
+from dpjax.sweep.style import SCREEN, is_share, label
 
 log = logging.getLogger("dpjax")
 
@@ -144,7 +144,9 @@ def _values_table(results: Results | None, figure: Mapping[str, Any]) -> pd.Data
             ours = results.points[(results.points[list(keys)] == pd.Series(keys)).all(axis=1)]
             if len(ours):
                 best = ours.loc[ours[y].idxmin()]
-                row |= {"ours": best[y], "low": best[f"{y}_low"], "high": best[f"{y}_high"]}
+                ends = best[[f"{y}_low", f"{y}_high"]].to_numpy(float)
+                low, high = ends.clip(0, 1) if is_share(y, ours[y]) else ends
+                row |= {"ours": best[y], "low": low, "high": high}
         rows.append(row)
     return pd.DataFrame(rows)
 

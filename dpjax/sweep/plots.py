@@ -37,6 +37,7 @@ from dpjax.sweep.style import (
 
 _MOST_TICKS = 8
 _MOST_LEGEND = 16
+_MARKS = {"not private": "†", "over the asked epsilon": "*"}  # beside a name on an axis
 _PLAIN_LOOK = {"color": "#222222", "marker": "o", "linestyle": "-"}
 
 
@@ -99,21 +100,22 @@ def scale_x(
     """Set the horizontal scale and ticks, and return the inches that slanted labels take."""
     axes, plot = every[0], chart.plot
     if not chart.numeric:
-        private = {
-            x for ln in chart.lines for x in ln.points.dropna(subset="epsilon_certified")[plot.x]
-        }
-        marked = {x for x in ticks if chart.compares_privacy and x not in private}
+        points = pd.concat(line.points for line in chart.lines)
+        caveats = {x: privacy_caveat(points[points[plot.x] == x]) for x in ticks}
+        marks = {x: _MARKS.get(caveats[x], "") if chart.compares_privacy else "" for x in ticks}
+        used = set(marks.values())
+        notes = ", ".join(f"{mark} {text}" for text, mark in _MARKS.items() if mark in used)
         # A comparison's sides are on this axis as text, and its lines have their settings.
         sides = {value: value for line in chart.lines for value in line.where.values()}
         shown = {x: _clipped(str(style.value(plot.x, sides.get(x, x)))) for x in ticks}
-        names = [style.literal(shown[x] + ("†" if x in marked else "")) for x in ticks]
+        names = [style.literal(shown[x] + marks[x]) for x in ticks]
         step = math.ceil(len(ticks) / (6 * inches))
         crowded = max(map(len, names)) * len(names[::step]) > 10 * inches
         axes.set_xticks(range(0, len(ticks), step), names[::step])
         axes.set_xlim(-0.5, len(ticks) - 0.5)
         for each in every:
-            if marked and each.get_xlabel():
-                each.set_xlabel(f"{each.get_xlabel()} († not private)")
+            if notes and each.get_xlabel():
+                each.set_xlabel(f"{each.get_xlabel()} ({notes})")
             for name in each.get_xticklabels() if crowded else ():
                 name.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
         return 0.04 * max(map(len, names)) if crowded else 0

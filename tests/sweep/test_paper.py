@@ -249,3 +249,12 @@ def test_an_axis_keeps_to_one_notation(low, texts):
     axes.set(yscale="log", ylim=(low, 20 * low))
     axes.yaxis.set_major_formatter(formatter := plots._PlainNumbers())
     assert [formatter(low * factor) for factor in (1.25, 2.5, 5, 12.5)] == texts
+
+
+def test_methods_on_an_axis_are_marked_if_they_are_not_private_or_overspend(toy):
+    toy("method=exact,gaussian,other")
+    results = sweep.load("out")
+    results.points.loc[results.points.method == "other", "epsilon_certified"] = 1.2
+    (axes,) = results.plot(x="method", y="mean").axes
+    assert [name.get_text() for name in axes.get_xticklabels()] == ["Exact†", "Gaussian", "Other*"]
+    assert axes.get_xlabel() == "Method († not private, * over the asked epsilon)"
