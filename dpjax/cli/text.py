@@ -106,8 +106,15 @@ def ask(args: argparse.Namespace) -> None:
         return
     chunks = min(math.ceil(len(release.tokens) / chunk), top or math.inf)
     with progress_bar("reading", int(chunks), "chunks") as advance:
-        options = {"chunk": args.chunk, "top": top, "journal": state_folder(), "progress": advance}
-        answer = text.read(release, question, reader, **options)  # type: ignore[arg-type]
+        answer = text.read(
+            release,
+            question,
+            reader,
+            chunk=args.chunk,
+            top=top,
+            journal=state_folder(),
+            progress=advance,
+        )
     if not answer:
         log.warning("the reader found no answer")
     if (restored := restore(answer)) != answer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -58,10 +58,19 @@ def metric_trial(key: jax.Array, _: None, config: MetricConfig) -> dict[str, flo
     points = np.random.default_rng(seed).normal(size=(_TOKENS, _DIMENSIONS))
     if (law := law_of(_built(config, points, spent))) is None:
         pairs = hardest(text.FAMILY, config.mechanism, spent, 0, **own_options(config))
-        built, a, b, distance = next(iter(pairs.values()))
-        options: Any = {"runs": config.runs, "seed": seed, "last_bits": False}  # as on real numbers
-        found = audit(built, a, b, epsilon=spent, distance=distance, from_inside=False, **options)
-        loss = found.lower_bound / (config.epsilon * (distance or 1))
+        case = next(iter(pairs.values()))
+        found = audit(
+            case.mechanism,
+            case.a,
+            case.b,
+            epsilon=spent,
+            distance=case.distance,
+            runs=config.runs,
+            seed=seed,
+            from_inside=False,
+            last_bits=False,  # the claim is about real numbers
+        )
+        loss = found.lower_bound / (config.epsilon * (case.distance or 1))
         return {"loss": loss, "decided": found.verdict != "inconclusive", "exact": False}
     weights = np.asarray(law(np.arange(_TOKENS)), float)
     logs = np.log(weights / weights.sum(1, keepdims=True))

@@ -196,11 +196,12 @@ def task_of(config: Config, rng: np.random.Generator) -> Task:
 
 def _pairs(config: Config) -> Task:
     """Return the key-value task, which has too many examples for one to be drawn twice."""
+    L = count("L", config.L)
     return Task(
-        config.L,
+        L,
         pairs.KEYS,
-        lambda rng, size: [pairs.example(rng, config.L) for _ in range(size)],
-        lambda rng, times: [pairs.example(rng, times * config.L) for _ in range(config.examples)],
+        lambda rng, size: [pairs.example(rng, L) for _ in range(size)],
+        lambda rng, times: [pairs.example(rng, times * L) for _ in range(config.examples)],
     )
 
 
@@ -209,8 +210,8 @@ def _questions(config: Config, rng: np.random.Generator) -> Task:
 
     For ready-made contexts, L may be left out.
     """
-    source = read_questions(config.data)
-    lengths = [least_length(question, config.embeddings) for question in source.questions]
+    source, embeddings = read_questions(config.data), config.embeddings or lm.DEFAULT_MODEL
+    lengths = [least_length(question, embeddings) for question in source.questions]
     stretches = all(question.context is None for question in source.questions)
     if config.L is None and any(q.context is None for q in source.questions):
         raise InputError("these questions need a length: give L")
@@ -229,10 +230,10 @@ def _questions(config: Config, rng: np.random.Generator) -> Task:
 
     def training(rng: np.random.Generator, size: int) -> list[Example]:
         drawn = rng.choice(len(trained), size, replace=size > len(trained))
-        return [haystack_example(rng, seen, trained[i], L, config.embeddings) for i in drawn]
+        return [haystack_example(rng, seen, trained[i], L, embeddings) for i in drawn]
 
     def held_out(rng: np.random.Generator, times: int) -> list[Example]:
-        return [haystack_example(rng, source, q, times * L, config.embeddings) for q in tested]
+        return [haystack_example(rng, source, q, times * L, embeddings) for q in tested]
 
     return Task(
         L,

@@ -249,7 +249,7 @@ def _in_chat(text: str, tagger: Headed) -> Iterator[Span]:
         if words.is_medical(word) or word in words.LABELS:
             continue
         if is_ordinary(word, tagger):
-            is_name = is_often_a_name(word, tagger, margin=1.5) and _TO_SOMEONE.search(before)
+            is_name = is_often_a_name(word, tagger, margin=1.5) and bool(_TO_SOMEONE.search(before))
         else:
             is_common = _rank(word.title(), tagger) < _COMMON
             is_name = is_often_a_name(word, tagger) and (
