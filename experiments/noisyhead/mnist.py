@@ -92,7 +92,10 @@ def prepare(config: Config) -> sweep.Setup:
         label_bound=1.0,
         feature_bound=0.45 / config.D,
     )
-    return common.setup(config, problem, FAMILY)
+    # Most pixels are black, so the usual tight clip would pull every answer toward their median, 0.
+    C, G = problem.bounds(config.label_bound, config.feature_bound)
+    loose = {"dpsgd": {"gradient_bound": C * G}, "noisyhead": {"residual_bound": C / 2}}
+    return common.setup(config, problem, FAMILY, loose.get(config.method))
 
 
 def data(key: jax.Array, config: Config, images: jax.Array) -> Data:
