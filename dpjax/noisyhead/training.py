@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -220,7 +220,7 @@ def train(
     )
 
 
-def is_module(value: object) -> bool:
+def is_module(value: object) -> TypeGuard["nnx.Module"]:
     """Return whether this is a Flax NNX model."""
     from flax import nnx
 
@@ -297,7 +297,7 @@ def _split(model: "nnx.Module") -> Model:
 
 def _answer(model: "nnx.Module", prompt: Prompts) -> jax.Array:
     """Return the model's one number for one prompt."""
-    answer = model(prompt.x, prompt.y, prompt.query, prompt.mask)  # type: ignore[operator]
+    answer = model(prompt.x, prompt.y, prompt.query, prompt.mask)
     if jnp.size(answer) != 1:
         raise InputError(
             f"model must return one number for a prompt, got {jnp.shape(answer)}; "

@@ -144,8 +144,8 @@ def _gradients(weights: Weights, rows: Rows) -> Weights:
 
 
 def _summed_errors(weights: Sequence[Matrices], rows: Sequence[jax.Array]) -> jax.Array:
-    query, target, *context = rows
-    return jnp.sum((_answers(*weights, query, *context) - target) ** 2)
+    (values, keys), (query, target, *context) = weights, rows
+    return jnp.sum((_answers(values, keys, query, *context) - target) ** 2)
 
 
 @jax.jit
