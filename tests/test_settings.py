@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from dpjax import InputError
-from dpjax.settings import coerce, parse_values
+from dpjax.overrides import parse_values
+from dpjax.settings import coerce
 
 
 def values(text, kind):

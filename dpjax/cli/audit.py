@@ -24,6 +24,7 @@ from dpjax.io.arrays import read_any
 from dpjax.io.atomic import check_writable, write_atomic
 from dpjax.io.code import function_named, object_named
 from dpjax.io.progress import progress_bar
+from dpjax.overrides import parse_values
 from dpjax.privacy import Family
 from dpjax.sweep import devices
 from dpjax.sweep.experiment import own_options
@@ -122,7 +123,7 @@ def _method_job(args: argparse.Namespace, given: dict[str, str], options: dict[s
     family, method = _resolve_method(args.name, "method" in given)
     names, sizes = sizes_of(family, given.get("method", method).split(",")[0]), {}
     for size in given.keys() & names:
-        sizes[size], *more = settings.parse_values(size, given.pop(size), int)
+        sizes[size], *more = parse_values(size, given.pop(size), int)
         if more:
             raise InputError(f"an audit is at one size, so {size} takes one value")
     choice = read_point(family, _Choice, {"method": method} | given, "an audit is of one method")

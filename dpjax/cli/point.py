@@ -5,6 +5,7 @@ from typing import Any
 
 from dpjax import settings
 from dpjax.errors import InputError, unknown
+from dpjax.overrides import parse_values
 from dpjax.privacy import Family
 from dpjax.sweep.grid import PREFIX, is_option, parse_option, settler
 
@@ -23,7 +24,7 @@ def read_point(family: Family, kind: type, given: Mapping[str, str], why_one: st
         if is_option(key):
             listed = parse_option(family, [(usual | values)["method"]], key, text)
         elif key in kinds:
-            listed = [text] if key == "out" else settings.parse_values(key, text, kinds[key][0])
+            listed = [text] if key == "out" else parse_values(key, text, kinds[key][0])
         else:
             raise unknown("key", key, [*kinds, *family.options, "options.NAME"])
         if listed[1:]:

@@ -27,6 +27,7 @@ from dpjax.memory import files as memory_file
 from dpjax.memory.problem import radius
 from dpjax.noisyhead.tables import fit_tasks
 from dpjax.noisyhead.tasks import TableKeys, read_tasks
+from dpjax.overrides import parse_values
 from dpjax.privacy import Family, Mechanism, Method, fresh_key, save
 from dpjax.privacy.accounting import check_budget
 from dpjax.privacy.ledger import (
@@ -126,7 +127,7 @@ def _keep_budget(given: Mapping[str, str]) -> None:
     """Record the budget before any other key is read, since any of them may be refused."""
 
     def value(key: str, kind: type) -> Any:
-        first, *more = settings.parse_values(key, given.get(key, "null"), kind)
+        first, *more = parse_values(key, given.get(key, "null"), kind)
         if more:
             raise InputError(f"a release is one draw, so {key} takes one value, got {given[key]}")
         return settings.coerce(key, first, kind, optional=True)

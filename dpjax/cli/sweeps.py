@@ -12,6 +12,7 @@ import yaml
 from dpjax import settings
 from dpjax.errors import InputError
 from dpjax.io.atomic import check_writable
+from dpjax.overrides import parse_values
 from dpjax.sweep import devices, hosts
 from dpjax.sweep.grid import Request, config_keys, read_request
 from dpjax.sweep.running import (
@@ -120,7 +121,7 @@ def compare(args: argparse.Namespace, words: Sequence[str]) -> None:
 
     style, others = Style.from_flags(args.style, args.width, args.name), list(words)
     if len(words) == 1 and words[0].startswith("method="):
-        others = settings.parse_values("method", words[0].removeprefix("method="), str)
+        others = parse_values("method", words[0].removeprefix("method="), str)
         if len(others) != 2:
             raise InputError(f"{words[0]} must name two methods, as in method=mine:fit,noisyhead")
     names = [Path(each).absolute().name for each in (args.folder, *others)]

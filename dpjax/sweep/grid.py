@@ -13,6 +13,7 @@ from dpjax import settings
 from dpjax.errors import InputError, count, unknown
 from dpjax.io.code import PACKAGE, PYTHON, is_users, provided
 from dpjax.limits import host_memory
+from dpjax.overrides import parse_values
 from dpjax.privacy.family import ANY_OTHER, Family, Option, options_of
 from dpjax.sweep.engine import ENGINE_KEYS, Engine, read_engine
 from dpjax.sweep.experiment import RUN_KEYS, Config, Experiment, find_yaml, load_experiment
@@ -253,7 +254,7 @@ def _parse_settings(given: Mapping[str, Any], experiment: Experiment) -> dict[st
     for key in given:
         if key not in kinds:
             raise unknown("key", key, [*kinds, *RUN_KEYS, *ENGINE_KEYS])
-    return {key: settings.parse_values(key, text, kinds[key][0]) for key, text in given.items()}
+    return {key: parse_values(key, text, kinds[key][0]) for key, text in given.items()}
 
 
 def config_keys(experiment: Experiment) -> dict[str, tuple[type, bool]]:
@@ -266,7 +267,7 @@ def _as_method(given: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
     """Rename `method=` to the experiment's own key for a family's method, if it has another."""
     if (key := experiment.method_key) == "method" or "method" not in given:
         return given
-    names = map(str, settings.parse_values("method", given["method"], str))
+    names = map(str, parse_values("method", given["method"], str))
     if "method" in config_keys(experiment) and not any(map(is_users, names)):
         return given
     if key in given:
@@ -298,7 +299,7 @@ def parse_option(family: Family, methods: Iterable[str], key: str, text: Any) ->
     family.check_option(name, methods)
     declared = (options_of(family.method(method)) for method in methods)
     kinds = {own.get(name, _ANY).kind for own in declared if own.keys() & {name, ANY_OTHER}}
-    return settings.parse_values(key, text, str if kinds == {str} else float)
+    return parse_values(key, text, str if kinds == {str} else float)
 
 
 def settler(

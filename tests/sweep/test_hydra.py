@@ -12,9 +12,9 @@ import pytest
 import yaml
 from support import assert_refused, rows_of
 
-from dpjax import settings
 from dpjax.cli.flags import make_parser
 from dpjax.cli.listing import complete
+from dpjax.overrides import parse_values
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def cfg(dpjax, toy_dir):
     ],
 )
 def test_sweep_syntax(text, kind, values):
-    assert settings.parse_values("key", text, kind) == values
+    assert parse_values("key", text, kind) == values
 
 
 def test_cfg_prints_what_would_run_and_runs_nothing(cfg):
