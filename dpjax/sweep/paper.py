@@ -46,6 +46,7 @@ _ESCAPES |= {
     "ε": r"$\varepsilon$",
     "λ": r"$\lambda$",
     "Δ": r"$\Delta$",
+    "∞": r"$\infty$",
     "≤": r"$\le$",
     "≥": r"$\ge$",
     "±": r"$\pm$",

@@ -142,6 +142,8 @@ def describe(where: Mapping[str, object], style: Style | None = None) -> str:
     def show(key: str, value: object) -> str:
         shown = style.value(key, value) if style else value
         text = f"{shown:.10g}" if isinstance(shown, float) else str(shown)
+        if style and isinstance(shown, float):
+            text = text.replace("inf", "∞")
         is_method = key in _METHOD_KEYS or isinstance(value, Variant)
         if len(text) > (2 * _LONGEST if is_method else _LONGEST):  # it would squeeze the plot
             text = f"{text[: _LONGEST - 16]}… ({zlib.crc32(text.encode(errors='replace')):08x})"

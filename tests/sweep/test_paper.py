@@ -17,7 +17,7 @@ from dpjax import InputError, falsify, sweep
 from dpjax.sweep import paper, plots
 from dpjax.sweep.paper import escape
 from dpjax.sweep.plots import save_figure
-from dpjax.sweep.style import method_looks
+from dpjax.sweep.style import SCREEN, describe, method_looks
 
 HOSTILE = r"\input{/x} 50% a_b #1 & ~^ <|> $x$ [1] --- ε größe 日本"
 
@@ -193,6 +193,11 @@ def test_a_method_keeps_its_colour_and_differs_from_the_rest_in_grey():
 )
 def test_digits(mean, half, text):
     assert paper.with_error(mean, half) == text
+
+
+def test_no_noise_is_shown_as_infinity():
+    assert escape(describe({"epsilon": np.inf}, SCREEN)) == r"$\varepsilon$ = $\infty$"
+    assert describe({"epsilon": np.inf}) == "epsilon=inf"
 
 
 def test_users_text_is_escaped():
