@@ -363,6 +363,7 @@ class Trial:
 
 
 def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
+    """Return whether two flattened releases agree, but for rounding."""
     if a.shape != b.shape:
         return False
     rounding = 1e-6 * np.abs(a[PREFIX:][np.isfinite(a[PREFIX:])]).max(initial=0)
@@ -370,6 +371,7 @@ def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def _has_same_values(first: Tape, again: Tape) -> bool:
+    """Return whether a second run gave the same values to the same noise calls."""
     gaps: Collection[Gap] = again.gaps.values()
     if again.unmatched or len(gaps) != len(first.calls):
         return False

@@ -152,6 +152,7 @@ def _compiled_runner(function: Partial, data: Sequence[Any], most: int) -> Runne
 
 @functools.lru_cache(maxsize=8)
 def _runs_that_fit(jaxpr: Jaxpr) -> int:
+    """Return how many runs a batch can hold, from the largest array that grows with them."""
     grown = (size for size in intermediate_bytes(jaxpr) if size % _PROBE == 0)
     return max(_BATCH_BYTES * _PROBE // max(grown), 1)
 
@@ -180,7 +181,7 @@ def _host_runner(function: Function, is_scored: bool, size: int) -> Runner:
     def start(data: Any, words: np.ndarray, runs: range) -> np.ndarray:
         # Copies, so that a mechanism which works in place cannot change other runs.
         calls = (function(key, copy.deepcopy(data)) for key in host_keys(words, runs))
-        rows = padded([flatten(output) for output in calls])
+        rows = _padded([flatten(output) for output in calls])
         return rows[:, PREFIX:] if is_scored else rows
 
     return Runner(start, lambda sides: np.stack(pad_to_widest(sides)), size)
@@ -265,6 +266,7 @@ def _splitmix(state: Any, number: Any) -> Any:
 
 
 def stream_words(seed: int, stream: int) -> np.ndarray:
+    """Return the two words from which a stream's keys are made."""
     return np.random.SeedSequence([stream, seed]).generate_state(2)
 
 
@@ -333,7 +335,7 @@ def _columns(outputs: Any, runs: int) -> list[np.ndarray]:
     return columns
 
 
-def flatten(output: Any) -> list[float]:
+def flatten(output: object) -> list[float]:
     """Turn an output of any length into a row: its size, its words' counts, and its values."""
     row = [0.0] * PREFIX
     if output is not None:
@@ -342,7 +344,8 @@ def flatten(output: Any) -> list[float]:
     return row
 
 
-def padded(rows: Sequence[list[float]]) -> np.ndarray:
+def _padded(rows: Sequence[list[float]]) -> np.ndarray:
+    """Return rows of unequal length as an array, padded with zeros."""
     width = max(map(len, rows))
     return np.array([row + [0.0] * (width - len(row)) for row in rows], float)
 
@@ -360,7 +363,7 @@ def pad_to_widest(parts: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [fit_width(part, width) for part in parts]
 
 
-def _append_numbers(part: Any, row: list[float]) -> None:
+def _append_numbers(part: object, row: list[float]) -> None:
     """Append the numbers that stand for a part of an output to the row."""
     if isinstance(part, (float, bool)) or (isinstance(part, int) and abs(part) < 2**53):
         row.append(part)

@@ -181,6 +181,7 @@ USER_SCORE = {"your score": Score(_only_number, np.asarray)}
 
 
 def score_all(scores: Mapping[str, Score], x: np.ndarray) -> list[np.ndarray]:
+    """Return each score of these runs, computing a shared first step only once."""
     views = {view: view(x) for view in {score.view for score in scores.values()}}
     return [score.read(views[score.view]) for score in scores.values()]
 

@@ -52,6 +52,7 @@ MOVES = 12  # new pairs at a time
 _SEMIFINAL, _FINAL = 12, 4  # pairs
 _GENERATIONS = 6  # in a round, while each gains a tenth
 _INSIDE_SHARE = 0.25  # the most of the time, if a statistical audit follows
+_MOST_WORKERS = 1024
 _MOST_LEFT = 3  # pairs that the audit from inside cannot decide, before it gives up
 
 
@@ -135,6 +136,8 @@ def search(
         raise InputError("a search knows no metric; give audit a pair and their distance")
     adjacency = relation(adjacency or stated_by(mechanism)[0] or REPLACE)
     check_stated(mechanism, adjacency if epsilon is None else None)
+    if workers is not None and count("workers", workers, least=0) > _MOST_WORKERS:
+        raise InputError(f"workers may be up to {_MOST_WORKERS:,}, got {workers:,}")
     plan = Plan(
         mechanism,
         score,
@@ -144,7 +147,7 @@ def search(
         seed=checked_seed(seed),
         host=host,
         last_bits=bool(last_bits),
-        workers=None if workers is None else count("workers", workers, least=0),
+        workers=None if workers is None else int(workers),
         stop_early=bool(stop_early),
         from_inside=bool(from_inside),
         progress=progress,

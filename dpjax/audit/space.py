@@ -57,7 +57,7 @@ class Space:
 
     @property
     def of_rows(self) -> bool:
-        """Whether neighbours differ in a row, and not in a vector of answers."""
+        """Return whether neighbours differ in a row, and not in a vector of answers."""
         return self.adjacency not in (L1, LINF)
 
     def inputs(self, pair: Pair) -> tuple[Any, Any]:

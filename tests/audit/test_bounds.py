@@ -98,6 +98,7 @@ def now_and_then(chance, key, x):
 
 @pytest.mark.parametrize("runs", [3000, pytest.param(300_000, marks=pytest.mark.slow)])
 def test_what_the_runs_could_catch_is_caught(runs):
+    """The faintest excess shows only if a common event is counted beside the luckiest one."""
     clean = audit(Partial(now_and_then, 0.0), 0.0, 1.0, epsilon=1, runs=runs)
     assert f"if its chance is above {clean.rarest:.1g}" in str(clean)
     assert "rule out no excess" in str(clean)

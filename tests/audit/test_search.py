@@ -186,6 +186,7 @@ def test_an_audit_stops_once_it_has_its_proof(monkeypatch):
         ({"example": ["a", "b"]}, "real numbers"),
         ({"example": (ROWS, ROWS[1:])}, "the same number of rows"),
         ({"seconds": -1}, "seconds must be above 0"),
+        ({"workers": 10**12}, "workers may be up to"),
         ({"epsilon": None}, "give the epsilon"),
         ({"mechanism": lambda key, x: 1 / 0}, "raised ZeroDivisionError"),
     ],
