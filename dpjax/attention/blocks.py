@@ -43,7 +43,7 @@ def fold_rows(
     return jax.lax.fori_loop(0, -(-N // size), body, start)
 
 
-def grid_step(N: int) -> float:
+def step_for_sum(N: int) -> float:
     """Return the step of the finest grid on which N numbers within ±1 add up in an int32."""
     if N >= 2**30:
         raise InputError(f"at most {2**30 - 1:,} rows are supported, got {N:,}")

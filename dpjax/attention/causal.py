@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import check_size, grid_step, to_grid
+from dpjax.attention.blocks import check_size, step_for_sum, to_grid
 from dpjax.attention.problem import (
     Problem,
     Spec,
@@ -84,7 +84,7 @@ def causal(
     entries = feature_count(spec) * (spec.Dv + 1)
     check_size(f"a stream of {max_length:,} rows", 2 * max_length * entries, "lower max_length")
     # Each of two rows is rounded to the grid, by half a step an entry.
-    row = sketch_sensitivity(spec) / _unit(spec) * ROUNDING + grid_step(max_length) * math.sqrt(
+    row = sketch_sensitivity(spec) / _unit(spec) * ROUNDING + step_for_sum(max_length) * math.sqrt(
         entries
     )
     bound = row * matrix_gain(max_length) * budget.group
@@ -165,7 +165,7 @@ def _open(spec: Spec, max_length: Static, std: ArrayLike, key: jax.Array) -> Str
 def _append(stream: Stream, K: jax.Array, V: jax.Array) -> tuple[Stream, Sketch]:
     """Return the longer stream, and the noisy sums at the new positions."""
     spec, most = stream.spec, len(stream.noise)
-    step, unit = grid_step(most), _unit(spec)
+    step, unit = step_for_sum(most), _unit(spec)
     features, values = row_factors(spec, *jax.lax.stop_gradient((K, V)))
     terms = to_grid(features.T[:, :, None] * values.T[:, None] / unit, step)
     totals = stream.total + jnp.cumsum(terms, axis=0, dtype=jnp.int32)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import check_size, grid_step, to_grid
+from dpjax.attention.blocks import check_size, step_for_sum, to_grid
 from dpjax.attention.problem import Budget, checked_budget
 from dpjax.errors import InputError, check_type, count, positive, unknown
 from dpjax.privacy import Guarantee, Mechanism, calibrate, clip_value, discrete_noise, secure_keys
@@ -360,7 +360,7 @@ def _build(
     cell, weight = sizes.check("cell", cell, "N"), sizes.check("weight", weight, "N")
     if not jnp.issubdtype(cell.dtype, jnp.integer):
         raise InputError(f"cells must be whole numbers, got {cell.dtype}")
-    step = grid_step(len(cell))
+    step = step_for_sum(len(cell))
     steps = to_grid(clip_value(as_float(weight) / bound, 1.0), step)
     leaves = jnp.zeros(cells, jnp.int32).at[jnp.clip(cell.astype(int), 0, cells - 1)].add(steps)
     if is_tree:

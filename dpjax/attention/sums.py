@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import Pair, check_size, fold_rows, grid_step, to_grid
+from dpjax.attention.blocks import Pair, check_size, fold_rows, step_for_sum, to_grid
 from dpjax.attention.problem import Box, as_domain, checked_budget
 from dpjax.attention.ranges import (
     SumNoise,
@@ -135,7 +135,7 @@ def moment_trees(
     `prepare` makes a block of `rows` into points (n, D) and weights (n, columns), within ±1.
     """
     D, moments, _ = shape
-    step = grid_step(len(jax.tree.leaves(rows)[0]))
+    step = step_for_sum(len(jax.tree.leaves(rows)[0]))
 
     def add(leaves: jax.Array, block: Pair, is_new: jax.Array) -> jax.Array:
         x, w = prepare(block)

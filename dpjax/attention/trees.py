@@ -15,7 +15,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import Pair, check_size, fold_rows, grid_step, to_grid
+from dpjax.attention.blocks import Pair, check_size, fold_rows, step_for_sum, to_grid
 from dpjax.attention.problem import (
     Problem,
     Spec,
@@ -195,7 +195,7 @@ def _build(
 ) -> Trees:
     """Release the noisy trees and plain sums of `(K, V)`."""
     (cells, copies), (K, V) = layout.value, check_context(spec, *as_pair(data, "(K, V)"))
-    bounds, step = _bounds(spec)[0].astype(np.float32), grid_step(len(K))
+    bounds, step = _bounds(spec)[0].astype(np.float32), step_for_sum(len(K))
 
     def prepare(block: Pair) -> Pair:
         features, values = row_factors(spec, *block)
