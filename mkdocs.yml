@@ -35,6 +35,7 @@ nav:
       - Private attention: attention.md
       - Associative memory: memory.md
       - Question answering: text.md
+      - Answering from private records: generation.md
   - Evidence:
       - Results: results.md
       - Claims: claims.md

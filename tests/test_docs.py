@@ -41,10 +41,11 @@ def assert_all_succeed(outcomes):
 
 @pytest.mark.guards
 @pytest.mark.parametrize(
-    "page", ["tutorial", "privacy", "noisyhead", "attention", "memory", "text", "sweeps"]
+    "page",
+    ["tutorial", "privacy", "noisyhead", "attention", "memory", "text", "generation", "sweeps"],
 )
 def test_examples_print_what_they_say(page, tmp_path, monkeypatch, capsys, request):
-    if page == "text":
+    if page in ("text", "generation"):
         request.getfixturevalue("smol")
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(f"docs/{page}.md", "python"))

@@ -8,9 +8,11 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["noisyhead", "attention", "memory", "text", "audit"])
+@pytest.mark.parametrize(
+    "name", ["noisyhead", "attention", "memory", "text", "generation", "audit"]
+)
 def test_it_runs_and_shows_its_result(name, tmp_path, request):
-    if name == "text":
+    if name in ("text", "generation"):
         request.getfixturevalue("smol")
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
     nbclient.NotebookClient(

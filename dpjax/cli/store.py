@@ -119,8 +119,9 @@ def _add(path: Path, kind: str, config: _Add) -> None:
     encoder: str | None = None
     parts: list[Any]
     if kind == "texts":
-        reading = config.reading() | {"text": config.text or "text", "person": config.id}
-        records = FileKeys(data=config.data, **reading).records()
+        text = config.text or "text"
+        file = FileKeys(data=config.data, text=text, person=config.id, **config.reading())
+        records = file.records()
         ids, parts = list(records), [list(records.values())]
     else:
         encoder = _encoder(path, config.encoder) if config.text else None

@@ -16,7 +16,7 @@ import numpy as np
 
 from dpjax import lm
 from dpjax.errors import InputError, real
-from dpjax.generation.reader import Reader
+from dpjax.generation.reader import Reader, check_encoder
 from dpjax.generation.votes import Budget, Noise, split_budget, tally
 from dpjax.lm.embedding import checked_strings
 from dpjax.privacy import Release, release, secure_keys, store
@@ -37,7 +37,8 @@ class Notes(Release):
     """Notes on groups of records that agree, each with a key. All of it may be published.
 
     Attributes:
-        keys: For each note, the noisy mean direction of its records from the centre, (G, D).
+        keys: One for each note, (G, D). A question's offset from the centre attends to them.
+        means: Roughly the mean embedding of each note's records, (G, D).
         centre: The noisy mean of all the records' embeddings, (D,).
         support: The noisy number of each note's records, (G,).
         fields: The openings.
@@ -51,6 +52,7 @@ class Notes(Release):
     family: ClassVar[str] = "generation"
 
     keys: np.ndarray
+    means: np.ndarray
     centre: np.ndarray
     support: np.ndarray
     fields: tuple[str, ...] = static_field(())
@@ -69,7 +71,7 @@ class Notes(Release):
             min_score: Under this score, no note fits.
 
         Returns:
-            Each question's place in `texts`, or −1 if no note fits; and its score, which estimates
+            Each question's place in `texts`, or −1 if no note fits; and its score, which is roughly
             the mean cosine between the question and the records of the nearest note.
         """
         asked, least = checked_strings(questions), real("min_score", min_score)
@@ -80,10 +82,8 @@ class Notes(Release):
             raise InputError(f"{model} is not the encoder that these notes were made with")
         if not self.texts:
             return np.full(len(Q), -1), np.zeros(len(Q))
-        # Noise lengthens the key of a small group, so at one length it counts for less.
-        best = ((Q - self.centre) @ _directions(self.keys).T).argmax(1)
-        spread = math.sqrt(max(1 - np.square(self.centre).sum(), 0))
-        scores = np.sum(Q * (self.centre + spread * self.keys[best]), 1)
+        best = ((Q - self.centre) @ self.keys.T).argmax(1)
+        scores = np.sum(Q * self.means[best], 1)
         is_blank = np.array([not text.strip() for text in asked], bool)
         return np.where((scores >= least) & ~is_blank, best, -1), np.where(is_blank, 0, scores)
 
@@ -109,6 +109,7 @@ class Plan(NamedTuple):
     first_std: float
     later_std: float
     centre_std: float
+    scatter_std: float
     key_std: float
 
     def threshold(self, std: float) -> float:
@@ -135,10 +136,16 @@ def plan_notes(fields: Sequence[str], epsilon: float, delta: float, adjacency: s
             f"fields must be 1 to {_MOST_FIELDS} different openings, such as 'The diagnosis is'"
         )
     budget, more = split_budget(epsilon, delta, adjacency), len(openings) - 1
-    first, later, centre = 0.15, min(0.15 * more, 0.4), 0.04  # shares of μ². Keys get the rest
-    later_std = budget.count_std(later / more) if more else 0.0
-    vectors = map(budget.vector_std, (centre, 1 - first - later - centre))
-    return Plan(budget, openings, budget.count_std(first), later_std, *vectors)
+    first, later, centre, scatter = 0.15, min(0.15 * more, 0.4), 0.04, 0.06  # shares of μ²
+    return Plan(
+        budget,
+        openings,
+        first_std=budget.count_std(first),
+        later_std=budget.count_std(later / more) if more else 0.0,
+        centre_std=budget.vector_std(centre),
+        scatter_std=budget.count_std(scatter),  # two records' xxᵀ are never opposed either
+        key_std=budget.vector_std(1 - first - later - centre - scatter),
+    )
 
 
 def write_notes(
@@ -180,7 +187,7 @@ def write_notes(
         records = list(by_person(persons, records).values())
     records = [text for text in records if text.strip()]
     log.info("%s", plan.forecast)
-    lm.embed([], encoder)  # a wrong name is refused before the long reading
+    check_encoder(encoder)
     drafts = (reader or Reader()).drafts(records, plan.fields)
     made = notes_from(key, plan, drafts, lm.embed(records, encoder))
     guarantee = made.guarantee
@@ -215,12 +222,11 @@ def notes_from(
         cast = [(group, text) for group, text in ballots if group >= 0 and text]
         for group, text in tally(noise, cast, plan.later_std, plan.threshold(plan.later_std)):
             texts[group][field] = texts[group][field] or text
-    centre, sums = _keys(noise, plan, np.array(groups, int), len(texts), embeddings)
     sizes = np.array(list(support.values()))
+    arrays = _keys(noise, plan, embeddings, np.array(groups, int), sizes) | {"support": sizes}
+    narrow: dict[str, Any] = {name: x.astype(np.float32) for name, x in arrays.items()}
     return Notes(
-        keys=(sums / sizes[:, None]).astype(np.float32),
-        centre=centre.astype(np.float32),
-        support=sizes.astype(np.float32),
+        **narrow,
         fields=plan.fields,
         texts=tuple(map(tuple, texts)),
         guarantee=plan.budget.guarantee,
@@ -229,20 +235,43 @@ def notes_from(
 
 
 def _keys(
-    noise: Noise, plan: Plan, groups: np.ndarray, size: int, embeddings: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the noisy centre, and each group's noisy sum of directions from it."""
-    # The number of records is private too, so a last coordinate counts them.
+    noise: Noise, plan: Plan, embeddings: np.ndarray, groups: np.ndarray, sizes: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Return the notes' `keys`, `means` and `centre`, for groups of these noisy sizes.
+
+    A record's rows are whole numbers, so that every product and sum is exact, in any order.
+    """
+    centre = _centre(noise, plan.centre_std, embeddings)
+    rows = store.on_grid(_directions(embeddings - centre), _LENGTH)
+    # Directions in which all records vary, such as their style, would take most of a key's norm.
+    scatter = noise(rows.T @ rows, plan.scatter_std * _LENGTH**2) / _LENGTH**2
+    variances, axes = np.linalg.eigh((scatter + scatter.T) / 2)
+    floor = max(2 * plan.scatter_std * math.sqrt(2 * len(centre)), variances.mean(), 1e-9)
+    gains = np.sqrt(floor / (floor + np.maximum(variances, 0)))
+    evened = _directions(rows[groups >= 0] @ np.rint(axes * gains * _LENGTH))
+    sums = np.zeros((len(sizes), len(centre)))
+    np.add.at(sums, groups[groups >= 0], store.on_grid(evened, _LENGTH))
+    sums = noise(sums, plan.key_std * _LENGTH) / _LENGTH
+    # The usual length of a record's offset, once evened. Its row was stretched from that to 1.
+    usual = np.average(gains**2, weights=np.maximum(variances, 1e-9))
+    radius = math.sqrt(max(1 - np.square(centre).sum(), 0) * usual)
+    return {
+        # Noise lengthens the key of a small group, so at one length it counts for less.
+        "keys": (_directions(sums) * gains) @ axes.T,
+        "means": centre + radius * (sums / sizes[:, None] / gains) @ axes.T,
+        "centre": centre,
+    }
+
+
+def _centre(noise: Noise, std: float, embeddings: np.ndarray) -> np.ndarray:
+    """Return the noisy mean of the embeddings, shrunk to zero where they are too few to show it."""
+    # The number of records is private too, so a last coordinate counts them. 0.96² + 0.28² = 1.
     counted = np.pad(0.96 * _directions(embeddings), [(0, 0), (0, 1)], constant_values=0.28)
-    total = noise(store.on_grid(counted, _LENGTH).sum(0), plan.centre_std * _LENGTH) / _LENGTH
-    # Where the records are too few to show a centre, it shrinks to zero.
-    power, of_noise = np.square(total[:-1]).sum(), plan.centre_std**2 * (len(total) - 1)
-    centre = total[:-1] / 0.96 / max(total[-1] / 0.28, 1) * max(1 - of_noise / max(power, 1e-9), 0)
-    centre /= max(np.linalg.norm(centre), 1)
-    sums, members = np.zeros((size, len(centre))), groups >= 0
-    rows = store.on_grid(_directions(embeddings[members] - centre), _LENGTH)
-    np.add.at(sums, groups[members], rows)  # whole numbers, so their order does not matter
-    return centre, noise(sums, plan.key_std * _LENGTH) / _LENGTH
+    noisy = noise(store.on_grid(counted, _LENGTH).sum(0), std * _LENGTH) / _LENGTH
+    total, size = noisy[:-1], max(noisy[-1] / 0.28, 1)
+    signal = max(1 - std**2 * len(total) / max(np.square(total).sum(), 1e-9), 0)
+    centre: np.ndarray = signal * total / 0.96 / size
+    return centre / max(float(np.linalg.norm(centre)), 1)
 
 
 def _directions(rows: np.ndarray) -> np.ndarray:
@@ -268,7 +297,7 @@ def load(path: str | os.PathLike[str]) -> Notes:
         The notes, with their guarantee.
     """
 
-    def restore(arrays: dict[str, np.ndarray], facts: dict[str, Any]) -> Notes:
+    def restore(arrays: dict[str, Any], facts: dict[str, Any]) -> Notes:
         facts |= {"fields": tuple(facts["fields"]), "texts": tuple(map(tuple, facts["texts"]))}
         return Notes(**arrays, **facts)
 

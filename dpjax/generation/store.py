@@ -11,7 +11,7 @@ import numpy as np
 
 from dpjax import lm
 from dpjax.errors import InputError, count
-from dpjax.generation.reader import Reader
+from dpjax.generation.reader import Reader, check_encoder
 from dpjax.generation.votes import Budget, split_budget, tally
 from dpjax.lm.embedding import checked_strings
 from dpjax.privacy import store
@@ -90,6 +90,7 @@ class Store(store.Store):
         names, records = store.names_of(ids), checked_strings(texts)
         if len(names) != len(records):
             raise InputError(f"there are {len(names):,} ids and {len(records):,} texts")
+        check_encoder(self.settings["encoder"])
         records = list(map(self._reader.shortened, records))
         keys = self._keys(records) * np.array(list(map(bool, records)), bool)[:, None]
         self._records.put(names, list(map(_as_row, keys, records)))

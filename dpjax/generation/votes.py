@@ -21,7 +21,7 @@ from dpjax.privacy.accounting import check_budget
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.privacy.store import threshold_among
 
-Ballot = TypeVar("Ballot", str, tuple[int, str])
+Ballot = TypeVar("Ballot", bound=str | tuple[int, str])
 Noise = Callable[[np.ndarray, float], np.ndarray]
 """Adds new Gaussian noise of a standard deviation to whole numbers."""
 
@@ -75,7 +75,7 @@ def tally(
     What is `published` already is a public list. It gets noise with or without a vote, and needs
     only to stand out of that.
     """
-    counts = collections.Counter(ballots)
+    counts: collections.Counter[Ballot] = collections.Counter(ballots)
     names = [*published, *sorted(counts.keys() - set(published))]
     noisy = noise(np.array([counts[name] for name in names], np.int64), std)
     least = np.full(len(names), threshold)

@@ -24,9 +24,9 @@ def plain_models(monkeypatch):
             patterns = (re.escape(self._tokenizer.decode(x)) + r" ([^.]*)" for x in openings)
             yield text, tuple((re.findall(pattern, text) or [""])[0] for pattern in patterns)
 
-    def embed(texts, model=None):
-        firsts = [(text.split() or ["z"])[0].lower() for text in texts]
-        counts = np.float32([[word.count(x) for x in "abcdez"] for word in firsts]).reshape(-1, 6)
+    def embed(texts, model=None, cache=True):
+        firsts = [(text.split() or ["g"])[0].lower() for text in texts]
+        counts = np.float32([[word.count(x) for x in "abcdefg"] for word in firsts]).reshape(-1, 7)
         return counts / np.linalg.norm(counts, axis=1, keepdims=True)
 
     monkeypatch.setattr(generation.Reader, "_read", read)

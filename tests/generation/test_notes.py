@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
-from support import assert_refused
+from support import ROOT, assert_refused
 
 from dpjax import InputError, generation, privacy
 from dpjax.generation import notes as notes_module
@@ -40,6 +40,16 @@ def test_notes_hold_what_many_records_say_and_nothing_else(write, tmp_path, stro
     assert places.tolist() == [1, 0, -1, -1]
     assert scores[0] == pytest.approx(1, abs=0.15)
     assert notes.as_text(places) == "It is gout. Take rest.\nIt is flu. Take tea."
+
+
+def test_stored_notes_keep_opening():
+    notes = generation.load(ROOT / "tests/stored/notes-1.safetensors")
+    assert notes.as_text() == "It is flu. Take tea.\nIt is gout."
+    assert (notes.encoder, notes.column, notes.support.tolist()) == (
+        "some/model",
+        "story",
+        [30, 20],
+    )
 
 
 def test_no_records_give_no_notes(write):
@@ -100,8 +110,9 @@ def test_the_worst_record_spends_the_whole_budget_and_no_more(monkeypatch, field
     run([("x",) * fields], [[1.0, 0.0]], lead)
     if adjacency == "add_remove":
         squares = spent([], [])
-    else:  # no one replacement is the worst for both the counts and the keys
-        squares = np.maximum(*(spent([(x,) * fields], [[-1.0, 0.0]]) for x in "xy"))
+    else:  # no one replacement is the worst for every sum
+        others = [("x", [-1.0, 0.0]), ("y", [0.0, 1.0])]
+        squares = np.max([spent([(x,) * fields], [point]) for x, point in others], 0)
     epsilon = privacy.gaussian_epsilon(1 / math.sqrt(squares.sum()), 5e-6)
     assert 3.97 < epsilon <= plan.budget.guarantee.epsilon <= 4
 
