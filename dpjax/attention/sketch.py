@@ -301,8 +301,10 @@ def _total(spec: Spec, K: jax.Array, V: jax.Array, mask: jax.Array | None, label
     """Return one head's S as two floats. A masked row, or one with a gap, adds nothing."""
     F = feature_count(spec)
 
-    def step(total: Split, block: tuple[jax.Array, ...], is_new: jax.Array) -> Split:
-        present = is_new if mask is None else is_new & block[2].astype(bool)
+    def step(
+        total: Split, block: tuple[jax.Array, jax.Array, jax.Array | None], is_new: jax.Array
+    ) -> Split:
+        present = is_new if block[2] is None else is_new & block[2].astype(bool)
         present &= jnp.isfinite(block[0]).all(-1) & jnp.isfinite(block[1]).all(-1)
         if labelled:
             present &= block[1].any(-1)

@@ -89,7 +89,7 @@ def descend(
         return (W + speed, speed, now, size), None
 
     zero = jnp.zeros(shape, jnp.float32)
-    start = zero, zero, zero, jnp.float32(first)
+    start: tuple[jax.Array, ...] = zero, zero, zero, jnp.float32(first)
     each = jax.random.split(key, steps), jnp.linspace(0, 1, steps, dtype=jnp.float32)
     return jax.lax.scan(step, start, each)[0][0]
 

@@ -101,7 +101,8 @@ def _covariances(plan: Plan, bank: jax.Array, seen: _Arrays) -> tuple[jax.Array,
         loading += stds[t] * jax.nn.one_hot(t * D + jnp.arange(D), T * D, dtype=bank.dtype)
         return (influence, loading), (influence, loading)
 
-    start = (jnp.zeros_like(bank), jnp.zeros((D, T * D), bank.dtype))
-    influence, loading = jax.lax.scan(step, start, (clean[:-1], clean[1:], jnp.arange(T)))[1]
+    start: _Arrays = (jnp.zeros_like(bank), jnp.zeros((D, T * D), bank.dtype))
+    steps: _Arrays = (clean[:-1], clean[1:], jnp.arange(T))
+    influence, loading = jax.lax.scan(step, start, steps)[1]
     sampling = einsum("sni,tnj->sitj", influence, influence).reshape(T * D, T * D)
     return sampling, matmul(loading.reshape(T * D, -1), loading.reshape(T * D, -1).T)

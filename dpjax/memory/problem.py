@@ -21,7 +21,7 @@ from dpjax.pytrees import static_field
 UNIT = "memory"
 _ZERO = np.float32(0)
 
-Walked = tuple[jax.Array, dict[str, jax.Array]]  # the states, and more fields for the release
+Walked = tuple[jax.Array, dict[str, Any]]  # the states, and more fields for the release
 
 
 @jax.tree_util.register_dataclass

@@ -45,8 +45,9 @@ class Data(NamedTuple):
     exact: jax.Array
 
     @classmethod
-    def of(cls, Q: jax.Array, K: jax.Array, V: jax.Array, scale: float) -> "Data":
+    def of(cls, Q: jax.Array, K: jax.Array, V: jax.Array, scale: float | None) -> "Data":
         """Return the data for these rows, after computing their exact attention."""
+        assert scale is not None  # `setup` has derived it
         return cls(Q, K, V, exact_attention(Q, K, V, scale))
 
 

@@ -39,7 +39,7 @@ def load(config: Config) -> common.Data:
     return common.Data.of(Q[: config.M], K[: config.N], V[: config.N], config.scale)
 
 
-def _file(config: Config, *more: str) -> FileKeys:
+def _file(config: FileKeys, *more: str) -> FileKeys:
     """Return the keys that say how to read the file, and any `more`."""
     return FileKeys(**{key: getattr(config, key) for key in (*_FILE_KEYS, *more)})
 

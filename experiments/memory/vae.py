@@ -37,11 +37,11 @@ class VAE(nnx.Module):
 
     def encode(self, images: jax.Array | np.ndarray) -> list[jax.Array]:
         """Return each code's mean and log-variance."""
-        return jnp.split(self.moments(nnx.relu(self.encoder(images))), 2, axis=-1)
+        return jnp.split(self.moments(nnx.relu(self.encoder(jnp.asarray(images)))), 2, axis=-1)
 
     def decode(self, codes: jax.Array | np.ndarray) -> jax.Array:
         """Return each pixel's logit."""
-        return self.pixels(nnx.relu(self.decoder(codes)))
+        return self.pixels(nnx.relu(self.decoder(jnp.asarray(codes))))
 
 
 def trained_vae(images: np.ndarray, epochs: int) -> VAE:
