@@ -11,7 +11,7 @@ import pytest
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(
-        "DPJAX_CUDA_PLUGIN" not in os.environ, reason="needs DPJAX_CUDA_PLUGIN; see h100.py"
+        "DPJAX_CUDA_PLUGIN" not in os.environ, reason="needs DPJAX_CUDA_PLUGIN; see tests/h100.py"
     ),
 ]
 

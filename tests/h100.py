@@ -1,7 +1,7 @@
 """Compile a case for an H100 with no device, and print what it would launch, as JSON.
 
     pip install --target FOLDER "jax-cuda12-plugin[with-cuda]==VERSION_OF_JAXLIB"
-    DPJAX_CUDA_PLUGIN=FOLDER python tests/slow/h100.py CASE
+    DPJAX_CUDA_PLUGIN=FOLDER python tests/h100.py CASE
 
 The counts are read from the optimised program, and are not times. To add a case, add it to `CASES`.
 """
