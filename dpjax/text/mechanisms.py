@@ -162,7 +162,6 @@ def perturb_by_weights(
     """Replace each token by one that is drawn by its weights."""
     traced = not all(map(is_known, (key, tokens, epsilon, table.rows))) or is_compiling()
     long = not traced and block_size(len(table.rows), len(tokens)) > LEAST_BLOCK
-    like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
     if secure_keys.is_strong(key):
         # Bounds that round in another way could draw other tokens, so they need another key.
         label = "on the device" if long else "on the host"
@@ -171,6 +170,7 @@ def perturb_by_weights(
         )
         arrays = table, epsilon, cap, jax.random.key_data(key), tokens
         if traced:
+            like = jax.ShapeDtypeStruct(tokens.shape, jnp.int32)
             return secure_keys.on_host(_draw_by_rejection, like, *arrays, each=True)
         rough = functools.partial(device_bounds, table, epsilon, cap) if long else None
         draw_now = functools.partial(_draw_by_rejection, rough=rough, progress=progress)
@@ -178,8 +178,8 @@ def perturb_by_weights(
 
     bits = jax.random.bits(key, (len(tokens), 2), jnp.uint32)
     if traced:  # the distinct tokens are not known, so each position gets a row
-        rows = weights(table, epsilon, cap, tokens)
-        return secure_keys.on_host(sampling.draw_from_each, like, rows, bits)
+        # With no callback to the host, an audit can compile its many runs together.
+        return sampling.draw_under_jit(weights(table, epsilon, cap, tokens), bits)
     laws: list[Law] = [functools.partial(weights, table, epsilon, cap)]
     if long:
         laws.insert(0, functools.partial(quick_weights, table, epsilon, cap))
@@ -212,7 +212,7 @@ def _draw_seeded(
     places: np.ndarray,
 ) -> np.ndarray:
     """Return a seeded key's draws for one block of rows."""
-    return sampling.draw_by_bits(rows, sums, which, bits[places])
+    return sampling.draw_on_host(rows, sums, which, bits[places])
 
 
 def laplace(problem: Problem) -> Mechanism:

@@ -1,15 +1,19 @@
 """Drawing tokens from rows of weights, a block of a text's distinct tokens at a time.
 
-`propose_by_slots` is exact, and proposes the tokens of a fresh key. `draw_by_bits` serves seeded
-keys, by the inverse CDF in float64.
+`propose_by_slots` is exact, and proposes the tokens of a fresh key. `draw_on_host` and
+`draw_under_jit` serve seeded keys, by the inverse CDF with at least 53 random bits. The host uses
+float64, and compiled code, which may have none, uses long integers. The same bits give both the
+same token, but for a chance of about V·2⁻⁵³.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from dpjax.errors import InputError
 from dpjax.privacy.secure_keys import stream
 
 Law = Callable[[np.ndarray], np.ndarray | jax.Array]  # from tokens to their rows of weights
@@ -20,6 +24,8 @@ LEAST_BLOCK = 64  # rows
 _BLOCK_BYTES = 2**26  # each block pays for reading the whole table
 _WORDS = 2**62  # more than the slots of a row
 _CHUNK = 64  # tokens
+_BITS, _DIGITS = 10, 6  # a long integer is a list of digits, the most significant first
+_BASE = 1 << _BITS
 
 
 def draw_tokens(
@@ -84,7 +90,7 @@ def chunk_sums(rows: np.ndarray) -> np.ndarray:
     return np.hstack([sums, *rest])
 
 
-def draw_by_bits(
+def draw_on_host(
     rows: np.ndarray, sums: np.ndarray, which: np.ndarray, bits: np.ndarray
 ) -> np.ndarray:
     """Draw a token for each pair of uint32 in `bits`, from the row that `which` names.
@@ -99,13 +105,6 @@ def draw_by_bits(
     # Rounding may leave the point past its chunk's last weight, which then takes it.
     rest = np.minimum(rest, np.nextafter(ends[read, -1], 0))
     return chunks * _CHUNK + _searchsorted_rows(ends, read, rest)
-
-
-def draw_from_each(rows: np.ndarray, bits: np.ndarray) -> np.ndarray:
-    """Draw one token from each row, as `draw_by_bits` does. Both may have leading axes."""
-    flat = rows.reshape(-1, rows.shape[-1])
-    drawn = draw_by_bits(flat, chunk_sums(flat), np.arange(len(flat)), bits.reshape(-1, 2))
-    return drawn.reshape(rows.shape[:-1]).astype(np.int32)
 
 
 def propose_by_slots(
@@ -166,3 +165,34 @@ def _searchsorted_rows(ends: np.ndarray, which: np.ndarray, points: np.ndarray) 
         half = size // 2
         at, size = at + half * (flat[at + half] <= points), size - half
     return at - first + (flat[at] <= points)
+
+
+def draw_under_jit(rows: jax.Array, bits: jax.Array) -> jax.Array:
+    """Draw a token from each row, whose largest weight is 1, with weights cut at 2⁻⁶⁰."""
+    if rows.shape[1] > _BASE**2:  # a digit's sum would overflow
+        raise InputError(f"under jit a table may have at most {_BASE**2:,} rows")
+    zero = jnp.zeros((len(rows), 1), jnp.int32)
+    cdf = [zero, zero]
+    for _ in range(_DIGITS):
+        digit = jnp.floor(rows * _BASE)
+        rows = rows * _BASE - digit
+        cdf.append(jnp.cumsum(digit.astype(jnp.int32), axis=1, dtype=jnp.int32))
+    high, low = bits[:, :1], bits[:, 1:]
+    words = (high >> 22, high >> 12, high >> 2, high << 8 | low >> 24, low >> 14, low >> 4)
+    uniform = [(word & (_BASE - 1)).astype(jnp.int32) for word in words]
+    total = _carry([digit[:, -1:] for digit in cdf])
+    product = [zero] * (len(total) + _DIGITS)
+    for i, a in enumerate(total):
+        for j, b in enumerate(uniform, 1):
+            product[i + j] = product[i + j] + a * b
+    point = _carry(product)[: len(total)]
+    ahead = _carry([p - c for p, c in zip(point, cdf, strict=True)])[0] >= 0
+    return jnp.sum(ahead, axis=1, dtype=jnp.int32)
+
+
+def _carry(digits: Sequence[jax.Array]) -> list[jax.Array]:
+    """Return the same number with every digit below the base, but the first, which is signed."""
+    digits = list(digits)
+    for i in range(len(digits) - 1, 0, -1):
+        digits[i - 1], digits[i] = digits[i - 1] + (digits[i] >> _BITS), digits[i] & (_BASE - 1)
+    return digits

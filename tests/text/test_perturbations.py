@@ -42,7 +42,9 @@ def test_discrete_draws_follow_the_exact_distribution_and_the_bound(method, cap)
 def test_a_token_of_chance_under_float32s_step_can_be_drawn():
     row = np.float32([0, 1, 1e-12, 0])
     bits = np.uint32([[0, 0], [2**32 - 1, 0], [2**32 - 1, 2**32 - 1]])
-    assert sampling.draw_from_each(np.tile(row, (3, 1)), bits).tolist() == [1, 1, 2]
+    sums = sampling.chunk_sums(row[None])
+    assert sampling.draw_on_host(row[None], sums, np.zeros(3, int), bits).tolist() == [1, 1, 2]
+    assert sampling.draw_under_jit(np.tile(row, (3, 1)), bits).tolist() == [1, 1, 2]
 
 
 def test_the_draws_match_exact_integers():
@@ -56,7 +58,9 @@ def test_the_draws_match_exact_integers():
     for row, (high, low) in zip(rows.tolist(), bits.tolist(), strict=True):
         cdf = list(itertools.accumulate(int(weight * 2**60) for weight in row))
         expected.append(bisect.bisect_right(cdf, (high << 28 | low >> 4) * cdf[-1] >> 60))
-    assert sampling.draw_from_each(rows, bits).tolist() == expected
+    assert jax.jit(sampling.draw_under_jit)(rows, bits).tolist() == expected
+    sums = sampling.chunk_sums(rows)
+    assert sampling.draw_on_host(rows, sums, np.arange(300), bits).tolist() == expected
     assert len(set(expected[:100])) > 10
 
 
