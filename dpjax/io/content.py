@@ -18,7 +18,7 @@ from dpjax.limits import host_memory
 
 log = logging.getLogger("dpjax")
 
-ZIP, OFFICE_97 = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # how such files start
+GZIP, ZIP, OFFICE_97 = b"\x1f\x8b", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # how such files start
 _UNREAD = {
     b"BZh91AY": "bzip2",
     b"\xfd7zXZ": "xz",
@@ -31,6 +31,7 @@ _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "
 _OLDER = [f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))]
 _OLDER += ["gb18030", "big5", "euc-jp", "koi8-r", "iso-8859-1", "iso-8859-2"]
 _LEAST_CONFIDENCE = 0.05  # below it, chardet has seen too few words to know their language
+_WIDE = re.compile(rb"(?s)\xff\xfe|\xfe\xff|.{0,7}\0")  # how UTF-16 and UTF-32 start
 _VALUE = re.compile(r"\S")
 
 
@@ -61,7 +62,7 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
             content = opened.read() if size else _read_to_end(path, opened)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if content.startswith(b"\x1f\x8b"):
+    if content.startswith(GZIP):
         with reading(path, "gzip"):
             content = _read_to_end(path, gzip.GzipFile(fileobj=io.BytesIO(content)))
     for start, name in _UNREAD.items():
@@ -102,6 +103,8 @@ def decode(
     Without `guess`, only Unicode is recognised. The older encodings are told apart by statistics,
     so one record's bytes could change how all the others are read.
     """
+    if encoding is None and not guess and not _WIDE.match(content):
+        encoding = "UTF-8"  # nor may a record's null bytes make it look like UTF-16
     if encoding is None:
         found = chardet.detect(
             content,

@@ -74,6 +74,8 @@ def read_tasks(
     table = read_table(source, options)
     table = table.where(~repeated_headers(table))
     groups = groups_of(table, task, ids, guess)
+    if groups.max() < 0:
+        raise InputError(f"{table.source}: column {task!r} is empty, so no row has a task")
     if groups.max() < 1:
         raise InputError(f"{table.source} has a single {task!r}; the head learns across many")
     named = groups >= 0

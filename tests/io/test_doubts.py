@@ -80,7 +80,7 @@ def test_ids_settles_leading_zeros(saved):
     ("body", "as_one", "as_lines"),
     [
         ('"a,x\nb,y\nc",x\n', ["a,x\nb,y\nc"], ['"a', "b", 'c"']),
-        ('a,x\nb 12",y\n', ["a", 'b 12"'], ["a", 'b 12"']),
+        ('a,x\nb 12",y\n', None, ["a", 'b 12"']),
         ('"a,x\nb,y\n', None, ['"a', "b"]),
     ],
 )

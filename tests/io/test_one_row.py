@@ -1,5 +1,6 @@
 """One person's cell may get a file refused. It never changes how the others' are read."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -129,3 +130,69 @@ def test_one_byte_does_not_change_the_encoding(tmp_path):
     (tmp_path / "note.xml").write_text("<note>Hello</note>")
     with pytest.raises(InputError, match="is XML"):
         read_text(tmp_path / "note.xml")
+
+
+def texts_in(path, content, **keys):
+    path.write_text(content)
+    layout = attention_file.Layout(text="text", guess=False, **keys)
+    return attention_file.cells(layout.table(path), "text")
+
+
+@pytest.mark.parametrize(
+    ("lines", "keys"),
+    [
+        (["text", "first", "second", 'a TV of 42"'], {}),
+        (["id,text", "1,first", "2,second", '3,a TV of 42"'], {"multiline": True}),
+    ],
+)
+def test_no_file_is_read_in_which_one_quote_would_swallow_other_rows(tmp_path, lines, keys):
+    content = "\n".join(lines)
+    assert len(texts_in(tmp_path / "a", content.replace("first", '"first'), **keys)) == 1
+    with pytest.raises(InputError, match="line 4: a quote may close"):
+        texts_in(tmp_path / "b", content, **keys)
+    assert len(texts_in(tmp_path / "c", content, multiline=False)) == 3
+
+
+def test_one_cell_does_not_choose_the_line_ends(tmp_path):
+    assert texts_in(tmp_path / "a", 'text\ra\r"b\nc"\rd') == ["a", "b\nc", "d"]
+    with pytest.raises(InputError, match="line ends"):
+        texts_in(tmp_path / "b", 'text\ra\r"b\n\n\n\nc"\rd')
+
+
+def test_one_cell_does_not_turn_the_file_into_utf16():
+    cell = ("\np,x,y" + "\na,1,2" * 50).encode("utf-16-le")
+    with pytest.raises(InputError, match="null byte"):
+        decode("a", b'p,x,y\nb,3,4\nc,5,"6' + cell + b'"\n', guess=False)
+    assert decode("a", cell, guess=False) == cell.decode("utf-16-le")
+
+
+def test_one_task_does_not_shift_the_others_columns(tmp_path):
+    others = "".join(f"{who},{i},{i * i},7\n" for i, who in enumerate("aabbcc", 1))
+    wide = "".join(f"r{i},d,{i % 4},{i * i % 7},7\n" for i in range(9))
+    (path := tmp_path / "a.csv").write_text("p,x,y,z\n" + others + wide)
+    with pytest.raises(InputError, match="line 2: 4 cells"):
+        read_tasks(path, "p", "y", ["x"], guess=False)
+
+
+@pytest.mark.parametrize(("theirs", "its"), [(1.5, [None, None]), ([True, False], "none")])
+def test_one_task_does_not_take_away_the_others_feature(theirs, its):
+    def features(last):
+        table = {"p": [*"aabbcc", *"d" * 14], "x": np.sin(range(20)), "y": np.cos(range(20))}
+        table["e"] = [theirs] * 6 + [last] * 14
+        return read_tasks(table, "p", "y", guess=False).columns.features
+
+    with contextlib.suppress(InputError):
+        assert features(its) == features(theirs)
+    assert len(features(theirs)) > 1
+
+
+def test_one_accent_does_not_change_how_spaces_are_read():
+    prices = [f"$  {x}" for x in TABLE["x"][:-1]]
+    plain, accented = (tasks(e=[*prices, last]) for last in ("none", "néant"))
+    assert plain.columns == accented.columns
+    assert plain.values[:, 0].tolist() == accented.values[:, 0].tolist() == TABLE["x"][:-1]
+
+
+def test_an_empty_column_of_tasks_is_called_empty():
+    with pytest.raises(InputError, match="column 'p' is empty"):
+        tasks(p=[""] * 6)

@@ -126,6 +126,8 @@ def _spelling(cell: Any) -> str:
         return "" if cell != cell else str(float(cell)).removesuffix(".0")
     if isinstance(cell, bytes):
         return cell.decode(errors="replace")
+    if isinstance(cell, _LISTS) and len(numbers := _list_in(cell)):
+        return str(list(map(float, numbers)))  # so that [True, False] still looks like numbers
     return "" if cell is None else str(cell.tolist() if isinstance(cell, np.ndarray) else cell)
 
 
@@ -145,7 +147,7 @@ def _matrix(cells: pa.Array | list[Any]) -> np.ndarray | None:
 
 
 def _list_in(cell: object) -> Sequence[float] | np.ndarray:
-    """Return the numbers of a cell that is a list of them, and else none."""
+    """Return the numbers of a cell that is a list with any, and else none."""
     if isinstance(cell, str):
         found = _INSIDE.search(cell)
         if not (found and re.fullmatch(LIST, cell)):
@@ -153,5 +155,5 @@ def _list_in(cell: object) -> Sequence[float] | np.ndarray:
         cell = (found[1] or found[2] or "").replace(",", " ").split()
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if isinstance(cell, _LISTS) and (numbers := np.asarray(cell, float)).ndim == 1:
-            return numbers
+            return () if np.isnan(numbers).all() else numbers
     return ()

@@ -15,7 +15,6 @@ from dpjax.errors import InputError
 from dpjax.io.content import reading
 
 _INSIDE = r'(?:[^"]++|"")*+'  # what a pair of quotes encloses
-_EITHER = "say multiline=true if a quoted cell may hold several lines, and else multiline=false"
 
 
 def split_line(record: str, delimiter: str) -> list[str]:
@@ -40,8 +39,12 @@ def read_cells(
     *,
     multiline: bool | None,
     guess: bool,
+    row_names: bool,
 ) -> tuple[list[pa.Array], np.ndarray]:
-    """Return `width` columns of text, and each row's line. `text` starts at the line `first`."""
+    """Return `width` columns of text, and each row's line. `text` starts at the line `first`.
+
+    `row_names` says that the first column has no heading, so that only the rows showed it is there.
+    """
     text = _single_spaced(text) if delimiter == " " else text
     if '"' in text:
         text = _with_regular_quotes(source, text, delimiter, width, first, multiline, guess)
@@ -78,6 +81,11 @@ def read_cells(
                 f"{source}, line {lines[place]}: {len(row)} cells under {width} column names; "
                 f"quote any cell that contains {delimiter!r}, or leave out notes with footer="
             )
+        if row_names and not guess and len(row) == width - 1 and "".join(row).strip():
+            raise InputError(
+                f"{source}, line {lines[place]}: {len(row)} cells, where most rows have {width}; "
+                "give every row the same cells, and every column a heading"
+            )
     return columns, lines
 
 
@@ -94,6 +102,7 @@ def _with_regular_quotes(
 
     A line with an odd quote may be a record or the end of a long cell. `_is_whole_record` allows
     it just one of those roles, so no change to another line can move it from one to the other.
+    With `multiline`, it can only be the end of a cell.
     """
     mark, lines = re.escape(delimiter), text.split("\n")
     cell = rf'(?:"(?:[^"]|"")*"|[^"{mark}]*)'
@@ -112,10 +121,13 @@ def _with_regular_quotes(
             closing = (i for i in range(start + 1, len(lines)) if lines[i].count('"') % 2)
             end = next(closing, start) + 1
             _check_long_record(where, lines[start:end], delimiter, width, multiline)
-        elif multiline is None and not guess:
+        elif multiline is not False and not guess:
             may_close = line.count('"') % 2 and ends_cell.search(line)
-            if may_close and not _is_whole_record(line, delimiter, width):
-                raise InputError(f"{where}: a quote may close a cell of several lines; {_EITHER}")
+            if may_close and (multiline or not _is_whole_record(line, delimiter, width)):
+                raise InputError(
+                    f"{where}: a quote may close a cell of several lines, and none is open; "
+                    "quote that cell, or say multiline=false if every line is a record"
+                )
         cells = split_line("\n".join(lines[start:end]), delimiter)
         quoted = delimiter.join('"' + each.replace('"', '""') + '"' for each in cells)
         lines[start:end] = quoted.split("\n")
@@ -140,7 +152,10 @@ def _check_long_record(
         line.count('"') % 2 and _is_whole_record(line, delimiter, width) for line in lines[1:]
     )
     if hides_record or all(fit) or sum(fit[1:-1]) > 1:
-        raise InputError(f"{where}: a quote encloses lines that could each be a record; {_EITHER}")
+        raise InputError(
+            f"{where}: a quote encloses lines that could each be a record; say multiline=true if "
+            "a quoted cell may hold several lines, and else multiline=false"
+        )
 
 
 def _is_whole_record(line: str, delimiter: str, width: int) -> bool:
@@ -148,7 +163,7 @@ def _is_whole_record(line: str, delimiter: str, width: int) -> bool:
     before = line.partition('"')[0]
     is_inches = delimiter == "\t" and before[-1:].isdigit()  # many programs never quote with tabs
     starts_record = is_inches or _count_cells(before, delimiter) > 1
-    return starts_record and _count_cells(line, delimiter) == width
+    return starts_record and _count_cells(line, delimiter) == width > 1
 
 
 def _count_cells(line: str, delimiter: str) -> int:

@@ -30,6 +30,7 @@ class Start(NamedTuple):
     names: list[str] | None
     row: int  # the first one after the header
     width: int
+    row_names: bool = False  # the first column has no heading, as R writes it
 
 
 def filled(rows: Sequence[Sequence[str]]) -> Rows:
@@ -134,7 +135,7 @@ def _under(rows: Rows, number: int) -> Start:
     names, body = _names(rows[number]), [row for i, row in rows.items() if i > number]
     wider = [row for row in body if len(row) == len(names) + 1]
     if 2 * len(wider) > len(body) and len(wider) > 1 and _has_row_names(wider, names):
-        names.insert(0, "")
+        return Start(["", *names], number + 1, len(names) + 1, row_names=True)
     return Start(names, number + 1, len(names))
 
 

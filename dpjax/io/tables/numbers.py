@@ -155,7 +155,7 @@ def _check_unambiguous(
 
 def _cleaned(column: pa.Array) -> pa.Array:
     """Return cells in lower case, with plain signs and no space around them."""
-    if pc.all(pc.string_is_ascii(column)).as_py():
+    if not pc.any(pc.match_substring_regex(column, "[^ -~]|  ")).as_py():  # as `fold`, but quicker
         return pc.ascii_lower(pc.ascii_trim_whitespace(column))
     encoded = column.dictionary_encode()
     cells = [fold(cell).replace("−", "-") for cell in encoded.dictionary.to_pylist()]

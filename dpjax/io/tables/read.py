@@ -109,8 +109,10 @@ def _decoded(source: str, content: bytes, options: Options) -> str:
         return text
     text = re.sub(r"\r+\n", "\n", text)
     # A carriage return alone ends lines only if it ends the first, and most others.
-    ends_lines = re.match(r"[^\r\n]*\r", text) and text.count("\r") > text.count("\n")
-    return text.replace("\r", "\n" if ends_lines else " ")
+    ends_first, ends_most = bool(re.match(r"[^\r\n]*\r", text)), text.count("\r") > text.count("\n")
+    if ends_first != ends_most and not options.guess:
+        raise InputError(f"{source} has two kinds of line ends; save it with one")
+    return text.replace("\r", "\n" if ends_first and ends_most else " ")
 
 
 def _of_text(source: str, text: str, options: Options) -> Table:
@@ -140,6 +142,7 @@ def _of_text(source: str, text: str, options: Options) -> Table:
         first,
         multiline=options.multiline,
         guess=options.guess,
+        row_names=start.row_names,
     )
     return _of_cells(source, start, columns, lines, delimiter, options)
 
