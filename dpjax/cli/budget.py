@@ -1,7 +1,21 @@
-"""`dpjax budget`: what each data set has spent."""
+"""`dpjax budget`, which shows what each data set has spent, and the other commands' `budget=`."""
 
-from dpjax.errors import unknown
-from dpjax.privacy.ledger import Charge, Ledger, datasets_of, open_ledger, origin_of, totals
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dpjax import settings
+from dpjax.errors import InputError, unknown
+from dpjax.overrides import parse_values
+from dpjax.privacy.ledger import (
+    Charge,
+    Ledger,
+    datasets_of,
+    open_ledger,
+    origin_of,
+    set_budget,
+    totals,
+)
 
 
 def budget(name: str | None) -> str:
@@ -18,6 +32,19 @@ def budget(name: str | None) -> str:
     for each in found:
         lines += [summary(ledger, each), *map(_line, ledger.charges_of(each))]
     return "\n".join(lines)
+
+
+def keep_budget(given: Mapping[str, str]) -> None:
+    """Record the budget before any other key is read, since any of them may be refused."""
+
+    def value(key: str, kind: type) -> Any:
+        first, *more = parse_values(key, given.get(key, "null"), kind)
+        if more:
+            raise InputError(f"{key} takes one value, got {given[key]}")
+        return settings.coerce(key, first, kind, optional=True)
+
+    if "budget" in given and given.keys() & {"data", "dataset"}:
+        set_budget(origin_of(value("data", Path), value("dataset", str)), value("budget", float))
 
 
 def summary(ledger: Ledger, name: str) -> str:

@@ -15,7 +15,7 @@ from dpjax.attention.api import default_method
 from dpjax.attention.files import FileKeys, Layout, note_clipping
 from dpjax.attention.labels import PRIVATE, public_label_set, unused_labels
 from dpjax.attention.sketch import Sketch
-from dpjax.cli.budget import summary
+from dpjax.cli.budget import keep_budget, summary
 from dpjax.cli.notes import release_notes
 from dpjax.cli.point import read_point
 from dpjax.errors import InputError, unknown
@@ -27,18 +27,9 @@ from dpjax.memory import files as memory_file
 from dpjax.memory.problem import radius
 from dpjax.noisyhead.tables import fit_tasks
 from dpjax.noisyhead.tasks import TableKeys, read_tasks
-from dpjax.overrides import parse_values
 from dpjax.privacy import Family, Mechanism, Method, fresh_key, save
 from dpjax.privacy.accounting import check_budget
-from dpjax.privacy.ledger import (
-    Cost,
-    Origin,
-    charged,
-    check_room,
-    open_ledger,
-    origin_of,
-    set_budget,
-)
+from dpjax.privacy.ledger import Cost, Origin, charged, check_room, open_ledger, origin_of
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.sweep.experiment import own_options
 
@@ -94,7 +85,7 @@ _Config = _NoisyHead | _Attention | _Memory
 def release(family: str, arguments: Sequence[str]) -> str:
     """Save the release that `key=value` arguments ask for, and say what it promises."""
     given: Mapping[str, str] = settings.split_arguments(arguments)
-    _keep_budget(given)
+    keep_budget(given)
     if family == "notes":
         return release_notes(given)
     if family not in _FAMILIES:
@@ -121,19 +112,6 @@ def release(family: str, arguments: Sequence[str]) -> str:
     if config.method not in methods.methods:
         said += f"\nThe guarantee is what {config.method} states; dpjax audit {family} tests it."
     return said
-
-
-def _keep_budget(given: Mapping[str, str]) -> None:
-    """Record the budget before any other key is read, since any of them may be refused."""
-
-    def value(key: str, kind: type) -> Any:
-        first, *more = parse_values(key, given.get(key, "null"), kind)
-        if more:
-            raise InputError(f"a release is one draw, so {key} takes one value, got {given[key]}")
-        return settings.coerce(key, first, kind, optional=True)
-
-    if "budget" in given and given.keys() & {"data", "dataset"}:
-        set_budget(origin_of(value("data", Path), value("dataset", str)), value("budget", float))
 
 
 def _private(family: Family, config: _Config, problem: Any, origin: Origin) -> Mechanism:

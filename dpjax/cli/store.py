@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 
 from dpjax import attention, generation, lm, memory, settings
+from dpjax.cli.budget import keep_budget
 from dpjax.errors import InputError
 from dpjax.generation.files import FileKeys, column, ids_in, text_table
 from dpjax.io.tables.matrix import Matrix, Wanted, matrices_in, read_matrix
 from dpjax.io.tables.table import READING_KEYS, Options, ReadingKeys, label
-from dpjax.privacy.ledger import datasets_of, enrol, open_ledger, origin_of
-from dpjax.privacy.store import Store
+from dpjax.privacy.ledger import Origin, enrol, origin_of
+from dpjax.privacy.store import Store, charge_store_to
 from dpjax.privacy.store_records import Records
 from dpjax.sweep.tables import to_csv
 
@@ -29,7 +30,7 @@ _STORES: dict[str, Callable[..., Any]] = {
     "labels": attention.Store,
     "vectors": memory.Store,
 }
-_TERMS = ("epsilon", "delta", "adjacency", "queries", "budget")
+_TERMS = ("epsilon", "delta", "adjacency", "queries")
 _OWN_TERMS = {
     "texts": ("votes", "model", "encoder"),
     "labels": ("threshold",),
@@ -84,6 +85,8 @@ class _Delete:
 def store_command(action: str, path: Path, arguments: Sequence[str]) -> None:
     """Do one of add, ask, delete and show, with `key=value` arguments."""
     given = settings.split_arguments(arguments)
+    if action == "add":
+        keep_budget(given)
     kind = _kind(path, given, may_be_new=action == "add")
     for key in given:
         if kind not in _ONLY_FOR.get(key, [kind]):
@@ -116,6 +119,7 @@ def _kind(path: Path, given: Mapping[str, str], may_be_new: bool) -> str:
 def _add(path: Path, kind: str, config: _Add) -> None:
     """Put a table's rows into the store, which is made if it is absent."""
     terms = {key: getattr(config, key) for key in (*_TERMS, *_OWN_TERMS[kind])}
+    table = origin_of(config.data, config.dataset)
     encoder: str | None = None
     parts: list[Any]
     if kind == "texts":
@@ -133,7 +137,8 @@ def _add(path: Path, kind: str, config: _Add) -> None:
             terms["labels"] = settings.names("labels", config.labels)
             if not (terms["labels"] or path.expanduser().exists()):
                 raise InputError("give the public set of labels, as 'labels=[a, b]'")
-    with _STORES[kind](path, dataset=_dataset(config), **terms) as store:
+    with _STORES[kind](path, dataset=_first_payer(path, table), **terms) as store:
+        charge_store_to(store, table)
         if encoder:
             Records(path, None).columns("encoder", [encoder])
         store.insert(ids, *parts)
@@ -158,11 +163,14 @@ def _rows_to_add(kind: str, config: _Add, encoder: str | None) -> tuple[list[str
     ]
 
 
-def _dataset(config: _Add) -> str:
-    """Return the data set of the table, so that its other releases add up with the store."""
-    enrol(origin := origin_of(config.data, config.dataset))
-    with open_ledger() as ledger:
-        return origin.dataset or datasets_of(ledger, origin)[0]
+def _first_payer(path: Path, table: Origin) -> str | None:
+    """Return the data set that pays for a new store. The table's others must have room too."""
+    if path.expanduser().exists():
+        return None
+    first, *others = enrol(table)
+    for name in others:
+        enrol(origin_of(path, name))
+    return first
 
 
 def _encoder(path: Path, given: str | None) -> str:

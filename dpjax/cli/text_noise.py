@@ -64,7 +64,7 @@ def adds_noise(args: argparse.Namespace) -> bool:
 
 def check_noise(args: argparse.Namespace) -> None:
     """Record the budget, which holds whatever follows, and then refuse flags that do not fit."""
-    set_budget(origin_of(args.file, args.dataset), args.budget)
+    set_budget(origin_of(args.file, args.dataset, is_text=True), args.budget)
     if (
         args.mechanism is not None
         and ":" not in args.mechanism
@@ -101,7 +101,7 @@ def charge_plain_text(args: argparse.Namespace, document: str, replaced: bool) -
 
 def _origin(args: argparse.Namespace, tokens: np.ndarray) -> Origin:
     """Identify a text by its tokens too, which the same text in another format shares."""
-    origin = origin_of(args.file, args.dataset)
+    origin = origin_of(args.file, args.dataset, is_text=True)
     contents = (*origin.contents, np.asarray(tokens, "<i4").tobytes())
     origin = dataclasses.replace(origin, contents=contents)
     set_budget(origin, args.budget)

@@ -52,6 +52,9 @@ class Guarantee:
             raise InputError(f"a guarantee's delta must be from 0 to 1, got {self.delta}")
         if self.mu is not None and not real("mu", self.mu) > 0:
             raise InputError(f"a guarantee's mu must be above 0, got {self.mu}")
+        for name in ("epsilon", "delta", "mu"):  # JSON cannot hold NumPy's or JAX's numbers
+            if not isinstance(value := getattr(self, name), int | float | None):
+                vars(self)[name] = float(value)
 
     def group(self, size: int) -> "Guarantee":
         """Work out the guarantee for several units at once.

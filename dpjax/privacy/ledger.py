@@ -20,8 +20,9 @@ from typing import Any
 import filelock
 import numpy as np
 
-from dpjax.errors import InputError, as_path, positive
+from dpjax.errors import InputError, as_path, count, positive
 from dpjax.io.atomic import refuse_existing, sync_folder, write_atomic
+from dpjax.io.content import GZIP, read_bytes
 from dpjax.privacy.guarantee import METRIC, Guarantee, compose
 from dpjax.privacy.sampling import REPLACE
 
@@ -105,16 +106,23 @@ class Ledger:
 
 
 def contents_of(path: Path) -> tuple[bytes, ...]:
-    """Hash a file's bytes. What is absent, empty or no ordinary file gives nothing."""
+    """Hash a file's bytes, and what it unpacks to. One that is absent or empty gives nothing."""
     if not (path.is_file() and path.stat().st_size):
         return ()
     with path.open("rb") as opened:
-        return (hashlib.file_digest(opened, "sha256").digest(),)
+        is_packed = opened.peek(len(GZIP)).startswith(GZIP)
+        hashes = [hashlib.file_digest(opened, "sha256").digest()]
+    if is_packed:
+        with contextlib.suppress(InputError):  # it is refused where it is read
+            hashes.append(hashlib.sha256(read_bytes(path)).digest())
+    return tuple(hashes)
 
 
 def state_folder() -> Path:
     """Return the ledger's folder. It is not a cache: what is lost here costs privacy."""
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    if not home.is_absolute():  # each working folder would have a ledger, and budgets, of its own
+        raise InputError(f"XDG_STATE_HOME must be a full path, got {home}")
     (home / "dpjax").mkdir(0o700, parents=True, exist_ok=True)
     return home / "dpjax"
 
@@ -251,20 +259,27 @@ def charge(
     set_budget(origin, budget)
     if not isinstance(guarantee, Guarantee):
         raise InputError(f"only a Guarantee can be charged, got {type(guarantee).__name__}")
-    record(origin, Cost("python", "charge", guarantee, N))
+    record(origin, Cost("python", "charge", guarantee, None if N is None else count("N", N)))
 
 
-def origin_of(file: str | os.PathLike[str] | None, dataset: str | None) -> Origin:
-    """Identify data by its file's path and bytes, and by the name that its owner gives."""
+def origin_of(
+    file: str | os.PathLike[str] | None, dataset: str | None, *, is_text: bool = False
+) -> Origin:
+    """Identify data by its file's path and bytes, and by the name that its owner gives.
+
+    A pipe has a new path each time, and can be read only once. So it needs a name, unless it holds
+    a text, which is also known by its tokens.
+    """
     if dataset is not None:
         if not (isinstance(dataset, str) and dataset.strip() and dataset.isprintable()):
             raise InputError(f"dataset must be a name, got {dataset!r}")
         dataset = dataset.strip()
-    if file is None:
+    path = None if file is None else as_path("file", file)
+    if path is None or ((path.is_fifo() or path.is_socket()) and not is_text):
         if dataset is None:
             raise InputError("data that is not in a file needs dataset=NAME to be charged to")
         return Origin(dataset, None)
-    path = as_path("file", file).resolve()
+    path = path.resolve()
     return Origin(dataset, str(path), contents_of(path))
 
 
@@ -279,10 +294,29 @@ def set_budget(origin: Origin, budget: float | None) -> None:
         write_ledger(ledger)
 
 
-def enrol(origin: Origin) -> None:
-    """Record which data sets a file belongs to, without a charge."""
+def enrol(origin: Origin) -> list[str]:
+    """Record which data sets a file belongs to, without a charge, and return their names."""
     with open_ledger() as ledger:
-        _enrol(ledger, origin)
+        names = _enrol(ledger, origin)
+        write_ledger(ledger)
+    return names
+
+
+def extend_charge(identity: bytes, origin: Origin) -> None:
+    """Count a store's charge for more data that goes into it, or refuse if a budget has no room."""
+    with open_ledger() as ledger:
+        store, names = ledger.digest(identity), _enrol(ledger, origin)
+        for place, old in enumerate(ledger.charges):
+            if store not in old.digests:
+                continue
+            for name in names:
+                earlier, budget = ledger.charges_of(name), ledger.datasets[name].budget
+                if budget is not None and old not in earlier:
+                    _check_budget(name, budget, earlier, old, None)
+            digests = dict.fromkeys([*old.digests, *map(ledger.digest, origin.contents)])
+            ledger.charges[place] = dataclasses.replace(old, digests=tuple(digests))
+        for name in names:
+            ledger.datasets[name].add(None, (store,))
         write_ledger(ledger)
 
 
@@ -370,7 +404,7 @@ def _enrol(ledger: Ledger, origin: Origin) -> list[str]:
     with_path = [name for name in known if ledger.datasets[name].paths]
     name = origin.dataset or (named or with_path or [str(origin.path)])[-1]
     meant = ledger.datasets.setdefault(name, DataSet(named=False))
-    meant.named |= origin.dataset is not None
+    meant.named |= origin.dataset not in (None, *meant.paths)
     for other in known:
         if other != name and other not in named:
             _merge(ledger, other, name)

@@ -30,6 +30,7 @@ from dpjax.privacy.ledger import (
     Origin,
     check_room,
     enrol,
+    extend_charge,
     open_ledger,
     origin_of,
     record,
@@ -101,10 +102,11 @@ class Store(abc.ABC):
     ) -> None:
         """Open or make the store. `complete(**given)` checks the settings and adds defaults."""
         has_payer = dataset is not None or budget is not None
-        if has_payer:
-            set_budget(_origin(path, dataset), budget)  # it holds whatever follows
-        given = {name: value for name, value in given.items() if value is not None}
         file = None if path is None else as_path("path", path)
+        if has_payer:  # the budget holds whatever follows. A store that exists has yet to join
+            must_join = dataset is not None and file is not None and file.exists()
+            set_budget(_origin(None if must_join else path, dataset), budget)
+        given = {name: value for name, value in given.items() if value is not None}
         missing = [name for name in ("epsilon", "delta", *needed) if name not in given]
         if missing and (file is None or not file.exists()):
             where = "" if path is None else f"{path} does not exist, and "
@@ -147,11 +149,13 @@ class Store(abc.ABC):
                 check_room(ledger, origin, cost)
 
     def _enrol(self, dataset: str | None, budget: float | None) -> None:
-        """Enter the store in a data set, where its charge counts even if it was made earlier."""
-        self._cost(self.guarantee, has_payer=True)
+        """Enter the store in a data set that has room for its charge, even an earlier one."""
         origin = _origin(self._records.file, dataset, self._records.identity)
+        payer = origin if dataset is None else origin_of(None, dataset)
+        set_budget(payer, budget)
+        charge_store_to(self, payer)
         enrol(origin)
-        set_budget(origin, budget)
+        set_budget(origin, budget)  # again, since joining keeps the lesser of two budgets
 
     def _charge_once(self, dataset: str | None) -> None:
         """Charge the store's whole guarantee, unless this ledger has that charge."""
@@ -265,6 +269,12 @@ class Store(abc.ABC):
                 or f"the store was made for {self.settings['queries']:,} queries and is far past "
                 "them, so noise will soon swamp its answers. What would help: new records",
             )
+
+
+def charge_store_to(store: Store, origin: Origin) -> None:
+    """Count a store's guarantee for data that goes into it, or refuse if a budget has no room."""
+    store._cost(store.guarantee, has_payer=True)
+    extend_charge(store._records.identity.encode(), origin)
 
 
 def _origin(

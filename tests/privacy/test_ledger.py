@@ -1,7 +1,9 @@
 """Budgets on the command line, and a ledger that no crash leaves behind its releases."""
 
 import errno
+import gzip
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -86,6 +88,39 @@ def test_a_budget_follows_its_file(dpjax, move, named):
     assert dpjax(*memory_of("moved"), "epsilon=1", "out=b").status == 0
     np.save("moved.npy", np.ones((50, 1)))
     assert "past its budget" in dpjax(*memory_of("moved"), "epsilon=1", "out=c").err
+
+
+def test_a_budget_follows_its_file_through_gzip(dpjax):
+    Path("packed.npy").write_bytes(gzip.compress(Path("bank.npy").read_bytes()))
+    assert dpjax(*MEMORY, "epsilon=1", "budget=1.2", "out=a").status == 0
+    assert "past its budget" in dpjax(*memory_of("packed"), "epsilon=1", "out=b").err
+
+
+def test_a_pipe_needs_a_name_to_be_charged_to(dpjax):
+    def piped(*words):
+        end, start = os.pipe()
+        os.write(start, Path("bank.npy").read_bytes()), os.close(start)
+        with os.fdopen(end):
+            asked = [word.replace("bank.npy", f"/dev/fd/{end}") for word in MEMORY]
+            return dpjax(*asked, "epsilon=1", "budget=1.2", *words)
+
+    assert "dataset=NAME" in piped("out=a").err
+    assert piped("dataset=ward", "out=a").status == 0
+    assert "past its budget" in piped("dataset=ward", "out=b").err
+
+
+def test_the_ledger_does_not_move_with_the_working_folder(dpjax, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", "~/state")  # as a Dockerfile leaves it
+    assert "XDG_STATE_HOME" in dpjax(*MEMORY, "epsilon=1", "out=a").err
+    assert not Path("a").exists()
+
+
+def test_a_charge_takes_numpys_numbers_and_checks_its_size():
+    guarantee = privacy.Guarantee(np.float32(0.5), np.float32(0), "row")
+    with pytest.raises(InputError, match="N must be"):
+        privacy.charge(privacy.Guarantee(1, 0.01, "row"), dataset="ward", N=-1)
+    privacy.charge(guarantee, dataset="ward", N=np.int64(10))
+    assert [charge.guarantee for charge in charges()] == [guarantee]
 
 
 def test_a_name_that_comes_later_takes_over_the_budget(dpjax):

@@ -57,6 +57,55 @@ def test_a_store_counts_in_a_data_set_that_is_named_later():
         privacy.charge(guarantee, dataset="ward", budget=1.2)
 
 
+@pytest.mark.parametrize("budget", [None, 0.5])
+def test_a_store_cannot_join_a_data_set_that_has_no_room_for_it(budget):
+    memory.Store("a", **TERMS)
+    privacy.charge(earlier := privacy.Guarantee(0.1, 0, "row"), dataset="ward", budget=0.5)
+    with pytest.raises(InputError, match="past its budget"):
+        memory.Store("a", dataset="ward", budget=budget)
+    assert charges("ward") == [earlier]
+
+
+@pytest.fixture
+def add(dpjax):
+    """Return `dpjax store add`, for one of two tables."""
+    for number in (1, 2):
+        Path(f"{number}.csv").write_text(f"who,k0\na,0.{number}\nb,0.5\n")
+
+    def run(store, table, *words):
+        terms = ["id=who", "r=1", "epsilon=1", "delta=1e-6"]
+        return dpjax("store", "add", store, f"data={table}.csv", *terms, *words)
+
+    return run
+
+
+@pytest.mark.parametrize("named", [[], ["dataset=other"]])
+@pytest.mark.parametrize("store", ["old", "new"])
+def test_a_tables_budget_holds_whichever_store_it_goes_into(add, store, named):
+    assert add("old", 1).status == 0
+    privacy.charge(privacy.Guarantee(0.1, 0, "row"), file="2.csv", dataset="ward", budget=0.5)
+    assert "past its budget" in add(store, 2, *named).err
+    assert len(charges("ward")) == 1
+    assert memory.Store("old").spent().shares.keys() == {"a", "b"}
+    assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("named", [[], ["dataset=clinic"]])
+def test_a_stores_charge_stays_with_each_of_its_tables(add, named):
+    assert [add("a", table, *named).status for table in (1, 2, 2)] == [0, 0, 0]
+    assert len(charges()) == 1
+    for table in (1, 2):
+        copy, cost = shutil.copy(f"{table}.csv", f"copy{table}"), privacy.Guarantee(0.5, 0, "row")
+        with pytest.raises(InputError, match="past its budget"):
+            privacy.charge(cost, file=copy, dataset=f"ward{table}", budget=1.2)
+
+
+@pytest.mark.parametrize("fault", ["colour=red", "columns=[absent]"])
+def test_a_budget_outlasts_the_refusal_of_its_table(add, fault):
+    assert add("a", 1, "budget=0.5", fault).status == 2
+    assert "past its budget" in add("a", 1).err
+
+
 @pytest.mark.parametrize("path", ["a", None])
 def test_a_large_delta_is_refused(path):
     with pytest.raises(InputError, match="over 1e-05"):

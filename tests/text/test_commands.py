@@ -68,7 +68,7 @@ def test_the_server_gets_a_function_of_the_release_and_the_question(ask, server,
     first, server.requests = server.requests, []
     Path("other.txt").write_text(DOCUMENT.replace("471100", "999999").upper())
     assert_refused(ask("--release", "r.st", file="other.txt"), "another text")
-    monkeypatch.setenv("XDG_STATE_HOME", "elsewhere")
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path.cwd() / "elsewhere"))
     assert "no record" in ask("--release", "r.st", file="other.txt").err
     assert server.requests == first
     assert len(first) == 4
@@ -135,7 +135,7 @@ def test_thinking_is_turned_off_by_a_flag(run, ask, server):
 
 def test_a_releases_name_shows_nothing_of_the_text(ask, monkeypatch):
     for folder in ("one", "two"):
-        monkeypatch.setenv("XDG_STATE_HOME", folder)
+        monkeypatch.setenv("XDG_STATE_HOME", str(Path.cwd() / folder))
         ask("--dry-run")
     assert len({path.name for path in Path().rglob("*.sealed")}) == 2
 
