@@ -49,6 +49,7 @@ _ONLY_FOR = {  # the keys that not every kind of store takes
 class _Add(ReadingKeys):
     data: Path
     id: str
+    ids: str | None = None
     text: str | None = None
     label: str | None = None
     labels: str | None = None
@@ -124,8 +125,8 @@ def _add(path: Path, kind: str, config: _Add) -> None:
     parts: list[Any]
     if kind == "texts":
         text = config.text or "text"
-        file = FileKeys(data=config.data, text=text, person=config.id, **config.reading())
-        records = file.records()
+        whose = {"person": config.id, "ids": config.ids}
+        records = FileKeys(data=config.data, text=text, **whose | config.reading()).records()
         ids, parts = list(records), [list(records.values())]
     else:
         encoder = _encoder(path, config.encoder) if config.text else None
@@ -157,7 +158,7 @@ def _rows_to_add(kind: str, config: _Add, encoder: str | None) -> tuple[list[str
     else:
         wanted = Wanted("K", ("key", "keys"), settings.names("columns", config.columns))
         keys = _named(*matrices_in(table, [wanted], Options(guess=False, **config.reading())))
-    return ids_in(table, config.id), [
+    return ids_in(table, config.id, config.ids), [
         keys,
         *([column(table, config.label)] if config.label else []),
     ]

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from dpjax.errors import InputError
 from dpjax.generation.notes import by_person
+from dpjax.io.tables.ids import read_ids
 from dpjax.io.tables.read import read_table
-from dpjax.io.tables.table import Options, ReadingKeys, Table, label, labels
+from dpjax.io.tables.table import Options, ReadingKeys, Table, labels
 
 log = logging.getLogger("dpjax")
 
@@ -19,6 +20,7 @@ class FileKeys(ReadingKeys):
     data: Path
     text: str = "text"
     person: str | None = None
+    ids: str | None = None  # "number" if the person 007 is 7, and else "text"
 
     def records(self) -> dict[str, str]:
         """Read each person's texts as one record, or else each row's under its number."""
@@ -26,7 +28,9 @@ class FileKeys(ReadingKeys):
         texts = column(table, self.text)
         if self.person and table.find(self.person) == table.find(self.text):
             raise InputError("text and person name the same column")
-        names = ids_in(table, self.person) if self.person else range(len(texts))
+        if self.ids and not self.person:
+            raise InputError("ids says how persons are spelt; give their column as person=")
+        names = ids_in(table, self.person, self.ids) if self.person else range(len(texts))
         records = {name: text for name, text in by_person(names, texts).items() if text}
         if not records:
             raise InputError(f"{table.source}: column {self.text!r} is empty")
@@ -46,9 +50,10 @@ def column(table: Table, name: str) -> list[str]:
     return [spellings[row].strip() for row in rows]
 
 
-def ids_in(table: Table, name: str) -> list[str]:
+def ids_in(table: Table, name: str, kind: str | None) -> list[str]:
     """Return a column of ids in one spelling, so that "Ann" and "ann " are one person."""
-    ids = list(map(label, column(table, name)))
+    found, rows = read_ids(table, name, kind, guess=False)
+    ids = [found[row] for row in rows]
     if "" in ids:
         raise InputError(f"{table.source}: {table.place(ids.index(''))} has no {name}")
     return ids

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from dpjax import settings
-from dpjax.errors import InputError, count, unknown
+from dpjax.errors import InputError, count
 from dpjax.io.tables.columns import choose, count_owners, reasons
+from dpjax.io.tables.ids import read_ids
 from dpjax.io.tables.layout import repeated_headers
 from dpjax.io.tables.numbers import census, read_numbers
 from dpjax.io.tables.read import Source, read_table
@@ -34,7 +34,6 @@ from dpjax.noisyhead.scaling import Columns
 log = logging.getLogger("dpjax")
 
 MOST_LEVELS = 100
-_IDS = ("text", "number")
 
 
 class Tasks(NamedTuple):
@@ -116,33 +115,15 @@ def groups_of(table: Table, name: str, ids: str | None = None, guess: bool = Tru
 
     Spellings of one label are one task: split in two, a person would lose half of their protection.
     """
-    if ids is not None and ids not in _IDS:
-        raise unknown("kind of ids", ids, _IDS)
-    position = table.find(name)
-    spellings, index = labels(table.columns[position])
-    folded = [_unpadded(label(x)) if ids == "number" else label(x) for x in spellings]
+    folded, index = read_ids(table, name, ids, guess)
     numbers = {each: i for i, each in enumerate(dict.fromkeys(filter(_is_name, folded)))}
     if merged := sum(map(_is_name, folded)) - len(numbers):
         log.warning("%d labels in %r only respell others, and count as those", merged, name)
-    groups = np.array([numbers.get(each, -1) for each in folded])[index]
-    unpadded: dict[str, str] = {}
-    for each in numbers if ids is None else ():
-        if (other := unpadded.setdefault(_unpadded(each), each)) != each:
-            problem = f"may be the same as {other!r}; say ids=number if it is, and else ids=text"
-            error = table.bad_cell(int(np.argmax(groups == numbers[each])), position, problem)
-            if not guess:
-                raise error
-            log.warning("%s. For now they are two tasks", error)
-            break
-    return groups
+    return np.array([numbers.get(each, -1) for each in folded])[index]
 
 
 def _is_name(folded: str) -> bool:
     return bool(folded.strip(FILLER))
-
-
-def _unpadded(name: str) -> str:
-    return re.sub(r"(?<![\d.,])0+(?=\d)", "", name) if "0" in name else name
 
 
 def task_rows(

@@ -10,6 +10,7 @@ from support import assert_refused, visits
 
 from dpjax import InputError, attention, memory, noisyhead
 from dpjax.attention.files import Layout, cells
+from dpjax.generation.files import FileKeys as TextKeys
 from dpjax.io.tables.matrix import from_python
 from dpjax.memory.files import FileKeys
 from dpjax.noisyhead.tasks import read_tasks
@@ -66,6 +67,14 @@ def test_footer_settles_notes(saved, note, form):
 
 def test_a_footer_need_not_be_readable(saved):
     assert sizes(saved(TASKS + '"a, b, c, d, e\nf, g, h, i, j\n'), footer=2) == [2] * 4
+
+
+def test_ids_settles_leading_zeros_among_persons(saved):
+    keys = {"data": saved("who,text\n7,a\n8,b\n007,c\n"), "person": "who"}
+    with pytest.raises(InputError, match=r"line 4.*ids=number"):
+        TextKeys(**keys).records()
+    assert TextKeys(**keys, ids="number").records() == {"7": "a\nc", "8": "b"}
+    assert list(TextKeys(**keys, ids="text").records()) == ["7", "8", "007"]
 
 
 def test_ids_settles_leading_zeros(saved):
