@@ -137,6 +137,7 @@ def noisy_text(
             saved = kept.load(path) if path.exists() else None
         if saved:
             _check_saved(path, saved, tokens, noise, ledger)
+            _charge_if_unknown(saved, origin, ledger)
             log.info("Using the noisy text saved in %s, which costs no more privacy.", path)
             return tokens, saved
         assert built.guarantee is not None
@@ -175,6 +176,19 @@ def _check_saved(
             raise InputError(f"{path} was made with {name}={value}; choose another --release")
     if not sources:
         log.warning("There is no record here that %s was made from this very text.", path)
+
+
+def _charge_if_unknown(saved: text.Release, origin: Origin, ledger: Ledger) -> None:
+    """Charge a release that was drawn in Python or on another machine, when it is first used."""
+    digest = ledger.digest(saved.tokens)
+    if any(draw.release == digest for draw in ledger.draws):
+        return
+    # Marked, since a draw that changed no token must not pass for a charge to the clean text.
+    content = b"drawn elsewhere\0" + np.asarray(saved.tokens, "<i4").tobytes()
+    if not any(ledger.digest(content) in charge.digests for charge in ledger.charges):
+        origin = dataclasses.replace(origin, contents=(*origin.contents, content))
+        with charged(ledger, origin, Cost("text", saved.method, saved.guarantee)):
+            log.info("The saved noisy text is new to the ledger, and is charged now.")
 
 
 def explain_noise(release: text.Release, unchanged: np.ndarray, replaced: bool) -> None:

@@ -12,7 +12,9 @@ from dpjax.generation.reader import Panel, Reader
 from dpjax.generation.rules import ABSTAIN, FAMILY, Logits, Problem
 from dpjax.privacy import Mechanism, Method, Release
 from dpjax.privacy.arrays import using
+from dpjax.privacy.ledger import check_delta
 from dpjax.privacy.mechanism import label_for, run
+from dpjax.privacy.secure_keys import is_strong
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +65,8 @@ def answer(
     reader = reader or Reader()
     sizes = {"V": reader.V, "tokens": reader.answer_tokens, "crowd": crowd}
     rule = FAMILY.build(method, Problem(epsilon=epsilon, delta=delta, **sizes), **options)
+    if is_strong(key):
+        check_delta(rule.guarantee, None)
     with using(key):
         return write(key, rule, reader, texts, opening)
 

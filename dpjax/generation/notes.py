@@ -21,6 +21,7 @@ from dpjax.generation.votes import Budget, Noise, split_budget, tally
 from dpjax.lm.embedding import checked_strings
 from dpjax.privacy import Release, release, secure_keys, store
 from dpjax.privacy.arrays import check_key
+from dpjax.privacy.ledger import check_delta
 from dpjax.privacy.sampling import REPLACE
 from dpjax.pytrees import static_field
 
@@ -182,6 +183,8 @@ def write_notes(
     """
     check_key(key)
     plan = plan_notes(fields, epsilon, delta, adjacency)
+    if secure_keys.is_strong(key):
+        check_delta(plan.budget.guarantee, None)
     records = checked_strings(texts)
     if persons is not None:
         records = list(by_person(persons, records).values())

@@ -171,7 +171,9 @@ def dpsgd(
     functions = map(as_pytree, (loss, optimizer.init, optimizer.update))
     settings = {"N": N, "steps": steps, "batch_size": batch_size, "clip": clip}
     settings |= {"adjacency": adjacency, "noise_multiplier": float(std)}  # type: ignore[dict-item]
-    return Mechanism(Partial(_train, plan, model, *functions), guarantee, settings, noise=EXACT)
+    return Mechanism(
+        Partial(_train, plan, model, *functions), guarantee, settings, noise=EXACT, N=N
+    )
 
 
 def split_model(params: Any, wrt: Any = None) -> Model:

@@ -18,6 +18,7 @@ from dpjax.privacy.accounting import check_sampling, gaussian_epsilon, gaussian_
 from dpjax.privacy.arrays import check_key, using
 from dpjax.privacy.exactness import Flaw, find_flaw
 from dpjax.privacy.guarantee import Guarantee
+from dpjax.privacy.ledger import check_delta
 from dpjax.privacy.release import EXACT, FLOATS, SEEDED, UNSTATED, OwnRelease, Release
 from dpjax.privacy.sampling import REPLACE
 from dpjax.pytrees import is_known
@@ -42,6 +43,7 @@ class Mechanism:
             from the kernel's trace. With "exact", a warning says why a release falls short. With
             "floating-point", a release that is not exact says that, and not "unstated".
         private: Picks from the data the part that the guarantee protects; by default all of it.
+        N: The number of units, if it is known. A fresh key is then refused if δ is too large.
 
     Examples:
         A private count. Replacing one row changes it by 1 at most.
@@ -63,6 +65,7 @@ class Mechanism:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     noise: str = dataclasses.field(default=UNSTATED, kw_only=True)
     private: Callable[[Any], Any] = dataclasses.field(default=_whole, kw_only=True)
+    N: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.noise not in (EXACT, FLOATS, UNSTATED):
@@ -83,8 +86,10 @@ class Mechanism:
 
         Raises:
             InputError: With a fresh key, if the kernel draws noise on a constant and then adds it
-                to private values.
+                to private values, or if δ is too large for `N`.
         """
+        if self.N is not None and secure_keys.is_strong(key):
+            check_delta(self.guarantee, self.N)
         # A Partial takes only numbers. Any other kernel may have a use for text.
         with using(key, data if isinstance(self.kernel, Partial) else None):
             release, flaw = run(self, key, data)

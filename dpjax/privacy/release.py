@@ -17,6 +17,7 @@ import safetensors.numpy
 from dpjax.errors import InputError, as_path
 from dpjax.io.atomic import write_new
 from dpjax.privacy.guarantee import Guarantee, as_json
+from dpjax.privacy.ledger import check_delta
 from dpjax.pytrees import static_field
 
 # How a release's noise was made.
@@ -124,7 +125,7 @@ def save(path: str | os.PathLike[str], release: Release) -> None:
         release: One release of any family, with a guarantee.
 
     Raises:
-        InputError: If the release has no guarantee, or holds several draws from vmap.
+        InputError: If the release has no guarantee, too large a δ, or several draws from vmap.
     """
     if not (isinstance(release, Release) and release.family):
         raise InputError(f"only a family's release can be saved, got {type(release).__name__}")
@@ -132,6 +133,8 @@ def save(path: str | os.PathLike[str], release: Release) -> None:
         raise InputError("these are several draws, and the guarantee covers one; save one release")
     if release.guarantee is None:
         raise InputError("this result has no privacy guarantee, so it cannot be saved as a release")
+    if release.noise != SEEDED:
+        check_delta(release.guarantee, size=1)  # the limit that holds however few the units are
     public = release.public_facts
     if "method" in public:  # FILE.py:function, without the folder
         public["method"] = public["method"].replace("\\", "/").rpartition("/")[2]

@@ -10,10 +10,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
-from dpjax import InputError, attention, memory, noisyhead, privacy
+from dpjax import InputError, attention, generation, memory, noisyhead, privacy, text
 from dpjax.privacy import ledger, release
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -145,11 +146,18 @@ def test_delta_is_at_most_one_over_the_records(dpjax, delta, status):
     assert len(charges()) == (status == 0)
 
 
-def test_python_refuses_a_large_delta_too():
+def test_python_refuses_a_large_delta_too(tiny):
     rows, lax = np.linspace(0, 1, 500)[:, None], {"epsilon": 1, "delta": 0.003}
     prompts = noisyhead.Prompts(rows[:, None], rows, rows, rows[:, 0])
     hidden = {"epsilon": 1, "delta": 1e-4, "method": "slots", "adjacency": "add_remove"}
+    plan = {"N": 500, "steps": 1, "batch_size": 10, "clip": 1}
+    train = privacy.dpsgd(lambda w, x: w @ x, np.zeros(1), optax.sgd(1), **plan, **lax)
+    empty = privacy.Guarantee(1, 0.9, "row")
     for call in (
+        lambda key: train(key, rows),
+        lambda key: generation.write_notes(key, ["a"], ["It is"], **lax),
+        lambda key: generation.answer(key, ["a"], "It is", reader=generation.Reader(tiny), **lax),
+        lambda _: privacy.save("a", privacy.OwnRelease(rows, family="memory", guarantee=empty)),
         lambda key: noisyhead.fit(key, prompts, **lax),
         lambda key: memory.retrieve(key, rows, [[2.0]], r=1, **lax),
         lambda key: attention.release(key, rows, rows, **lax),
@@ -256,6 +264,16 @@ def test_a_budget_given_with_a_reused_draw_holds(dpjax, tiny):
     assert dpjax(*sanitize, "--release", "a").status == 0
     assert dpjax(*sanitize, "--release", "a", "--budget", 4).status == 0
     assert "past its budget" in dpjax(*sanitize).err
+
+
+def test_a_draw_from_python_is_charged_when_a_command_first_sends_it(dpjax, tiny):
+    Path("a.txt").write_text("Ann met Ben")
+    vocabulary = text.load_vocabulary(tiny)
+    text.save("a", text.sanitize(privacy.fresh_key(), "Ann met Ben", vocabulary, epsilon=3))
+    sanitize = ["sanitize", "a.txt", "--protect", "none", "--release", "a", "--embeddings", tiny]
+    assert "past its budget" in dpjax(*sanitize, "--budget", 2).err
+    assert [dpjax(*sanitize, "--budget", 3).status for _ in range(2)] == [0, 0]
+    assert [charge.guarantee.epsilon for charge in charges()] == [3]
 
 
 def test_text_without_noise_is_recorded(dpjax, tiny):
