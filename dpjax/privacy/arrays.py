@@ -54,7 +54,7 @@ def using(key: object, data: object = None) -> Iterator[None]:
 
 
 def as_array(name: str, value: Any) -> Any:
-    """Return `value` as an array of numbers. What is on the host stays there, unrounded."""
+    """Return `value` as an array of numbers. A NumPy array stays one, and is not rounded."""
     if isinstance(value, jax.Array):
         return value
     with contextlib.suppress(TypeError, ValueError, OverflowError):

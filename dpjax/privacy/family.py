@@ -163,11 +163,11 @@ class Option(NamedTuple):
 
     @property
     def has_default(self) -> bool:
-        """False where the value is left to be derived, or must be given."""
+        """Whether it has a default value. None does not count, since the method derives one."""
         return self.default is not None and self.default is not REQUIRED
 
     def suits(self, value: object) -> bool:
-        """Return False where two methods use one name, for a number and for text."""
+        """Tell whether a value fits: text for an option of text, and else a number."""
         return self.kind is None or (self.kind is str) == isinstance(value, str)
 
 
@@ -178,7 +178,7 @@ def options_of(method: Callable[..., Any]) -> Mapping[str, Option]:
 
 
 def options_for(method: Method, shared: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of the options, meant for several methods, that this one has."""
+    """Pick the options that this method takes, from those given for several methods."""
     own = options_of(method)
     return {name: x for name, x in shared.items() if name in own and own[name].suits(x)}
 

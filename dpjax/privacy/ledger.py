@@ -35,7 +35,7 @@ _ROUNDING = 1 + 1e-12  # so that 0.1 + 0.2 is within 0.3
 
 @dataclasses.dataclass(frozen=True)
 class Draw:
-    """Which noisy text was made from which text."""
+    """One noisy text, with digests of the clean text and of itself, so that it can be used again."""
 
     document: str  # a keyed digest, since a plain hash would let a guess be checked
     release: str
@@ -74,7 +74,7 @@ class DataSet:
         return path in self.paths or any(digest in self.digests for digest in digests)
 
     def add(self, path: str | None, digests: tuple[str, ...]) -> None:
-        """Remember a file."""
+        """Add a file's path and digests, unless they are here already."""
         if path is not None and path not in self.paths:
             self.paths.append(path)
         self.digests += [digest for digest in digests if digest not in self.digests]
@@ -82,7 +82,7 @@ class DataSet:
 
 @dataclasses.dataclass
 class Ledger:
-    """All that is on record. `secret` keys the digests."""
+    """Every data set, charge and noisy text. `secret` is the key of the digests."""
 
     secret: str
     draws: list[Draw] = dataclasses.field(default_factory=list)
@@ -119,7 +119,7 @@ def contents_of(path: Path) -> tuple[bytes, ...]:
 
 
 def state_folder() -> Path:
-    """Return the ledger's folder. It is not a cache: what is lost here costs privacy."""
+    """Return the ledger's folder. It is no cache: deleting it forgets every budget."""
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     if not home.is_absolute():  # each working folder would have a ledger, and budgets, of its own
         raise InputError(f"XDG_STATE_HOME must be a full path, got {home}")
@@ -143,7 +143,7 @@ def write_ledger(ledger: Ledger) -> None:
 
 
 def private_words(text: str) -> np.ndarray:
-    """Derive two random words that are the same for one text, and that nobody else can work out."""
+    """Return a seed of two 32-bit words, which is fixed for a text and secret to this ledger."""
     with open_ledger() as ledger:
         if not (state_folder() / "ledger.json").exists():  # its secret must last
             write_ledger(ledger)
@@ -215,11 +215,11 @@ def _name_in_version_1(document: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """Where a release's data came from, as far as that is known."""
+    """Where a release's data came from: a named data set, a file, or both."""
 
     dataset: str | None
     path: str | None
-    contents: tuple[bytes, ...] = ()  # anything that a copy has too. The ledger keeps digests
+    contents: tuple[bytes, ...] = ()  # what identifies a copy, such as the hash of its bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -284,7 +284,7 @@ def origin_of(
 
 
 def set_budget(origin: Origin, budget: float | None) -> None:
-    """Put a budget on disk at once, so that it holds whatever becomes of the release."""
+    """Save a budget at once, so that it holds even if the release is then refused."""
     if budget is None:
         return
     budget = positive("budget", budget, allow_inf=True)
@@ -303,7 +303,7 @@ def enrol(origin: Origin) -> list[str]:
 
 
 def extend_charge(identity: bytes, origin: Origin) -> None:
-    """Count a store's charge for more data that goes into it, or refuse if a budget has no room."""
+    """Make a store's charge count for data that is added to it, or refuse if over a budget."""
     with open_ledger() as ledger:
         store, names = ledger.digest(identity), _enrol(ledger, origin)
         for place, old in enumerate(ledger.charges):
@@ -327,7 +327,7 @@ def datasets_of(ledger: Ledger, origin: Origin) -> list[str]:
 
 
 def check_delta(guarantee: Guarantee | None, size: int | None, what: str = "this release") -> None:
-    """Refuse a δ at which some unit's data could be published outright."""
+    """Refuse a δ over 1/size or a fixed cap, since that would allow publishing a whole record."""
     if guarantee is None or guarantee.adjacency == METRIC:  # a text's δ is for each token
         return
     if size is None or guarantee.adjacency != REPLACE:
@@ -344,7 +344,7 @@ def check_delta(guarantee: Guarantee | None, size: int | None, what: str = "this
 
 
 def check_room(ledger: Ledger, origin: Origin, cost: Cost) -> None:
-    """Refuse a release that a budget has no room for, before any work is done. Change nothing."""
+    """Refuse a release that would pass a budget or the limit on δ. Nothing is charged."""
     _add_charge(copy.deepcopy(ledger), origin, cost, None)
 
 
@@ -376,7 +376,7 @@ def record(origin: Origin, cost: Cost) -> None:
 
 
 def totals(charges: list[Charge]) -> list[Guarantee]:
-    """Compose the guarantees of each adjacency, for whoever is one unit in each release."""
+    """Return one total guarantee for each adjacency, taking a person as one unit in each."""
     guarantees = [charge.guarantee for charge in charges if charge.guarantee]
     adjacencies = dict.fromkeys(guarantee.adjacency for guarantee in guarantees)
     return [_total([g for g in guarantees if g.adjacency == each]) for each in adjacencies]
@@ -398,13 +398,13 @@ def _total(guarantees: list[Guarantee]) -> Guarantee:
 
 
 def _enrol(ledger: Ledger, origin: Origin) -> list[str]:
-    """Enter a file in its data sets, and return their names with the one that is meant first."""
+    """Enter a file in its data sets, and return their names. The first is the one to charge."""
     known = datasets_of(ledger, origin)
     named = [name for name in known if ledger.datasets[name].named]
     with_path = [name for name in known if ledger.datasets[name].paths]
     name = origin.dataset or (named or with_path or [str(origin.path)])[-1]
-    meant = ledger.datasets.setdefault(name, DataSet(named=False))
-    meant.named |= origin.dataset not in (None, *meant.paths)
+    payer = ledger.datasets.setdefault(name, DataSet(named=False))
+    payer.named |= origin.dataset not in (None, *payer.paths)
     for other in known:
         if other != name and other not in named:
             _merge(ledger, other, name)

@@ -118,7 +118,7 @@ def make_release(mechanism: Mechanism, key: jax.Array, data: Any, family: str) -
 
 
 def run(mechanism: Mechanism, key: jax.Array, data: Any) -> tuple[Any, Flaw | None]:
-    """Return the kernel's result, and what keeps it from being exact, if anything does."""
+    """Return the kernel's result, and the reason that its noise is not exact, or None."""
     flaw = flaw_of(mechanism, key, data)
     if flaw is Flaw.ADDED_LATER:
         raise InputError(f"this mechanism cannot keep its guarantee: {flaw.value}")
@@ -139,7 +139,7 @@ def label_for(mechanism: Mechanism, flaw: Flaw | None) -> str:
 def run_bound(
     mechanism: Mechanism, key: jax.Array, data: Any, *more: Any, is_exact: bool = False
 ) -> Any:
-    """Return the kernel's result, with a fresh key that can make no other.
+    """Run the kernel, and refuse a fresh key that has already made a different release.
 
     The exact sampler checks each value that it noises. Any other noise is tied to the data, and
     then to the result, since only that shows two kernels sharing a key.
@@ -158,7 +158,7 @@ def run_bound(
 
 
 def flaw_of(mechanism: Mechanism, key: jax.Array, data: Any) -> Flaw | None:
-    """Return what keeps `mechanism(key, data)` from being exact, or None if nothing does."""
+    """Return the reason that the noise of `mechanism(key, data)` is not exact, or None."""
     if not secure_keys.is_strong(key):
         return Flaw.SEEDED
     check_key(key)

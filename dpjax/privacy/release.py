@@ -44,7 +44,7 @@ class Release:
         noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
     """
 
-    family: ClassVar[str] = ""  # whose `load` reads it; one without a family is not saved
+    family: ClassVar[str] = ""  # the family whose `load` reads it; without one it cannot be saved
 
     guarantee: Guarantee | None = static_field(None)
     noise: str = static_field(UNSTATED)
@@ -56,7 +56,7 @@ class Release:
 
     @property
     def public_facts(self) -> Facts:
-        """The rest of what its file holds, beside the guarantee."""
+        """Its static fields, such as columns and bounds, as its file's header holds them."""
         facts = {}
         for field in dataclasses.fields(self):
             is_fact = field.metadata.get("static") and field.name not in _IN_EVERY_HEADER
@@ -121,7 +121,7 @@ def save(path: str | os.PathLike[str], release: Release) -> None:
     names no folder, since a path may be private.
 
     Args:
-        path: Where to write. An existing file is never replaced: what it cost cannot be had back.
+        path: Where to write. An existing file is never replaced, since its budget is spent.
         release: One release of any family, with a guarantee.
 
     Raises:
@@ -210,7 +210,7 @@ def on_device(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 
 def _named_arrays(tree: object) -> Arrays:
-    """Return a pytree's leaves by their places, and refuse one that is not all numbers."""
+    """Return a pytree's leaves, each named by its path, and refuse one that is not all numbers."""
     leaves = jax.tree.leaves_with_path(tree)
     arrays = {
         jax.tree_util.keystr(place, simple=True, separator="_"): np.asarray(leaf, order="C")
