@@ -43,6 +43,7 @@ class Protected:
         table: From each stand-in to its value as it is first written. It is as private as the
             document.
         suspicious: The words that are not replaced and yet look like names or codes.
+        _drawn: The way back from each part of a stand-in, which `restore` uses.
     """
 
     document: str
