@@ -18,6 +18,7 @@ from benchmarks import (
     attention,
     audit,
     commands,
+    drafts,
     embeddings,
     encoder,
     heads,
@@ -39,7 +40,7 @@ PAGE = DOCS / "performance.md"
 FAMILIES = noisyhead, heads, training, attention, embeddings, memory
 CASES = {
     name: case
-    for part in (*FAMILIES, noise, audit, text, protection, encoder, tables, commands)
+    for part in (*FAMILIES, noise, audit, text, protection, encoder, drafts, tables, commands)
     for name, case in part.CASES.items()
 }
 HEAD = [
