@@ -5,6 +5,7 @@ import contextvars
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import pkgutil
 import sys
 import sysconfig
@@ -118,7 +119,8 @@ def object_named(target: str) -> Any:
     if passed := provided(target):
         return passed.value
     path, (where, _, name) = file_of(target), target.rpartition(":")
-    if path is None or ("." in where and not where.endswith(".py")) or path.stem == "__init__":
+    is_in_package = "." in where and _is_module_name(where) and not where.endswith(".py")
+    if path is None or is_in_package or path.stem == "__init__":
         with _errors_as_one_line(path or Path(where)):
             module = pkgutil.resolve_name(f"{where}:")
     else:
@@ -134,22 +136,27 @@ def file_of(target: str) -> Path | None:
     where, _, name = target.rpartition(":")
     if not where or not name:
         raise InputError(f"name a function as module:function or FILE.py:function, got {target}")
-    file = Path(where if where.endswith(".py") else f"{where}.py").expanduser()
+    # Any text may come here, and pathlib raises on a long one or an unknown ~name.
+    file = os.path.expanduser(where if where.endswith(".py") else f"{where}.py")  # noqa: PTH111
     for path in (folder / file for folder in (*filter(None, _folders), Path.cwd())):
-        if path.is_file():
+        if os.path.isfile(path):  # noqa: PTH113
             return path
-    if (Path.cwd() / where.partition(".")[0]).is_dir():  # a package here
+    if os.path.isdir(where.partition(".")[0]):  # noqa: PTH112, a package here
         _add_to_path(Path.cwd())
     if (spec := _spec(where)) is None:
         raise InputError(f"cannot import {where}; name the folder that holds it with --config-dir")
     return Path(spec.origin) if spec.origin and spec.origin.endswith(".py") else None
 
 
+def _is_module_name(text: str) -> bool:
+    return all(map(str.isidentifier, text.split(".")))
+
+
 def _spec(module: str) -> importlib.machinery.ModuleSpec | None:
     """Find a module as `import` would, or return None. Only the packages above it are run."""
-    parts = module.split(".")
-    if not all(map(str.isidentifier, parts)):
+    if not _is_module_name(module):
         return None
+    parts = module.split(".")
     if parts[1:] and not getattr(_spec(".".join(parts[:-1])), "submodule_search_locations", None):
         return None
     with _errors_as_one_line(Path(*parts[:-1])):

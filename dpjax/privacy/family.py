@@ -56,7 +56,7 @@ class Family:
     Attributes:
         name: As in `dpjax audit NAME`.
         problem: A frozen dataclass of public facts, with `epsilon` and `delta`.
-        methods: By name. The first is the default.
+        methods: By name, and read-only. The first is the default.
         neighbours: `(epsilon, delta) -> {name: Neighbours}`, for audits. Any further arguments are
             sizes, which a user may set. A method may bring its own, as its attribute `neighbours`.
     """
@@ -69,6 +69,8 @@ class Family:
     def __post_init__(self) -> None:
         if not self.methods:
             raise InputError(f"the family {self.name} needs at least one method")
+        # Read-only, since a sweep takes a name in one of our families to mean our own code.
+        object.__setattr__(self, "methods", types.MappingProxyType(dict(self.methods)))
 
     @functools.cached_property
     def options(self) -> tuple[str, ...]:

@@ -33,7 +33,7 @@ from dpjax.sweep.experiment import Config, Experiment, Setup
 
 _JAX_SETTINGS = ("jax_enable_x64", "jax_threefry_partitionable", "jax_default_matmul_precision")
 
-_FUNCTION = re.compile(r"([\w.]+|.+\.py):[^\W\d]\w*")
+_FUNCTION = re.compile(r".+:[^\W\d]\w*")  # `module:attr`, where the module may be any file
 
 
 def file_hash(path: Path) -> str:
