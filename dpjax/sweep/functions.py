@@ -78,7 +78,9 @@ def with_names(
             if isinstance(value, Mapping) and all(map(callable, value.values())):
                 yield from (named(key, function, str(name)) for name, function in value.items())
             elif as_is and isinstance(value, (Mapping, list, tuple)):
-                passed[repr(value)] = Provided(value, definition_hash(value))
+                first = passed.setdefault(repr(value), Provided(value, "")).value
+                if not _have_equal_arrays(first, value):
+                    raise InputError(f"two values of {key} differ, but print alike; pass indices")
                 yield repr(value)
             elif isinstance(value, (Mapping, list, tuple)):  # one value, such as a table's bounds
                 yield value if key.startswith("options.") else json.dumps(value)
@@ -87,6 +89,12 @@ def with_names(
 
     lists = {key: list(each(key, v)) for key, v in given.items() if isinstance(v, list)}
     return dict(given) | lists, passed
+
+
+def _have_equal_arrays(a: object, b: object) -> bool:
+    """Return whether two nested values hold the same arrays, which print only in part."""
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=False)
+    return all(x is y or np.array_equal(x, y) for x, y in pairs if hasattr(x, "shape"))
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -9,6 +9,7 @@ import dataclasses
 import logging
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +24,7 @@ from dpjax.io.code import PACKAGE, is_library
 from dpjax.privacy.guarantee import as_json
 from dpjax.sweep.experiment import Experiment
 from dpjax.sweep.grid import Request
+from dpjax.sweep.hosts import Arrays
 from dpjax.sweep.jobs import Advance, BatchRunner, Sweep
 from dpjax.sweep.points import Failure, Point, prepare_points, texts_of
 from dpjax.sweep.storage import Scan, Store
@@ -31,6 +33,8 @@ log = logging.getLogger("dpjax")
 
 # Compiled trials round differently in batches of another size.
 _COMPILED_TOLERANCE, _PYTHON_TOLERANCE = 1e-4, 1e-6
+# One trial can agree by chance, as a score of 0 or 1 does, so quick code is checked on more.
+_CHECK_SECONDS = 2.0
 _NO_WANDB = {"mode": "disabled", "name": None}
 _module_states: dict[str, tuple[object, Hashable]] = {}  # by name: the spec, and the file's state
 
@@ -92,25 +96,40 @@ def set_aside_changed(
 def changed_points(
     experiment: Experiment, jobs: Sequence[Sequence[Point]], sweep: Sweep, _: Advance
 ) -> list[Failure]:
-    """Run each point's first batch again, and return those that differ or fail, named by id."""
+    """Run each point's first trials again, and return those that differ or fail, named by id."""
     store, changes = Store(sweep.out), []
     for job in jobs:
         # In a folder of its own, where a long trial finds no checkpoint.
         with tempfile.TemporaryDirectory(prefix=".check-", dir=sweep.out) as folder:
             apart = dataclasses.replace(sweep, out=Path(folder), wandb=_NO_WANDB)
-            runner = None
-            for point in job:
+            changes += _changed_in_job(experiment, job, apart, store, _CHECK_SECONDS / len(jobs))
+    return changes
+
+
+def _changed_in_job(
+    experiment: Experiment, job: Sequence[Point], sweep: Sweep, store: Store, seconds: float
+) -> list[Failure]:
+    """Check a job's first batch, and later ones for about `seconds`. Return what has changed."""
+    deadline = time.monotonic() + seconds
+    stored = {point: min(store.count(point.id), sweep.trials) for point in job}
+    first, left, changes = 0, list(job), []
+    try:
+        runner = BatchRunner(experiment, job, sweep)
+        while left:
+            runner.draw(first)
+            for point in left:
                 try:
-                    if runner is None:
-                        drawing = BatchRunner(experiment, job, apart)
-                        drawing.draw(0)
-                        runner = drawing
-                    name = _first_difference(experiment, point, runner.run(point, 0), store)
+                    name = _first_difference(experiment, point, runner.run(point, 0), first, store)
                 except Exception as error:
                     changes.append(Failure.of(point.id, error))
                     continue
                 if name:
                     changes.append(Failure(point.id, f"your code now gives another {name}", ""))
+            first += runner.batching.size
+            changed, has_time = {each.point for each in changes}, time.monotonic() < deadline
+            left = [p for p in left if has_time and first < stored[p] and p.id not in changed]
+    except Exception as error:  # of the data stage, which all the points share
+        changes += [Failure.of(point.id, error) for point in left]
     return changes
 
 
@@ -143,15 +162,16 @@ def _other_points(
 
 
 def _first_difference(
-    experiment: Experiment, point: Point, outputs: Mapping[str, np.ndarray], store: Store
+    experiment: Experiment, point: Point, outputs: Arrays, first: int, store: Store
 ) -> str | None:
-    """Return the name of something that is not as it was stored, or None if all agree."""
+    """Return the name of something that is not as stored from trial `first` on, or else None."""
     if (stored := store.read(point.id)) is None:
         return None  # another process has just moved it aside
     (rows, header), guarantee = stored, point.setup.guarantee
     if header["guarantee"] != (guarantee and as_json(guarantee)):
         return "guarantee"
-    old = store.arrays(point.id, rows.num_rows)
+    old = {name: each[first:] for name, each in store.arrays(point.id, rows.num_rows).items()}
+    rows = rows.slice(first)
     if experiment.array_trials == 0:
         outputs = {name: outputs[name] for name in experiment.metrics if name in outputs}
     size = min([rows.num_rows, *map(len, outputs.values())])

@@ -16,8 +16,10 @@ import numpy as np
 import pytest
 from support import ROOT, rows_of
 
-from dpjax import privacy, sweep
-from dpjax.sweep import api, points
+from dpjax import InputError, noisyhead, privacy, sweep
+from dpjax.sweep import api, points, reuse
+from dpjax.sweep.grid import read_request
+from dpjax.sweep.running import check
 
 OFF = {"wandb.mode": "disabled", "out": "out", "trials": 3}
 UTILITY = {"N": 16, "D": 2, "epsilon": 1}
@@ -118,6 +120,65 @@ def test_a_method_on_the_command_line(dpjax, reader, monkeypatch):
     assert risk == pytest.approx(200**2, rel=0.05)
     assert "1 old points moved" in told
     assert "Reusing 1 points whose settings" in told
+
+
+@pytest.mark.parametrize("file", ["my-method", "./mine", "many/mine", "my method.py"])
+def test_a_file_counts_as_code_however_it_is_named(file):
+    def ids(number):
+        Path(f"{file.removesuffix('.py')}.py").write_text(METHOD.format(number))
+        given = {key: [value] for key, value in UTILITY.items()} | {"method": [f"{file}:constant"]}
+        request = read_request(given | {"experiment": "noisyhead_utility"}, None)
+        return [point.id for point in check(request).points]
+
+    assert ids(1) == ids(1) != ids(20)
+
+
+@pytest.mark.parametrize("text", ["~nobody here:x", "a" * 5000 + ":x", "a\0b:x", "Note: to:me"])
+def test_other_text_with_a_colon_is_not_code(text):
+    assert points.source_hash(text) is None
+
+
+def test_a_method_cannot_pass_for_one_of_ours():
+    with pytest.raises(TypeError):
+        noisyhead.FAMILY.methods["mine"] = lambda problem: None
+
+
+def test_a_change_that_the_first_trial_does_not_show(no_report, monkeypatch):
+    """A metric that is 0 or 1 often agrees by chance."""
+    monkeypatch.setattr(reuse, "_CHECK_SECONDS", np.inf)
+    draws = values(lambda key: jax.random.uniform(key), out="draws", trials=8)
+    limit = [2.0]
+
+    def f(key):
+        return jax.random.uniform(key) < limit[0]
+
+    assert values(f, trials=8) == values(f, trials=8) == [1] * 8
+    assert not Path("out/stale").exists()
+    limit[0] = max(draws)
+    assert draws[0] < limit[0]
+    assert sum(values(f, trials=8)) == 7
+
+
+def test_a_slow_function_repeats_only_its_first_trial(no_report, monkeypatch):
+    monkeypatch.setattr(reuse, "_CHECK_SECONDS", 0)
+    calls = []
+
+    def f(key):
+        calls.append(key)
+        return 1.0
+
+    values(f, trials=8)
+    calls.clear()
+    values(f, trials=8)
+    assert len(calls) == 2  # the other call learns the metrics' names
+
+
+def test_values_that_print_alike_are_not_one_point(no_report):
+    def f(key, arrays=()):
+        return arrays[0].sum()
+
+    with pytest.raises(InputError, match="print alike"):
+        values(f, arrays=[(np.zeros(2000),), (np.eye(1, 2000, 500)[0],)])
 
 
 @pytest.mark.slow
