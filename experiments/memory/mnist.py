@@ -24,6 +24,7 @@ from dpjax.experiments.common import load_mnist, with_baselines
 from dpjax.experiments.memory import common
 from dpjax.memory.problem import budget_of
 from dpjax.privacy import Mechanism, seeded_key
+from dpjax.sweep.charts import privacy_caveat
 from dpjax.sweep.style import SCREEN, describe, label, method_label, method_looks
 
 _BANK, _LATENT, _SHOWN = 1000, 10, 10
@@ -212,15 +213,19 @@ def _against(reference: str, points: pd.DataFrame, others: list[str]) -> pd.Data
         f"over {reference}'s": errors.mean() / errors[reference].mean(),
     }
     table = pd.DataFrame(columns | {"median ratio at a point": ratios.median()})
-    return table.rename(index={name: _name(group) for name, group in points.groupby("method")})
+    methods = points.groupby("method")
+    return table.rename(index={name: f"{name}{_caveat(group)}" for name, group in methods})
 
 
 def _name(points: pd.DataFrame) -> str:
-    """Return the method's name, marked if it does not give the ε that was asked."""
-    certified, method = points.epsilon_certified, method_label(points.method.iloc[0])
-    if certified.isna().any():
-        return f"{method} (not private)"
-    return f"{method} (over the asked epsilon)" if (certified > points.epsilon).any() else method
+    """Return what a figure calls the method of these points."""
+    return method_label(points.method.iloc[0]) + _caveat(points)
+
+
+def _caveat(points: pd.DataFrame) -> str:
+    """Return a note in brackets if these points do not give the ε that was asked."""
+    caveat = privacy_caveat(points)
+    return caveat and f" ({caveat})"
 
 
 experiment = sweep.Experiment(

@@ -144,6 +144,7 @@ def mode_switch_summary(results: sweep.Results) -> dict[str, object]:
     from matplotlib.figure import Figure
     from matplotlib.patches import Circle
 
+    from dpjax.sweep.charts import privacy_caveat
     from dpjax.sweep.style import method_label
 
     points = results.points.assign(method=results.variants)
@@ -162,7 +163,8 @@ def mode_switch_summary(results: sweep.Results) -> dict[str, object]:
     figure = Figure(figsize=(3.3 * max(len(points), 2), 6.2), layout="constrained")
     grid = figure.subplots(2, len(points), sharex=True, sharey=True, squeeze=False)
     for column, (point, row) in zip(grid.T, points.iterrows(), strict=True):
-        arrays = results.arrays(point)
+        arrays, caveat = results.arrays(point), privacy_caveat(points.loc[[point]])
+        name = method_label(row.method) + (caveat and f"\n({caveat})")
         for axes, (title, i) in zip(column, instances.items(), strict=True):
             axes.scatter(*arrays["bank"][i].T, s=5, color="0.75")
             axes.add_patch(Circle(arrays["clean"][i, 0], row.r, fill=False, ls=":", color="0.4"))
@@ -170,8 +172,6 @@ def mode_switch_summary(results: sweep.Results) -> dict[str, object]:
             axes.plot(*arrays["path"][i].T, ".-", color="#d55e00", label="noisy path")
             axes.plot(*arrays["path"][i, -1], "X", color="#d55e00", ms=9, label="its end")
             axes.plot(*arrays["path"][i, 0], "*", color="#0072b2", ms=11, label="query")
-            caveat = " (not private)" if row.guarantee == "not private" else ""
-            name = method_label(row.method) + caveat
             axes.set_title(f"{name}\nerror {errors[row.method][i]:.3g}", fontsize=10)
             axes.set(aspect="equal", xlim=(-2.2, 2.2), ylim=(-1.7, 1.7), ylabel=title)
             axes.label_outer()

@@ -1,14 +1,18 @@
 """Files that the release wrote still open, and say the same."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from released import files
 from released.record import FOLDER, assert_none, changes, plain, recorded, slow_but, succeed
 
-from dpjax import text
+from dpjax import sweep, text
+from dpjax.experiments.memory.synthetic import mode_switch_summary
+from dpjax.sweep.style import label
 
 OLD = recorded("files")
 
@@ -24,6 +28,12 @@ def trials_in(folder, under=""):
     return {path.name: path.read_bytes() for path in paths}
 
 
+def as_shown(title):
+    """A plot's title has the names of its axes now, where it had their keys."""
+    found = re.fullmatch(r"(\w+) against (\w+)", title)
+    return " against ".join(map(label, found.groups())) if found else title
+
+
 @pytest.mark.parametrize("name", OLD["releases"])
 @pytest.mark.slow
 @pytest.mark.guards
@@ -36,9 +46,16 @@ def test_a_release_answers_as_before(tiny, name):
 def test_a_sweep_reports_as_before(user, name):
     stored, old = FOLDER / "sweeps" / name, OLD["sweeps"][name]
     new = files.read_report(user, shutil.copytree(stored, "old"))
-    assert [title for title in new["titles"] if title in old["titles"]] == old["titles"]
+    titles = [as_shown(title) for title in old["titles"] if title != "Fitted slopes"]
+    assert [title for title in new["titles"] if title in titles] == titles
     assert set(old["figures"]) <= set(new["figures"])
-    assert_none(changes(old["tables"], new["tables"], zero=1e-12))
+    # These grids have two points a line, to which only `Results.slope` still fits one.
+    tables = dict(old["tables"])
+    for row in pd.DataFrame(tables.pop("slopes", {})).itertuples():
+        results = sweep.load("old")
+        points = results.points.query("method == @row.line") if row.line else results.points
+        assert results.slope(points.index, row.x, row.y).value == pytest.approx(row.slope, abs=1e-9)
+    assert_none(changes(tables, new["tables"], zero=1e-12))
     assert trials_in("old") == trials_in(stored) != {}
 
 
@@ -95,6 +112,14 @@ def test_an_audits_file_keeps_its_entries(dpjax):
     old, new = OLD["audit"], files.audit(dpjax)
     assert old.keys() <= new.keys()
     assert_none(changes(*(each["audits"]["opposite targets"] for each in (old, new))))
+
+
+@pytest.mark.slow
+def test_trajectories_say_which_methods_do_not_keep_the_budget():
+    results = sweep.load(FOLDER / "sweeps" / "memory_mode_switch")
+    (figure,) = mode_switch_summary(results).values()
+    titles = {axes.get_title().rpartition("\n")[0] for axes in figure.axes}
+    assert titles == {"As published\n(over the asked epsilon)", "Naive\n(not private)"}
 
 
 @pytest.mark.slow
