@@ -114,7 +114,7 @@ class Audit:
 
     @property
     def violated(self) -> bool:
-        """Whether the promise was shown to be false."""
+        """Return whether the promise was shown to be false."""
         return self.verdict == VIOLATED
 
     def __str__(self) -> str:

@@ -69,7 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     """Parse the command line and run it. Return the exit status."""
     parser = make_parser()
-    argcomplete.autocomplete(parser, default_completer=complete)  # exits, if the shell is asking
+    # This exits if the shell is asking. argcomplete takes any function, but is typed for a class.
+    argcomplete.autocomplete(parser, default_completer=complete)  # type: ignore[arg-type]
     words = list(map(_spaced_if_negative, argv)) if argv[:1] == ["audit"] else argv
     # Settings may stand on both sides of a flag, which argparse's positionals cannot.
     args, rest = parser.parse_known_args(words)

@@ -194,7 +194,7 @@ def _attention(config: _Attention, method: Method) -> tuple[Any, str]:
         raise InputError("model embeds texts; give their column as text=")
     if config.text or config.label:
         model = config.model or lm.DEFAULT_ENCODER
-        named = config.chosen("KV") | config.reading()
+        named: dict[str, Any] = config.chosen("KV") | config.reading()
         layout = Layout(text=config.text, label=config.label, model=model, guess=False, **named)
         (K, names), V = layout.read(config.data)
     else:
@@ -208,7 +208,7 @@ def _attention(config: _Attention, method: Method) -> tuple[Any, str]:
             raise InputError(f"no row's {config.label} is one of the labels {listed(labels)}")
         log.warning("no row has the labels %s", listed(absent))
     facts = ("epsilon", "delta", "heads", "scale", "group")
-    given = bounds | {key: getattr(config, key) for key in facts}
+    given: dict[str, Any] = bounds | {key: getattr(config, key) for key in facts}
     given["adjacency"] = own_options(config).get("adjacency")  # private labels must share it
     made = attention.release(fresh_key(), K, V, method=method, labels=labels, **given)
     made = dataclasses.replace(made, columns=names)

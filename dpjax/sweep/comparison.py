@@ -225,7 +225,7 @@ def compare_results(a: Results, b: Results, metric: str | None = None) -> Compar
     pairing = pair_points(a, b)
     if all(p == q for p, q in pairing.pairs) and a.store.out.samefile(b.store.out):
         raise InputError(f"both sides are the same points of {a.store.out}")
-    names, records, sides = _names(a, b, pairing), [], {}
+    names, records, sides = _names(a, b, pairing), [], dict[str, Variant]()
     for p, q in pairing.pairs:
         place = {key: a.asked.at[p, key] for key in pairing.along}
         pair = {"a": _with_caveat(a, p, names[0][p]), "b": _with_caveat(b, q, names[1][q])}

@@ -253,6 +253,5 @@ def load_experiment(module: str, config_dir: Path | None) -> tuple[Experiment, P
 def load_ours(place: str) -> tuple[Any, Path]:
     """Return the value at `module:name` in our experiments' package, and its file."""
     file = place.partition(":")[0].replace(".", "/")
-    return pkgutil.resolve_name(
-        f"{OUR_EXPERIMENTS}.{place}"
-    ), PACKAGE / "experiments" / f"{file}.py"
+    value = pkgutil.resolve_name(f"{OUR_EXPERIMENTS}.{place}")
+    return value, PACKAGE / "experiments" / f"{file}.py"

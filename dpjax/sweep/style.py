@@ -228,7 +228,7 @@ def value_looks(values: Sequence[Hashable]) -> dict[Hashable, Look]:
     return {value: {"color": tuple(c), "marker": m, "linestyle": "-"} for value, c, m in triples}
 
 
-def _users_looks(methods: Collection[str]) -> dict[str, dict[str, str]]:
+def _users_looks(methods: Collection[str]) -> dict[str, dict[str, Any]]:
     """Give each method a colour by its name alone, or the next free one if that is taken."""
     colours, taken = _TABLE["users_colours"], dict[str, str]()
     for method in sorted(methods):
