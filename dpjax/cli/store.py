@@ -125,8 +125,8 @@ def _add(path: Path, kind: str, config: _Add) -> None:
     parts: list[Any]
     if kind == "texts":
         text = config.text or "text"
-        whose = {"person": config.id, "ids": config.ids}
-        records = FileKeys(data=config.data, text=text, **whose | config.reading()).records()
+        reading: dict[str, Any] = {"person": config.id, "ids": config.ids, **config.reading()}
+        records = FileKeys(data=config.data, text=text, **reading).records()
         ids, parts = list(records), [list(records.values())]
     else:
         encoder = _encoder(path, config.encoder) if config.text else None

@@ -35,7 +35,7 @@ _ROUNDING = 1 + 1e-12  # so that 0.1 + 0.2 is within 0.3
 
 @dataclasses.dataclass(frozen=True)
 class Draw:
-    """One noisy text, with digests of the clean text and of itself, so that it can be used again."""
+    """One noisy text, with its digest and the clean text's, so that it can be used again."""
 
     document: str  # a keyed digest, since a plain hash would let a guess be checked
     release: str

@@ -17,6 +17,8 @@ import safetensors.numpy
 
 from dpjax import InputError, attention, lm, memory
 from dpjax.io.tables.matrix import from_python
+from dpjax.io.tables.read import read_table
+from dpjax.io.tables.table import Options
 from dpjax.memory.files import FileKeys
 from dpjax.noisyhead import tables
 from dpjax.noisyhead.tasks import read_tasks
@@ -256,3 +258,24 @@ def test_one_line_of_a_bank_without_a_header_changes_only_its_row(tmp_path, mark
             np.testing.assert_array_equal(np.delete(bank, row, 0), np.delete(np.c_[X, Y], row, 0))
             accepted += 1
     assert accepted > len(LINES) / 2
+
+
+@pytest.mark.parametrize("multiline", [None, True])
+@pytest.mark.parametrize("header", ["text", "text,b", "text\tb"])
+def test_no_pair_of_stray_quotes_joins_other_rows(tmp_path, header, multiline):
+    """Every file here has two awkward records, since it takes two quotes to enclose a third."""
+    cells = ["plain", '"', '"open', 'shut"', '12"', '"a\nb"', '"\nb"', '"a\n"', '"a\n12"']
+    rest, options = header[4:], Options(["text"], guess=False, prose=True, multiline=multiline)
+    read = {}
+    for first, last in itertools.product(cells, repeat=2):
+        rows = [header, *(cell + rest for cell in (first, "between", last, "end"))]
+        (path := tmp_path / "table").write_text("\n".join(rows))
+        with contextlib.suppress(InputError):
+            read[first, last] = read_table(path, options).columns[0].to_pylist()
+    whole = {pair: texts for pair, texts in read.items() if len(texts) == 4}
+    assert len(whole) > 8
+    for (pair, ours), (other, theirs) in itertools.product(whole.items(), read.items()):
+        if pair[0] == other[0]:
+            assert ours[:2] + ours[3:] == theirs[:2] + theirs[3:], (pair, other)
+        if pair[1] == other[1]:
+            assert ours[1:] == theirs[1:], (pair, other)

@@ -174,7 +174,10 @@ def test_one_task_does_not_shift_the_others_columns(tmp_path):
         read_tasks(path, "p", "y", ["x"], guess=False)
 
 
-@pytest.mark.parametrize(("theirs", "its"), [(1.5, [None, None]), ([True, False], "none")])
+@pytest.mark.parametrize(
+    ("theirs", "its"),
+    [(1.5, [None, None]), ([True, False], "none"), ([1e-9], "none")],
+)
 def test_one_task_does_not_take_away_the_others_feature(theirs, its):
     def features(last):
         table = {"p": [*"aabbcc", *"d" * 14], "x": np.sin(range(20)), "y": np.cos(range(20))}

@@ -20,7 +20,7 @@ from dpjax.io.tables.table import Table, check_width, is_text, matches
 # A list of numbers as JSON, Python, NumPy, PyTorch or PostgreSQL prints it.
 LIST = (
     r"(?s)\s*(array\(|tensor\()?[\[{]\s*[-+]?\.?\d[^\[(]*[\s,][^\[(]*[\]}].*"
-    r"|\s*\(\s*[-+]?\.?\d[^\[(\]]*[\s,][^\[(\]]*\)\s*|\s*\[\s*[-+]?[\d.]+\s*\]\s*"
+    r"|\s*\(\s*[-+]?\.?\d[^\[(\]]*[\s,][^\[(\]]*\)\s*|\s*\[\s*[-+]?[\d.]+(e[-+]?\d+)?\s*\]\s*"
 )
 _INSIDE = re.compile(r"(?s)[\[{]([^\]}]*)[\]}]|^\s*\(([^\[]*)\)")
 _NUMBERS = (int, float, Decimal, np.integer, np.floating, np.bool_)
