@@ -107,7 +107,7 @@ ENTRIES = {
         KEY | {"tokens": TOKENS},
     ),
     "audit": (
-        lambda K, V: audit.audit(context(), (K, V), (ROWS, ROWS), runs=4).lower_bound,
+        lambda K, V: audit.audit(context(), (K, V), (K, V), runs=4).lower_bound,
         CONTEXT,
     ),
 }

@@ -71,9 +71,10 @@ def test_a_changed_function_is_not_read_from_a_cache():
     def mechanism(key, x):
         return x + scale[0] * jax.random.laplace(key)
 
-    assert not audit(mechanism, 0.0, 1.0, **QUICK).violated
+    options = QUICK | {"last_bits": False}  # which give away textbook noise on a GPU
+    assert not audit(mechanism, 0.0, 1.0, **options).violated
     scale[0] = 0.1
-    assert audit(mechanism, 0.0, 1.0, **QUICK).violated
+    assert audit(mechanism, 0.0, 1.0, **options).violated
 
 
 def nan_with(chance):
