@@ -27,7 +27,7 @@ B = TypeVar("B")
 
 _ROUNDOFF = 2.0**-24
 _ALLOWANCE = 0.01  # the most of the clip that is given up to rounding in groups
-_LEAST_SQUARE = 2.0**-100  # added to each squared length, to cover what underflows
+_LEAST_SQUARE = 2.0**-100  # added for each entry, so that underflow costs under one roundoff
 _INEXACT = 4  # roundoffs in a GPU's square root or division, which are not correctly rounded
 _CHUNK = 4096  # a longer sum is taken in two stages, which bounds its rounding far better
 _MOST_BLOCK = 1024
@@ -257,8 +257,7 @@ def _bound_squares(x: jax.Array) -> jax.Array:
     """Return an upper bound on the sum of squares along the last axis."""
     chunks = _in_chunks(x)
     squares = jax.lax.optimization_barrier(jnp.sum(chunks * chunks, -1)).sum(-1)
-    underflow = _LEAST_SQUARE * max(1, x.shape[-1] * _ROUNDOFF)
-    return (squares + underflow) * (1 + _rounding(_depth(x.shape[-1]) + 4))
+    return (squares + _LEAST_SQUARE * x.shape[-1]) * (1 + _rounding(_depth(x.shape[-1]) + 4))
 
 
 def _gram(x: jax.Array) -> jax.Array:

@@ -13,6 +13,8 @@ from dpjax.privacy.gradient_clipping import _queue_sample, clipped_sum, plan_blo
 from dpjax.privacy.gradient_factors import factor_gradient
 from dpjax.privacy.step_draws import ORDER_WORDS
 
+pytestmark = pytest.mark.usefixtures("float32_products")
+
 N = 24
 
 
@@ -179,6 +181,20 @@ def test_a_norm_is_an_upper_bound_despite_cancellation_and_underflow(tokens):
             assert found @ gradients[i] >= 0
 
 
+def test_a_wide_layer_hides_no_norm_in_products_that_underflow():
+    """Each product of two inputs is zero in float32, and the bias takes all of the clip."""
+
+    def loss(p, record):
+        return bilinear(p[0], record[:2]) + p[1] * record[2]
+
+    params, one = (np.zeros((2**17, 8), np.float32), np.float32(0)), np.ones(1, bool)
+    left, right = np.full((1, 2, 2**17), 1e-19, np.float32), np.full((1, 2, 8), 1e17, np.float32)
+    add = Summer(loss, params, (left[0], right[0], np.float32(0)), batch_size=1)
+    assert add.kinds == ["Product", "Whole"]
+    for bias in np.logspace(0, 4, 9, dtype=np.float32):
+        assert np.linalg.norm(add((left, right, bias[None]), 1, one)) <= 1
+
+
 def test_records_that_cancel_cannot_round_past_the_allowance():
     """Each has huge tokens that nearly cancel, and whose rounding would swamp the others."""
     left, right = normal(N, 2, 16), normal(N, 2, 16, seed=1)
@@ -235,16 +251,20 @@ def test_the_shuffle_is_uniform():
     assert (counts == 3).all()
 
 
-def test_a_record_gives_the_same_bits_in_any_place_and_on_any_device():
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_record_gives_the_same_bits_in_any_place_and_on_any_device(devices):
+    if jax.local_device_count() < devices:
+        pytest.skip("the default backend has one device")
+
     def loss(p, x):
         return jnp.sum(jax.nn.softmax(jnp.tanh(x @ p[0]) @ p[1]) * x[:, :7])
 
     params, data = [normal(19, 13), normal(13, 7)], normal(N, 11, 19)
-    one, two = (Summer(loss, params, data[0], size=8, group=8, devices=n) for n in (1, 2))
+    one = Summer(loss, params, data[0], size=8, group=8, devices=1)
+    add = one if devices == 1 else Summer(loss, params, data[0], size=8, group=8, devices=devices)
     assert one.kinds == ["Whole", "Whole"]
     expected = sum(one(data, 0.5, only(i)) for i in range(N))
-    for add in (one, two):
-        np.testing.assert_array_equal(add(data[::-1], 0.5, np.ones(N, bool)), expected)
+    np.testing.assert_array_equal(add(data[::-1], 0.5, np.ones(N, bool)), expected)
 
 
 @pytest.mark.parametrize("scaled", [False, True], ids=["factored", "whole"])
@@ -252,8 +272,9 @@ def test_memory_does_not_grow_with_the_batch_times_the_parameters(scaled):
     def loss(w, x):
         return jnp.sum(jnp.tanh(x @ (jnp.sin(w) if scaled else w)))
 
-    weights, data = jnp.zeros((512, 512)), jax.ShapeDtypeStruct((2048, 512), jnp.float32)
-    add = Summer(loss, weights, np.zeros(512, np.float32), batch_size=2048, devices=1)
+    batch = 2048 if jax.default_backend() == "cpu" else 2**17  # a GPU's blocks hold up to 1,024
+    weights, data = jnp.zeros((512, 512)), jax.ShapeDtypeStruct((batch, 512), jnp.float32)
+    add = Summer(loss, weights, np.zeros(512, np.float32), batch_size=batch, devices=1)
     order = np.zeros((ORDER_WORDS, add.blocks.shuffled), np.uint32)
-    compiled = add.add.lower(data, 1.0, np.ones(2048, bool), order).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 2048 * weights.nbytes / 16
+    compiled = add.add.lower(data, 1.0, np.ones(batch, bool), order).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < batch * weights.nbytes / 16
