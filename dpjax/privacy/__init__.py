@@ -8,6 +8,7 @@ from dpjax.privacy.guarantee import Guarantee, compose
 from dpjax.privacy.ledger import charge
 from dpjax.privacy.mechanism import Mechanism, calibrate
 from dpjax.privacy.noise import add_gaussian_noise, add_laplace_noise, noisy_sum
+from dpjax.privacy.own_files import load
 from dpjax.privacy.release import OwnRelease, Release, save
 from dpjax.privacy.secure_keys import fresh_key, seeded_key
 from dpjax.privacy.store_witness import store_address
@@ -31,6 +32,7 @@ __all__ = [
     "fresh_key",
     "gaussian_epsilon",
     "gaussian_multiplier",
+    "load",
     "noisy_sum",
     "save",
     "seeded_key",

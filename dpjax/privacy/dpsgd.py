@@ -1,7 +1,6 @@
 """DP-SGD for any loss: a Poisson sample, each record's gradient clipped, and Gaussian noise."""
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,7 +25,7 @@ from dpjax.privacy.gradient_clipping import (
 from dpjax.privacy.gradient_factors import Factors, factor_gradient
 from dpjax.privacy.mechanism import EXACT, Mechanism, calibrate
 from dpjax.privacy.noise import with_gaussian_noise
-from dpjax.privacy.release import OwnRelease
+from dpjax.privacy.release import OwnRelease, first_axes, is_flax_model
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.privacy.step_draws import (
     Noise,
@@ -122,7 +121,7 @@ def dpsgd(
 
     Returns:
         A mechanism of a key and the data, a pytree of arrays with a record in each row. Its
-        release's `value` is a trained copy of `params`.
+        release's `value` is a trained copy of `params`. `save` and `load` keep the release.
 
     Examples:
         >>> import numpy as np
@@ -178,8 +177,9 @@ def dpsgd(
 
 def split_model(params: Any, wrt: Any = None) -> Model:
     """Return the arrays to train, apart from the rest of a Flax model."""
-    nnx = sys.modules.get("flax.nnx")  # it is slow to import, and its models need it imported
-    if nnx and isinstance(params, nnx.Module):
+    if is_flax_model(params):
+        from flax import nnx
+
         filters = (nnx.Param if wrt is None else wrt, nnx.RngKey, ...)
         graph, trained, generators, frozen = nnx.split(nnx.clone(params), *filters)
         model = Model(trained, graph, generators, frozen)
@@ -215,7 +215,8 @@ def _train(
         trained = secure_keys.settled(_descend_exactly, key, run)
     else:
         trained = _descend(key, run)
-    return OwnRelease(join_model(model._replace(trained=jax.tree.map(_on_one_device, trained))))
+    value = join_model(model._replace(trained=jax.tree.map(_on_one_device, trained)))
+    return OwnRelease(value, axes_of_one_draw=first_axes(value))
 
 
 def _on_one_device(array: jax.Array) -> jax.Array:

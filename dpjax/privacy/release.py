@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -26,6 +27,7 @@ EXACT, FLOATS, UNSTATED, SEEDED = "exact", "floating-point", "unstated", "seeded
 # Version 1 does not say how its noise was made. Version 2 took "exact" at the method's word, and
 # gave a seeded release a guarantee.
 FORMAT = 3
+NO_FAMILY = "privacy"  # in the file of an `OwnRelease` that no family made
 LAYOUT = 1  # the version of a public fact that names a layout: "own", "model" or "slots"
 
 Arrays = dict[str, np.ndarray]
@@ -59,7 +61,7 @@ class Release:
         """Its static fields, such as columns and bounds, as its file's header holds them."""
         facts = {}
         for field in dataclasses.fields(self):
-            is_fact = field.metadata.get("static") and field.name not in _IN_EVERY_HEADER
+            is_fact = field.metadata.get("static") and field.name not in _NOT_FACTS
             if is_fact and (value := getattr(self, field.name)) is not None:
                 facts[field.name] = value.as_json() if hasattr(value, "as_json") else value
         return facts
@@ -70,7 +72,7 @@ class Release:
         return False
 
 
-_IN_EVERY_HEADER = ("family", "guarantee", "noise")
+_NOT_FACTS = ("family", "guarantee", "noise", "axes_of_one_draw")
 
 
 @jax.tree_util.register_dataclass
@@ -81,14 +83,17 @@ class OwnRelease(Release):
     Attributes:
         value: What your mechanism returned.
         columns: The names and bounds of the table that it was fitted on, if any.
-        family: The name of the family that made it.
+        family: The name of the family that made it, or "privacy".
         guarantee: None if it is not private.
         noise: How its noise was made: "exact", "floating-point", "unstated" or "seeded".
+        axes_of_one_draw: Those of its first array, if known, so that draws from vmap are not saved.
     """
 
     value: Any
     columns: Any = static_field(None)
-    family: str = dataclasses.field(default="", kw_only=True, metadata={"static": True})  # type: ignore[misc]
+    _: dataclasses.KW_ONLY
+    family: str = static_field(NO_FAMILY)  # type: ignore[misc]
+    axes_of_one_draw: int | None = static_field(None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "value" not in vars(self):
@@ -98,12 +103,42 @@ class OwnRelease(Release):
     @property
     def saved_arrays(self) -> Arrays:
         """Each array under its place in the pytree, such as `slope` or `layers_0_weight`."""
-        return _named_arrays(self.value)
+        return _named_arrays(saved_part(self.value))
 
     @property
     def public_facts(self) -> Facts:
         """The columns, and the name of your type."""
         return super().public_facts | {"own": {"format": LAYOUT, "type": type(self.value).__name__}}
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it is known to hold several draws from vmap."""
+        return self.axes_of_one_draw not in (None, first_axes(self.value))
+
+
+def first_axes(value: Any) -> int:
+    """Return the number of axes of the first array that would be saved."""
+    return np.ndim(next(iter(jax.tree.leaves(saved_part(value))), 0))
+
+
+def is_flax_model(value: object) -> bool:
+    """Say whether this is a Flax NNX model."""
+    nnx = sys.modules.get("flax.nnx")  # it is slow to import, and its models need it imported
+    return nnx is not None and isinstance(value, nnx.Module)
+
+
+def saved_part(value: Any) -> Any:
+    """Return a pytree as it is, and a Flax model's variables without its random streams."""
+    if not is_flax_model(value):
+        return value
+    from flax import nnx
+
+    return nnx.to_pure_dict(nnx.state(value, nnx.Not(nnx.RngState)))
+
+
+def place_name(place: jax.tree_util.KeyPath) -> str:
+    """Return the name in a file of the array at this place in a pytree."""
+    return jax.tree_util.keystr(place, simple=True, separator="_")
 
 
 def required_attribute(release: object, name: str) -> Any:
@@ -117,18 +152,18 @@ def required_attribute(release: object, name: str) -> Any:
 def save(path: str | os.PathLike[str], release: Release) -> None:
     """Write a private release and its guarantee to a new safetensors file.
 
-    The family's `load` reads it. A release from a seeded key is saved with no guarantee. The file
-    names no folder, since a path may be private.
+    The family's `load` reads it, or `privacy.load` if no family made it. A release from a seeded
+    key is saved with no guarantee. The file names no folder, since a path may be private.
 
     Args:
         path: Where to write. An existing file is never replaced, since its budget is spent.
-        release: One release of any family, with a guarantee.
+        release: One release of any family, or of `privacy.dpsgd`, with a guarantee.
 
     Raises:
         InputError: If the release has no guarantee, too large a δ, or several draws from vmap.
     """
     if not (isinstance(release, Release) and release.family):
-        raise InputError(f"only a family's release can be saved, got {type(release).__name__}")
+        raise InputError(f"only a release can be saved, got {type(release).__name__}")
     if release.is_batch:
         raise InputError("these are several draws, and the guarantee covers one; save one release")
     if release.guarantee is None:
@@ -212,10 +247,7 @@ def on_device(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
 def _named_arrays(tree: object) -> Arrays:
     """Return a pytree's leaves, each named by its path, and refuse one that is not all numbers."""
     leaves = jax.tree.leaves_with_path(tree)
-    arrays = {
-        jax.tree_util.keystr(place, simple=True, separator="_"): np.asarray(leaf, order="C")
-        for place, leaf in leaves
-    }
+    arrays = {place_name(place): np.asarray(leaf, order="C") for place, leaf in leaves}
     if len(arrays) < len(leaves) or any(x.dtype.kind not in "biufV" for x in arrays.values()):
         raise InputError(f"a {type(tree).__name__} cannot be saved; make it a NamedTuple of arrays")
     return arrays

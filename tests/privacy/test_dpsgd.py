@@ -1,5 +1,6 @@
 """`privacy.dpsgd`: who is sampled, what is learnt, and what it is said to cost."""
 
+import chex
 import dp_accounting
 import jax
 import jax.numpy as jnp
@@ -110,10 +111,12 @@ def test_noise_that_is_drawn_ahead_serves_one_run(strong_key, monkeypatch):
     assert abs(np.corrcoef(train(key, other).value, first)[0, 1]) < 0.07
 
 
-def test_vmap_trains_with_each_fresh_key_as_it_would_alone(strong_key):
+def test_vmap_trains_with_each_fresh_key_as_it_would_alone(strong_key, tmp_path):
     train, keys = adder(3000, 2, epsilon=1, **SMALL), jax.random.split(strong_key(), 2)
-    together = jax.vmap(lambda key: train(key, ROWS).value)(keys)
-    np.testing.assert_array_equal(together[1], train(keys[1], ROWS).value)
+    together = jax.vmap(lambda key: train(key, ROWS))(keys)
+    np.testing.assert_array_equal(together.value[1], train(keys[1], ROWS).value)
+    with pytest.raises(InputError, match="several draws"):
+        privacy.save(tmp_path / "both", together)
 
 
 def test_a_release_that_several_devices_made_can_start_or_guide_another_run(strong_key):
@@ -141,7 +144,7 @@ def cross_entropy(model, record):
     return optax.softmax_cross_entropy_with_integer_labels(model(record[0]), record[1])
 
 
-def test_a_flax_classifier_learns_and_the_given_model_stays_as_it_was(strong_key):
+def test_a_flax_classifier_learns_and_comes_back_from_its_file(strong_key, tmp_path):
     x = np.random.default_rng(0).normal(size=(2000, 4))
     model, y = Classifier(), x[:, :3].argmax(1)
     before = np.array(model.hidden.kernel[...])
@@ -152,7 +155,30 @@ def test_a_flax_classifier_learns_and_the_given_model_stays_as_it_was(strong_key
     release.value.eval()
     assert np.mean(release.value(x).argmax(1) == y) > 0.85
     assert release.noise == "exact"
+    privacy.save(tmp_path / "model", release)
+    loaded = privacy.load(tmp_path / "model", like=model)
+    loaded.value.eval()
+    np.testing.assert_array_equal(loaded.value(x), release.value(x))
+    assert (loaded.guarantee, loaded.noise) == (release.guarantee, "exact")
     np.testing.assert_array_equal(model.hidden.kernel[...], before)
+    with pytest.raises(InputError, match=r"'bias' is missing in the file, and \(3,\) there"):
+        privacy.load(tmp_path / "model", like=model.out)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [np.float32([1, 2]), {"a": [jnp.ones(2, jnp.bfloat16), jnp.eye(2)], "b": (jnp.array(3),)}],
+    ids=["one array", "a pytree"],
+)
+def test_any_pytree_comes_back_from_its_file(value, tmp_path):
+    guarantee = privacy.Guarantee(1, 1e-5, "record")
+    privacy.save(tmp_path / "own", privacy.OwnRelease(value, guarantee=guarantee))
+    loaded = privacy.load(tmp_path / "own", like=jax.tree.map(np.zeros_like, value))
+    chex.assert_trees_all_equal(loaded.value, value)
+    chex.assert_trees_all_equal_dtypes(loaded.value, value)
+    assert loaded.guarantee == guarantee
+    with pytest.raises(InputError, match="of another build"):
+        privacy.load(tmp_path / "own", like=jax.tree.map(lambda x: x[None], value))
 
 
 def test_only_the_chosen_variables_train_and_each_record_has_its_own_dropout():

@@ -22,11 +22,12 @@ CODE = "\n".join(blocks("docs/private-training.md", "python"))
 
 
 @pytest.fixture(scope="module")
-def page(tiny):
+def page(tiny, tmp_path_factory):
     """Return the names that the examples define, with a tiny decoder, and what they print."""
     names, printed = {"__name__": "example"}, io.StringIO()
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(printed):
         patch.setattr(lm, "Local", functools.partial(lm.Local, tiny))
+        patch.chdir(tmp_path_factory.mktemp("page"))
         exec(CODE, names)
     return names, printed.getvalue()
 
@@ -40,6 +41,13 @@ def test_lora_changes_the_layers_projections_and_nothing_else(page):
     before, after = page[0]["local"].decoder.weights(), page[0]["tuned"].value.weights()
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
     assert changed == {name for name in before if name.endswith("_proj.weight")}
+
+
+def test_a_tuned_decoder_comes_back_from_its_file(page, tmp_path):
+    tuned, start = page[0]["tuned"], page[0]["local"].decoder.with_adapters(rank=8)
+    privacy.save(tmp_path / "tuned", tuned)
+    loaded = privacy.load(tmp_path / "tuned", like=start)
+    np.testing.assert_equal(loaded.value.weights(), tuned.value.weights())
 
 
 def test_correlated_noise_spends_its_budget_and_no_more(page):
