@@ -31,7 +31,8 @@ from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 
 _TOLERANCE = 1.0005  # on a shift, for rounding
 _CONFIRMATIONS = 2  # more keys, since a path that is as rare as δ may overspend
-_PUSH, _NUDGE = 5, 0.01  # in scales
+_PUSH, _NUDGE, _FARTHEST = 5, 0.01, 1000  # in scales
+_LADDER = np.sinh(np.linspace(-2, 2, 11)) / 2  # uneven, so that no period fits between its rungs
 
 # What can be wrong with a pair. A wrong sampler needs no more evidence.
 REPEAT, SAMPLER = "repeat", "sampler"
@@ -256,6 +257,11 @@ class Trial:
                     "its release hides or forgets some noisy values, as a noisy max does. If they "
                     f"all counted: {inside.finding}"
                 )
+            if fault == EXCESS and self._folds_noise(found):
+                raise Undecided(
+                    "its release folds a noisy value onto itself, as `% 1` or `abs` does. If the "
+                    f"whole value counted: {inside.finding}"
+                )
         if self.stated and fault == EXCESS and not has_other_draws:
             return
         for key in range(1, 1 + _CONFIRMATIONS):
@@ -343,11 +349,9 @@ class Trial:
         # Copies of one number change alike. Among many, rounding makes some changes equal too.
         kinds = len(np.unique(moved))
         if len(moved) >= sum(sizes) and kinds >= min(sum(sizes), 16):
-            gaps = found.second.gaps
-            spenders = [name for name in names if name in gaps and gaps[name].shifts.any()]
-            spenders.sort(key=lambda name: -gaps[name].shifts.sum())
             return bool(names) and all(
-                changes([name], nudged_place=gaps[name].costliest).size for name in spenders[:3]
+                changes([name], nudged_place=gap.costliest).size
+                for name, gap in _costliest(found.second, among=names)
             )
         spending = sum(gap.shifts.any() for gap in found.second.gaps.values())
         sites = {call.site for call in still.calls.values()}
@@ -360,6 +364,27 @@ class Trial:
             float(np.linalg.norm(changes(half, nudges_alike=True))) for half in halves
         )
         return least > 0 and found.inside.share * least / most > _TOLERANCE
+
+    def _folds_noise(self, found: Finding) -> bool:
+        """Return whether all that follows a costly noisy value turns back as that value grows."""
+        for name, gap in _costliest(found.second, among=found.first.calls):
+            reach = _PUSH + min(float(gap.shifts.max()), _FARTHEST)
+            how: dict[str, Any] = {"nudged": {name}, "nudged_place": gap.costliest}
+            outputs = [self.run(self.first, nudge=reach * x, **how).output for x in _LADDER]
+            if len({output.shape for output in outputs}) == 1:
+                with np.errstate(invalid="ignore"):
+                    steps = np.diff(outputs, axis=0)
+                rises, falls = (steps > 0).any(0), (steps < 0).any(0)
+                if rises.any() and (rises == falls).all():
+                    return True
+        return False
+
+
+def _costliest(tape: Tape, among: Collection[bytes]) -> list[tuple[bytes, Gap]]:
+    """Return the three of these calls at which the pair spends most, if it spends at so many."""
+    spenders = [(name, gap) for name, gap in tape.gaps.items() if name in among]
+    spenders.sort(key=lambda each: -each[1].shifts.sum())
+    return [(name, gap) for name, gap in spenders[:3] if gap.shifts.any()]
 
 
 def _are_close(a: np.ndarray, b: np.ndarray) -> bool:

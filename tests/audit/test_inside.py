@@ -182,6 +182,9 @@ CORRECT = {
     "a discarded call": (privacy.Mechanism(discards_a_call, STATED), A, B),
     "one key for both arms": (one_key_for_both_arms, A, B),
     "figures from one number": (figures_from_one_number, A, B),
+    "a wrapped sum": (lambda key, x: gaussian(key, x, 1.0) % 1, A, B),
+    "a whole number of periods": (lambda key, x: jnp.sin(np.pi * gaussian(key, x, 0.1)), A, B),
+    "a size without its sign": (lambda key, x: abs(gaussian(key, x[2:], 1.0)), A, B),
     "a descent that forgets": (descent(STD, pull=10), A, B),
     "a descent that forgets a little": (descent(STD * 8**0.5 / 1.01, pull=1), A, B),
     "noise on a constant": (lambda key, x: x[2] / 9 + add_laplace_noise(key, 0.0, 2.0), A, B),
@@ -197,6 +200,14 @@ def test_no_correct_mechanism_is_accused(name):
     found = [inside(*CORRECT[name], seed=seed) for seed in range(12 if "sample" in name else 2)]
     assert not any(each.violated for each in found)
     assert any(each.inside.verdict == "left to the statistical audit" for each in found)
+
+
+def test_a_fold_is_no_excuse_beside_the_whole_value():
+    def release(key, rows):
+        noisy = gaussian(key, rows, 1.0)
+        return noisy % 1, noisy**3
+
+    assert inside(release).violated
 
 
 def test_forgetting_does_not_excuse_a_loop_without_composition():
