@@ -153,7 +153,7 @@ def _queue_sample(sampled: jax.Array, order: jax.Array) -> tuple[jax.Array, jax.
 
 
 def in_a_branch(is_needed: ArrayLike, function: Callable[[A], B], operand: A) -> B:
-    """Return `function(operand)`, or zeros, with the operand and the result computed only once.
+    """Return `function(operand)` if it is needed, with the operand and result computed only once.
 
     A compiler may compute a value again for each reader, and round it differently each time. On
     a CPU it ignores a barrier, and only a branch stops it.
@@ -163,7 +163,19 @@ def in_a_branch(is_needed: ArrayLike, function: Callable[[A], B], operand: A) ->
     def zeros(operand: A) -> B:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, operand))
 
-    return jax.lax.cond(is_needed, function, zeros, jax.lax.optimization_barrier(operand))
+    operand = jax.lax.optimization_barrier(operand)
+    return jax.lax.cond(_for_any(is_needed), function, zeros, operand)
+
+
+@jax.custom_batching.custom_vmap
+def _for_any(condition: ArrayLike) -> ArrayLike:
+    """Return one condition for all the runs of a vmap, which would otherwise remove the branch."""
+    return condition
+
+
+@_for_any.def_vmap
+def _for_any_run(_: int, __: list[bool], conditions: jax.Array) -> tuple[jax.Array, bool]:
+    return _for_any(conditions.any()), False
 
 
 def _sum_block(

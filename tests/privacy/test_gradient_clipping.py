@@ -241,6 +241,15 @@ def test_records_past_the_planned_number_are_added_one_to_a_group():
     np.testing.assert_array_equal(add(data, 1, np.ones(100, bool)), add(data, 1, first) + rest)
 
 
+def test_the_norm_is_taken_in_a_branch_under_vmap_too():
+    """Without it, a CPU may compute a gradient once for its norm and again for the sum."""
+    loss, params, data, _ = MODELS["dense"]
+    add = Summer(loss, params, data[0], devices=1)
+    order = np.zeros((ORDER_WORDS, add.blocks.shuffled), np.uint32)
+    many = jax.vmap(jax.vmap(lambda sampled: add.add(data, 1.0, sampled, order)))
+    assert " cond[" in str(jax.make_jaxpr(many)(np.ones((2, 2, N), bool)))
+
+
 def test_the_shuffle_is_uniform():
     order = jax.random.bits(jax.random.key(0), (6000, ORDER_WORDS, 5), jnp.uint32)
     sampled = jnp.array([False, True, True, False, True, False])
