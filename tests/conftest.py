@@ -129,7 +129,7 @@ def dpjax(tmp_path, monkeypatch, capsys, forget_users_modules):
 @pytest.fixture
 def strong_key(request, monkeypatch):
     """Like `fresh_key`, but each test gets the same keys on every run."""
-    monkeypatch.setattr(secure_keys, "_process_secret", lambda: "")
+    monkeypatch.setattr(secure_keys, "_process_secret", lambda _: "")
     numbers = itertools.count()
 
     def make():

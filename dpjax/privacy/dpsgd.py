@@ -181,8 +181,8 @@ def split_model(params: Any, wrt: Any = None) -> Model:
         from flax import nnx
 
         filters = (nnx.Param if wrt is None else wrt, nnx.RngKey, ...)
-        graph, trained, generators, frozen = nnx.split(nnx.clone(params), *filters)
-        model = Model(trained, graph, generators, frozen)
+        graph, trained, *rest = nnx.split(nnx.clone(params), *filters)
+        model = Model(trained, graph, *rest)
     elif wrt is not None:
         raise InputError("wrt is for a Flax NNX model; otherwise give only the params to train")
     else:

@@ -44,9 +44,9 @@ def _filled(model: Any, arrays: dict[Any, Any]) -> Any:
     """Return a copy of a Flax model with these values for its variables."""
     from flax import nnx
 
-    graph, streams, state = nnx.split(nnx.clone(model), nnx.RngState, ...)
+    graph, state, *streams = nnx.split(nnx.clone(model), nnx.Not(nnx.RngState), ...)
     nnx.replace_by_pure_dict(state, arrays)
-    return nnx.merge(graph, streams, state)
+    return nnx.merge(graph, state, *streams)
 
 
 def _no_type_of_ours(*_: object) -> NoReturn:

@@ -12,6 +12,7 @@ import functools
 import hashlib
 import logging
 import math
+import os
 import secrets
 import threading
 from collections.abc import Callable
@@ -186,7 +187,8 @@ def for_this_process(key: jax.Array) -> jax.Array:
 
     That refuses a second use here. Another process cannot know of it, and gets other noise.
     """
-    return bind(key, label=_process_secret())
+    words = jax.random.key_data(key)
+    return wrap(on_host(_bind_to_process, jax.ShapeDtypeStruct(words.shape, words.dtype), words))
 
 
 def sealed(key: jax.Array, release: T) -> T:
@@ -278,9 +280,13 @@ def for_one_run(function: Callable[..., T]) -> Callable[..., T]:
 
 
 @functools.cache
-def _process_secret() -> str:
-    """Return a secret of this process. It is made once JAX runs, so no fork can share it."""
+def _process_secret(process: int) -> str:
+    """Return a secret of the process with this id. A fork has another id, and so makes its own."""
     return secrets.token_hex(32)
+
+
+def _bind_to_process(words: np.ndarray) -> np.ndarray:
+    return _bind(words, [], _process_secret(os.getpid()))
 
 
 def _is_wide(dtype: np.dtype) -> bool:

@@ -1,5 +1,7 @@
 """`privacy.dpsgd`: who is sampled, what is learnt, and what it is said to cost."""
 
+import os
+
 import chex
 import dp_accounting
 import jax
@@ -98,6 +100,7 @@ def test_a_fresh_key_compiles_no_call_to_the_host(strong_key, monkeypatch):
 
 def test_noise_that_is_drawn_ahead_serves_one_run(strong_key, monkeypatch):
     train, key, other = adder(3000, 2, epsilon=1, **SMALL), strong_key(), ROWS + 0.01
+    monkeypatch.setattr(secure_keys, "_process_secret", str)  # of the process's id
     first = train(key, ROWS).value
     np.testing.assert_array_equal(train(key, ROWS).value, first)
     faster = privacy.dpsgd(linear, np.zeros(3000), optax.sgd(3), batch_size=2, epsilon=1, **SMALL)
@@ -106,8 +109,8 @@ def test_noise_that_is_drawn_ahead_serves_one_run(strong_key, monkeypatch):
             again(key, data)
     assert np.isnan(jax.jit(train)(key, other).value).all()
 
-    monkeypatch.setattr(secure_keys, "_claims", {})  # as in another process
-    monkeypatch.setattr(secure_keys, "_process_secret", lambda: "another")
+    monkeypatch.setattr(secure_keys, "_claims", {})  # as in another process, or a fork
+    monkeypatch.setattr(os, "getpid", lambda: 0)
     assert abs(np.corrcoef(train(key, other).value, first)[0, 1]) < 0.07
 
 

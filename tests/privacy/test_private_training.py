@@ -94,7 +94,7 @@ def test_accuracy_is_jax_privacys_at_the_same_epsilon(monkeypatch):
     theirs, worse = accuracy(lambda _: peer()), accuracy(lambda _: noisier())
     seeded = accuracy(lambda i: ours(privacy.seeded_key(i), task.data).value)
     keys = (privacy.secure_keys.wrap(np.full(8, i, np.uint32)) for i in range(24))
-    monkeypatch.setattr(privacy.secure_keys, "_process_secret", lambda: "")
+    monkeypatch.setattr(privacy.secure_keys, "_process_secret", lambda _: "")
     fresh = accuracy(lambda _: ours(next(keys), task.data).value)
     print(f"{theirs=:.3f} {worse=:.3f} {seeded=:.3f} {fresh=:.3f}")
     assert worse < theirs - 0.02
