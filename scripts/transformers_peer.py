@@ -2,26 +2,44 @@
 
 python transformers_peer.py logits MODEL TOKENS.npy OUT.npy
 python transformers_peer.py prompt MODEL TEXT
-python transformers_peer.py speed MODEL PROMPT_TOKENS NEW_TOKENS
-python transformers_peer.py drafts MODEL < JOB.json
+python transformers_peer.py reading|writing|drafts|embedding MODEL < JOB.json
+
+The last four print their least seconds in float32 or bfloat16, on a GPU if there is one.
 """
 
+import functools
 import json
 import sys
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+tensor = functools.partial(torch.tensor, device=DEVICE)
 
-def load(model: str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+def in_each_precision(model: str, kind: Any = transformers.AutoModelForCausalLM) -> Iterator[Any]:
+    for dtype in (torch.float32, torch.bfloat16):
+        yield kind.from_pretrained(model, dtype=dtype).to(DEVICE).eval()
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
+    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    work(*arguments)
+    wait()
+    return time.perf_counter() - start
 
 
 def logits(model: str, tokens: str, out: str) -> None:
-    np.save(out, load(model)(torch.from_numpy(np.load(tokens)).long()).logits.numpy())
+    np.save(
+        out, next(in_each_precision(model))(tensor(np.load(tokens)).long()).logits.cpu().numpy()
+    )
 
 
 def prompt(model: str, text: str) -> None:
@@ -30,47 +48,49 @@ def prompt(model: str, text: str) -> None:
     print(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
 
 
-def speed(model: str, prompt: str, new: str) -> None:
-    """Tokens a second for the prompt and for greedy generation, on a second pass."""
-    decoder, tokens = load(model), torch.arange(100, 100 + int(prompt))[None]
-    for _ in range(2):
-        start = time.perf_counter()
-        output = decoder(tokens, use_cache=True, logits_to_keep=1)
-        middle = time.perf_counter()
-        for _ in range(int(new)):
-            output = decoder(
-                output.logits[:, -1:].argmax(-1), past_key_values=output.past_key_values
-            )
-        rates = [int(prompt) / (middle - start), int(new) / (time.perf_counter() - middle)]
-    print(json.dumps(rates))
+def _read(decoder: Any, tokens: list[int]) -> Any:
+    return decoder(tensor([tokens]), use_cache=True, logits_to_keep=1)
+
+
+def reading(model: str) -> None:
+    tokens = json.load(sys.stdin)
+    print(min(seconds(_read, each, tokens) for each in in_each_precision(model) for _ in range(4)))
+
+
+def writing(model: str) -> None:
+    job = json.load(sys.stdin)
+
+    def write(decoder: Any, output: Any) -> None:
+        for _ in range(job["new"]):
+            token = output.logits[:, -1:].argmax(-1)
+            output = decoder(token, past_key_values=output.past_key_values)
+
+    decoders = (each for each in in_each_precision(model) for _ in range(2))
+    print(min(seconds(write, each, _read(each, job["prompt"])) for each in decoders))
 
 
 def drafts(model: str) -> None:
-    """The least seconds, over precisions and batch sizes, to continue prompts after each opening.
-
-    Prompts are sorted by length, and each is read once for all the openings.
-    """
+    """Continue prompts after each opening. They are sorted by length, and each is read once."""
     job, times = json.load(sys.stdin), []
-    prompts, stop = sorted(job["prompts"], key=len), torch.tensor(job["stop"])
-    for dtype, size in [*((torch.bfloat16, n) for n in (16, 32, 64, 128)), (torch.float32, 32)]:
-        decoder = load(model).to(dtype)
-        _continue(decoder, prompts[:size], job["openings"][:1], stop)
-        start = time.perf_counter()
+    prompts, stop = sorted(job["prompts"], key=len), tensor(job["stop"])
+
+    def continue_all(decoder: Any, size: int) -> None:
         for first in range(0, len(prompts), size):
             _continue(decoder, prompts[first : first + size], job["openings"], stop)
-        times.append(time.perf_counter() - start)
-        print(dtype, size, f"{times[-1]:.1f} s", file=sys.stderr)
+
+    for decoder, sizes in zip(in_each_precision(model), [(32,), (16, 32, 64, 128)], strict=True):
+        _continue(decoder, prompts[:16], job["openings"][:1], stop)
+        times += [seconds(continue_all, decoder, size) for size in sizes]
     print(min(times))
 
 
 def _continue(decoder: Any, prompts: list[list[int]], openings: list[list[int]], stop: Any) -> None:
     width = len(prompts[-1])
-    tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
-    seen = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    tokens = tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+    seen = tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
     cache = decoder(tokens, attention_mask=seen, logits_to_keep=1).past_key_values
     for opening in openings:
-        fed, mask = torch.tensor([opening] * len(prompts)), seen
-        done = torch.zeros(len(prompts), dtype=torch.bool)
+        fed, mask, done = tensor([opening] * len(prompts)), seen, tensor([False] * len(prompts))
         while not done.all() and mask.shape[1] < width + len(opening) + 31:
             mask = torch.cat([mask, torch.ones_like(fed)], 1)
             output = decoder(fed, attention_mask=mask, past_key_values=cache, logits_to_keep=1)
@@ -79,7 +99,25 @@ def _continue(decoder: Any, prompts: list[list[int]], openings: list[list[int]],
         cache.crop(width - mask.shape[1])
 
 
+def embedding(model: str) -> None:
+    """Embed texts in batches. Sorting them by tokens leaves the least padding."""
+    texts, tokenizer = json.load(sys.stdin), transformers.AutoTokenizer.from_pretrained(model)
+
+    def embed(encoder: Any, size: int) -> None:
+        rows = sorted(tokenizer(texts, truncation=True, max_length=256).input_ids, key=len)
+        for i in range(0, len(rows), size):
+            batch = tokenizer.pad({"input_ids": rows[i : i + size]}, return_tensors="pt").to(DEVICE)
+            states = encoder(**batch).last_hidden_state
+            torch.nn.functional.normalize((states * batch["attention_mask"][..., None]).sum(1))
+
+    encoders = in_each_precision(model, transformers.AutoModel)
+    print(min(seconds(embed, each, size) for each in encoders for size in (128, 32, 128)))
+
+
 if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    tasks: dict[str, Callable[..., None]] = {
+        task.__name__: task for task in (logits, prompt, reading, writing, drafts, embedding)
+    }
     with torch.no_grad():
-        jobs = {"logits": logits, "prompt": prompt, "speed": speed, "drafts": drafts}
-        jobs[sys.argv[1]](*sys.argv[2:])
+        tasks[sys.argv[1]](*sys.argv[2:])

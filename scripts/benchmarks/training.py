@@ -5,6 +5,7 @@ microbatch. Its noise is ordinary, so a fresh key is timed against a weaker prom
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.measure import Baseline, Case, Work, fixed_key, seconds
-from dpjax import noisyhead, privacy
+from benchmarks.measure import FRESH, Case, Settings, Timer, Work, seconds, timed
+from dpjax import audit, privacy
 
-BUDGET = {"epsilon": 1, "delta": 1e-5, "adjacency": "add_remove"}
+BUDGET = {"epsilon": 1, "delta": 1e-5}
 
 
 class Task(NamedTuple):
@@ -96,39 +97,19 @@ def small_transformer(batch: int) -> Task:
     return Task(Model(), lambda model, text: _cross_entropy(model(text[:-1]), text[1:]), data, 16)
 
 
-def lora(batch: int) -> Task:
+def lora(batch: int, name: str) -> Task:
     """Adapters of rank 8 on every layer of SmolLM2-135M, on 32 tokens."""
     from flax import nnx
 
     from dpjax import lm
 
-    model = lm.Local().decoder.with_adapters(rank=8)
+    model = lm.Local(name).decoder.with_adapters(rank=8)
 
     def loss(model: Any, text: jax.Array) -> jax.Array:
         return _cross_entropy(model(text[None, :-1])[0], text[1:])
 
     # Few records, so that the few steps' samples vary little in size.
     return Task(model, loss, _integers(49152, 2 * batch, 33), 3, nnx.LoRAParam)
-
-
-def linear_attention(prompts: noisyhead.Prompts, steps: int) -> Task:
-    """Three layers on every token of a prompt, which `transformer` takes a shortcut for."""
-    from flax import nnx
-
-    D = prompts.query.shape[1]
-
-    class Layers(nnx.Module):
-        def __init__(self) -> None:
-            self.weights = nnx.Param(0.05 * jnp.asarray(_normal(3, 2, D + 1, D + 1)))
-
-        def __call__(self, x: jax.Array, y: jax.Array, query: jax.Array, mask: Any) -> jax.Array:
-            z = jnp.column_stack([jnp.vstack([x, query]) * D**0.5, jnp.append(y, 0)])
-            for P, Q in self.weights[...]:
-                z += z @ (P @ (z[:-1].T @ z[:-1] / len(y)) @ Q).T
-            return -z[-1, -1]
-
-    data = prompts.x, prompts.y, prompts.query, prompts.target
-    return Task(Layers(), lambda model, p: (model(*p[:3], None) - p[3]) ** 2, data, steps)
 
 
 def peer(task: Task, batch: int, multiplier: float, microbatch: int) -> Callable[[], Any]:
@@ -177,7 +158,7 @@ def peer(task: Task, batch: int, multiplier: float, microbatch: int) -> Callable
     return train
 
 
-def best_peer(task: Task, batch: int, multiplier: float, target: float | None) -> Baseline:
+def best_peer(task: Task, batch: int, multiplier: float) -> Timer:
     """Return jax-privacy at its fastest microbatch, which is found when it is first timed."""
 
     @functools.cache
@@ -186,65 +167,61 @@ def best_peer(task: Task, batch: int, multiplier: float, target: float | None) -
         tries = [peer(task, batch, multiplier, size) for size in sizes]
         return min(tries, key=lambda train: min(seconds(train), seconds(train)))
 
-    return Baseline("jax-privacy", lambda: seconds(fastest()), target)
+    return lambda: seconds(fastest())
 
 
-def ours(task: Task, batch: int) -> privacy.Mechanism:
+def ours(task: Task, batch: int, adjacency: str = "add_remove") -> privacy.Mechanism:
     import optax
 
     N = len(jax.tree.leaves(task.data)[0])
     sizes = {"N": N, "steps": task.steps, "batch_size": batch}
     optimizer = optax.adam(0.01)
-    return privacy.dpsgd(task.loss, task.model, optimizer, clip=1, wrt=task.wrt, **sizes, **BUDGET)
+    return privacy.dpsgd(
+        task.loss,
+        task.model,
+        optimizer,
+        clip=1,
+        wrt=task.wrt,
+        **sizes,
+        **BUDGET,
+        adjacency=adjacency,
+    )
 
 
-def _any_loss(make: Callable[[int], Task], fresh: bool, target: float | None, batch: int) -> Work:
+def both_keys(make: Callable[[int], Task], batch: int) -> Work:
+    """Time a seeded key as ours, beside the peer and beside our own run with a fresh key."""
     task = make(batch)
     task = task._replace(data=jax.device_put(task.data))
-    train, seeds = ours(task, batch), iter(range(2**31))
-    baseline = best_peer(task, batch, train.settings["noise_multiplier"], target)
-
-    def run() -> Any:
-        return train(privacy.fresh_key() if fresh else privacy.seeded_key(next(seeds)), task.data)
-
-    return Work(run, [baseline], least_rounds=3)
-
-
-def _on_prompts(shortcut: bool, L: int, target: float, steps: int) -> Work:
-    N, D, batch = 16000, 5, 512
-    prompts = noisyhead.sample_prompts(fixed_key(), N, L, D)
-    problem = noisyhead.Problem(N=N, L=L, D=D, epsilon=1, delta=1e-5)
-    task = linear_attention(prompts, steps)
-    if shortcut:
-        train = noisyhead.FAMILY.build("transformer", problem, T=steps, batch_size=batch)
-    else:
-        train = noisyhead.train(problem, task.model, T=steps, batch_size=batch)
-    return Work(lambda: train(fixed_key(), prompts), [best_peer(task, batch, 5.85, target)])
+    train, seeds = ours(task, batch), itertools.count()
+    return Work(
+        timed(lambda: train(privacy.seeded_key(next(seeds)), task.data)),
+        {
+            "jax-privacy": best_peer(task, batch, train.settings["noise_multiplier"]),
+            FRESH: timed(lambda: train(privacy.fresh_key(), task.data)),
+        },
+    )
 
 
-def _both_keys(
-    make: Callable[[int], Task], title: str, batch: int, *targets: float | None
-) -> dict[str, Case]:
-    return {
-        f"dpsgd_{make.__name__}_{key}": Case(
-            f"DP-SGD, {title}, batches of {{}}, a {key} key",
-            batch,
-            functools.partial(_any_loss, make, key == "fresh", target),
-        )
-        for key, target in zip(("seeded", "fresh"), targets, strict=True)
-    }
-
-
-def _case(title: str, *arguments: Any) -> Case:
-    return Case(f"DP-SGD, {{}} steps: {title}", 600, functools.partial(_on_prompts, *arguments))
+def from_inside(_: Settings) -> Work:
+    """Time the audit from inside of the MLP's training, on data sets that differ in one target."""
+    task = mlp(250)._replace(steps=200)
+    x, y = task.data
+    train = ours(task, 250, adjacency="replace-one")
+    return Work(
+        timed(lambda: audit.audit(train, (x, y), (x, np.r_[y[:-1], y[-1:] + 1e3]), runs=0)), {}
+    )
 
 
 CASES = {
-    **_both_keys(mlp, "64 steps of an MLP", 256, 8, 3),
-    **_both_keys(small_transformer, "16 steps of a small transformer", 64, 1.5, 1.5),
-    **_both_keys(lora, "3 steps of LoRA on SmolLM2-135M", 16, 1.5, 1.5),
-    **_both_keys(cnn, "8 steps of a CNN", 256, 1, None),
-    "flax_model": _case("a Flax model at L=20", False, 20, 1),
-    "transformer": _case("`transformer` at L=20", True, 20, 3),
-    "transformer_long": _case("`transformer` at L=100", True, 100, 5),
+    "mlp": Case("DP-SGD on an MLP: 64 batches of 256", lambda _: both_keys(mlp, 256)),
+    "transformer": Case(
+        "DP-SGD on a small transformer: 16 batches of 64",
+        lambda _: both_keys(small_transformer, 64),
+    ),
+    "lora": Case(
+        "DP-SGD on SmolLM2-135M with LoRA: 3 batches of 16",
+        lambda settings: both_keys(functools.partial(lora, name=settings.model), 16),
+    ),
+    "cnn": Case("DP-SGD on a CNN: 8 batches of 256", lambda _: both_keys(cnn, 256)),
+    "inside": Case("An audit from inside of 200 steps on that MLP", from_inside),
 }

@@ -1,6 +1,6 @@
 """Compare `dpjax ask` with one plain prompt that has the same stand-ins, on a llama.cpp server.
 
-    PYTHONPATH=scripts python -m benchmarks.answers SQUAD_FILE [--questions N] [--model NAME]
+    python scripts/compare_answers.py SQUAD_FILE [--questions N] [--model NAME]
 
 SQUAD_FILE is in SQuAD's format, and may be gzipped. Each question is about its own short paragraph.
 """
