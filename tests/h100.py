@@ -15,9 +15,11 @@ import sys
 
 import jax
 import numpy as np
+import optax
 from jax.experimental import topologies
 
-from dpjax import attention, memory, privacy
+from dpjax import attention, memory, noisyhead, privacy, text
+from dpjax.lm import decoder, lanes
 
 BUDGET = {"epsilon": 1, "delta": 1e-7}
 
@@ -35,6 +37,51 @@ def attending(method, N, D, Dv, **options):
     return attention.mechanism(method, D=D, Dv=Dv, **BUDGET, **options), floats((N, D), (N, Dv))
 
 
+def in_context(method, N=16_000, L=126, D=5, **options):
+    """`shrunk` calls cuSOLVER, which cannot be compiled without a device."""
+    built = noisyhead.FAMILY.build(method, noisyhead.Problem(N=N, L=L, D=D, **BUDGET), **options)
+    return built, jax.eval_shape(lambda: noisyhead.sample_prompts(privacy.seeded_key(0), N, L, D))
+
+
+def perturbing(size=49_152, width=576):
+    table = np.random.default_rng(0).standard_normal((size, width), np.float32)
+    built = text.mechanism("exponential", embeddings=table, epsilon=7)
+    return built, jax.ShapeDtypeStruct((4096,), np.int32)
+
+
+def training(N=10_000):
+    """The host waits twice in a step: for the sample's blocks, and for the noise."""
+
+    def loss(weights, record):
+        return (jax.nn.relu(record[0] @ weights[0]) @ weights[1] - record[1]) ** 2
+
+    weights = np.zeros((784, 128), np.float32), np.zeros(128, np.float32)
+    sizes = {"N": N, "steps": 50, "batch_size": 256, "clip": 1}
+    return privacy.dpsgd(loss, weights, optax.adam(0.01), **sizes, **BUDGET), floats((N, 784), (N,))
+
+
+def next_token(length=8192):
+    """One layer's attention in SmolLM2-135M, after a prompt of 5,000 tokens."""
+
+    def attend(key, data):
+        *heads, keys, values, place = data
+        return decoder.attend_cached(*heads, decoder.Cache(keys, values), place[0], place)
+
+    heads, cache = [(1, 1, n, 64) for n in (9, 3, 3)], [(1, 3, length, 64)] * 2
+    return attend, (*floats(*heads, *cache), jax.ShapeDtypeStruct((1,), np.int32))
+
+
+def voting(size=32, blocks=9):
+    """The same attention for the records that vote, each in its own lane."""
+
+    def attend(key, data):
+        *heads, keys, values, positions = data
+        return lanes._attend(*heads, (keys, values), positions, None)
+
+    heads, cache = [(size, 8, n, 64) for n in (9, 3, 3)], [(blocks, size, 3, 32, 64)] * 2
+    return attend, (*floats(*heads, *cache), jax.ShapeDtypeStruct((size, 8), np.int32))
+
+
 # Each has a function of nothing, which returns a function of (key, data) and the data's shapes,
 # and then the most kernels that it may launch, and the most loops in which the host may wait. Each
 # draw of noise is one such loop.
@@ -44,6 +91,11 @@ CASES = {
     "brace": (functools.partial(retrieval, 10**4, 2, "brace", kappa=1, per_query=True), 3000, 1),
     "slots": (functools.partial(attending, "slots", 10**5, 384, 77, keys=1, labels=True), 3000, 31),
     "sketch": (functools.partial(attending, "sketch", 2**20, 4, 4), 3000, 1),
+    "noisyhead": (functools.partial(in_context, "noisyhead", T=100), 2100, 100),
+    "exponential": (perturbing, 3000, 1),
+    "dpsgd": (training, 5000, 100),
+    "next_token": (next_token, 20, 0),
+    "votes": (voting, 150, 0),
 }
 
 H100 = """

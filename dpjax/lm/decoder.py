@@ -21,6 +21,7 @@ from dpjax.lm.hub import Files
 from dpjax.lm.shapes import Shape, read_shape, text_config
 
 _BLOCK = 256  # positions; a long cache's length is a multiple
+_WIDE_BLOCK = 8192  # positions that an accelerator reads at once
 _SHORT_CACHE = 64  # positions, up to which a cache is not rounded up
 _MASKED = -1e30
 _RunningSoftmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, weights, top score
@@ -65,10 +66,11 @@ def attend_cached(
     """Write k and v to the cache from slot `start`, and return the attention and the cache.
 
     q, k and v are (batch, new, heads, depth). Each row's first `padding` slots are hidden, and
-    so are those that lie `reach` or more before a token. The cache is read in blocks that fit the
-    processor's own, and only as far as it is in use.
+    so are those that lie `reach` or more before a token. A CPU reads the cache in blocks that fit
+    its own, and only as far as it is in use. An accelerator reads all of it, since the host would
+    wait at every turn of a loop whose length it does not know.
     """
-    (B, new, _, depth), groups, size = q.shape, k.shape[2], min(_BLOCK, cache.keys.shape[2])
+    (B, new, _, depth), groups, length = q.shape, k.shape[2], cache.keys.shape[2]
     cache = Cache(
         *(
             jax.lax.dynamic_update_slice_in_dim(old, x.swapaxes(1, 2), start, 2)
@@ -78,7 +80,9 @@ def attend_cached(
     rows = (q * depth**-0.5).swapaxes(1, 2).reshape(B, groups, -1, depth)
     slots = start + jnp.tile(jnp.arange(new), rows.shape[2] // new)
 
-    def add(block: jax.Array, carry: _RunningSoftmax, masked: bool = True) -> _RunningSoftmax:
+    def add(
+        size: int, block: jax.Array, carry: _RunningSoftmax, masked: bool = True
+    ) -> _RunningSoftmax:
         total, weight, before = carry
         keys, values = (jax.lax.dynamic_slice_in_dim(x, block * size, size, 2) for x in cache)
         seen = block * size + jnp.arange(size)
@@ -94,14 +98,19 @@ def attend_cached(
         return total, kept * weight + weights.sum(-1, keepdims=True), top
 
     zero = jnp.zeros_like(rows[..., :1])
-    carry = (jnp.zeros_like(rows), zero, zero + _MASKED)
-    # Every row sees all of the blocks from `first` to `stop`, and those run a third faster.
-    stop, blocks = start // size, (start + new - 1) // size + 1
-    first = jnp.minimum(-(-padding.max() // size), stop)
-    carry = jax.lax.fori_loop(first, stop, functools.partial(add, masked=False), carry)
-    total, weight, _ = jax.lax.fori_loop(
-        stop, blocks + first, lambda i, c: add(i % blocks, c), carry
-    )
+    empty = (jnp.zeros_like(rows), zero, zero + _MASKED)
+
+    def used_blocks(size: int = min(_BLOCK, length)) -> _RunningSoftmax:
+        # Every row sees all of the blocks from `first` to `stop`, and those run a third faster.
+        stop, blocks = start // size, (start + new - 1) // size + 1
+        first = jnp.minimum(-(-padding.max() // size), stop)
+        carry = jax.lax.fori_loop(first, stop, functools.partial(add, size, masked=False), empty)
+        return jax.lax.fori_loop(stop, blocks + first, lambda i, c: add(size, i % blocks, c), carry)
+
+    def all_blocks(size: int = min(_WIDE_BLOCK, length)) -> _RunningSoftmax:
+        return jax.lax.fori_loop(0, length // size, functools.partial(add, size), empty)
+
+    total, weight, _ = jax.lax.platform_dependent(cpu=used_blocks, default=all_blocks)
     return (total / weight).reshape(B, -1, new, depth).swapaxes(1, 2), cache
 
 

@@ -119,8 +119,8 @@ def _attend(
 ) -> tuple[jax.Array, _Cache]:
     """Write k and v at their (lanes, width) positions, and return the attention and the cache.
 
-    The loop runs as far as the longest lane. For a shorter one, a further block multiplies its sums
-    by exactly 1 and adds exactly 0.
+    On a CPU the loop runs as far as the longest lane, and on an accelerator to the end, so that the
+    host need not wait. A block past a lane's end multiplies its sums by exactly 1 and adds 0.
     """
     (lanes, width, _, depth), groups = q.shape, k.shape[2]
     place = (positions // _BLOCK, jnp.arange(lanes)[:, None], slice(None), positions % _BLOCK)
@@ -144,7 +144,10 @@ def _attend(
 
     zero = jnp.zeros((*rows.shape[:3], 1), jnp.float32)
     start = (jnp.zeros(rows.shape, jnp.float32), zero, zero + _MASKED)
-    total, weight, _ = jax.lax.fori_loop(0, positions.max() // _BLOCK + 1, add, start)
+    total, weight, _ = jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.fori_loop(0, positions.max() // _BLOCK + 1, add, start),
+        default=lambda: jax.lax.fori_loop(0, len(keys), add, start),
+    )
     return (total / weight).reshape(lanes, -1, width, depth).swapaxes(1, 2), (keys, values)
 
 

@@ -8,7 +8,7 @@ import scipy.special
 import scipy.stats
 
 from dpjax import InputError, lm
-from dpjax.lm.decoder import Linear, load_decoder
+from dpjax.lm.decoder import Cache, Linear, attend_cached, load_decoder
 from dpjax.lm.generate import Generation, generate, sample
 from dpjax.lm.hub import Files
 from dpjax.privacy import seeded_key
@@ -65,6 +65,21 @@ def test_logits_with_and_without_the_cache(decoder, tiny):
     for step in range(3):
         np.testing.assert_allclose(generation.logits(), expected[ends + step - 1], atol=2e-4)
         generation.feed(TOKENS[ends + step, None].astype(np.int32))
+
+
+def test_an_accelerators_way_through_the_cache_gives_the_same(monkeypatch):
+    rng = np.random.default_rng(0)
+    q, k, v = rng.standard_normal((3, 2, 4, 2, 8), np.float32)
+    cache = Cache(*rng.standard_normal((2, 2, 2, 1024, 8), np.float32))
+
+    def attend():
+        step = jax.jit(lambda: attend_cached(q, k, v, cache, np.int32(600), np.int32([0, 300])))
+        return step()[0]
+
+    expected = attend()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    monkeypatch.setattr("dpjax.lm.decoder._WIDE_BLOCK", 256)
+    np.testing.assert_allclose(attend(), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("rows", [(1, 1), (3, 2), (2, 40)])
