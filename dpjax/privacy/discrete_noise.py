@@ -20,9 +20,9 @@ import numpy as np
 from dpjax.privacy import audit_keys
 from dpjax.privacy.secure_keys import stream
 
-_CHUNK = 2**15  # draws for one key at a time, which stay in the processor's cache
+CHUNK = 2**15  # draws for one key at a time, which stay in the processor's cache
 _GRID_BITS = 20  # the noise's scale is 2¹⁹ to 2²⁰ steps
-_ROUND_UP = 1 + 2.0**-23  # in case a scale was rounded down to a float32
+ROUND_UP = 1 + 2.0**-23  # in case a scale was rounded down to a float32
 
 
 class Law(NamedTuple):
@@ -61,7 +61,7 @@ def add(
         return np.array([listener.noise(n, law.name, v, s, site, smooth) for n, v, s in rows])
     scales, grids = map(_once_if_equal, (scales, scales if grids is None else grids))
     usable = np.isfinite(scales) & (scales != 0)
-    scale, grid = (np.where(usable, np.abs(x), 1) * _ROUND_UP for x in (scales, grids))
+    scale, grid = (np.where(usable, np.abs(x), 1) * ROUND_UP for x in (scales, grids))
     step = np.ldexp(1.0, np.frexp(grid)[1] - _GRID_BITS)  # a power of two divides exactly
     with np.errstate(over="ignore", invalid="ignore"):
         in_steps = np.abs(values) / step
@@ -71,15 +71,6 @@ def add(
         # The sum is rounded once, from its exact value. Adding zero hides the sign of a zero.
         noisy = np.copysign(step, values) * (whole + noise) + 0.0
         return np.where(usable, noisy, values + scales)
-
-
-def whole_numbers(seed: bytes, shape: tuple[int, ...], scale: float) -> np.ndarray:
-    """Return Gaussian noise to add to whole numbers, and never to floats, which would show."""
-    if scale == 0:
-        return np.zeros(shape, np.int64)
-    row = 1, math.prod(shape)
-    variance = np.broadcast_to(GAUSSIAN.parameter(scale * _ROUND_UP), row)
-    return sample(GAUSSIAN, [seed], np.broadcast_to(0.0, row), variance).reshape(shape)
 
 
 def _once_if_equal(x: np.ndarray) -> np.ndarray:
@@ -97,8 +88,8 @@ def sample(
     same law, and send more cases to the fractions.
     """
     drawn = np.empty(centres.shape, np.int64)
-    for first in range(0, centres.shape[1], _CHUNK):
-        part = np.s_[:, first : first + _CHUNK]
+    for first in range(0, centres.shape[1], CHUNK):
+        part = np.s_[:, first : first + CHUNK]
         own = [stream(seed, ("chunk", first), 32) for seed in seeds]
         drawn[part] = _rejection(law, own, centres[part], parameters[part], bits)
     return drawn
@@ -128,7 +119,7 @@ def _rejection(
         chance = np.exp((band + bits) * math.log(2) - law.exponent(distance, parameter))
         accepted = uniform + 2 <= chance
         for i in np.flatnonzero((band == bits) | (~accepted & (uniform - 1 < chance))):
-            more = _more_bits(seeds[todo[i] // size], (attempt, int(todo[i] % size)))
+            more = more_bits(seeds[todo[i] // size], (attempt, int(todo[i] % size)))
             k = int(band[i])
             if k == bits:
                 k += sum(1 for _ in itertools.takewhile(bool, more))
@@ -136,7 +127,7 @@ def _rejection(
             away[i] = k * int(width[own]) + int(place[i])
             offset = 1 - Fraction(centre[i]) if right[i] else Fraction(centre[i])
             exponent = law.exponent(int(away[i]) + offset, Fraction(parameter[own]))
-            accepted[i] = _is_below(int(uniform[i]), bits, more, k, exponent)
+            accepted[i] = is_below(int(uniform[i]), bits, more, 2**k, exponent)
         drawn[todo] = (2 * right - 1) * away + right
         again = np.flatnonzero(~(accepted & fair))
         todo, centre = todo[again], centre[again]
@@ -145,19 +136,21 @@ def _rejection(
     return drawn.reshape(centres.shape)
 
 
-def _more_bits(seed: bytes, place: tuple[int, int]) -> Iterator[int]:
+def more_bits(seed: bytes, place: tuple[int, int]) -> Iterator[int]:
     """Return an endless run of random bits, for a draw that float64 cannot settle."""
     return (stream(seed, (*place, i), 1)[0] & 1 for i in itertools.count())
 
 
-def _is_below(top: int, bits: int, more: Iterator[int], k: int, exponent: Fraction) -> bool:
-    """Say whether a uniform that starts with the bits of `top` is below 2^k·exp(−exponent)."""
+def is_below(
+    top: int, bits: int, more: Iterator[int], factor: Fraction | int, exponent: Fraction
+) -> bool:
+    """Say whether a uniform that starts with the bits of `top` is below factor·exp(−exponent)."""
     while True:
         digits = top.bit_length() + 10
         context = decimal.Context(prec=digits + 10, Emin=decimal.MIN_EMIN)
         # decimal's exp is correctly rounded.
         power = context.exp(context.divide(-exponent.numerator, exponent.denominator))
-        chance = Fraction(power) * 2 ** (k + bits)
+        chance = Fraction(power) * factor * 2**bits
         error = chance * (exponent + 1) / 10**digits
         if top + 1 <= chance - error or top >= chance + error:
             return top < chance

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.privacy import audit_keys, discrete_noise, exact_sum, secure_keys
+from dpjax.privacy import audit_keys, exact_sum, secure_keys, whole_noise
 from dpjax.privacy.exact_sum import Total
 from dpjax.pytrees import is_known
 
@@ -124,7 +124,7 @@ def _noise(
         is_audited[:] = True
     else:
         own = secure_keys.stream(seed, ("whole noise", int(first)), len(seed))
-        noise = discrete_noise.whole_numbers(own, low[:number].shape, float(scale))
+        noise = whole_noise.whole_numbers(own, low[:number].shape, float(scale))
         high[:number], low[:number] = exact_sum.from_int64(noise)
     return keys, high, low, is_audited
 

@@ -10,7 +10,7 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from dpjax.privacy import discrete_noise
+from dpjax.privacy import discrete_noise, whole_noise
 from dpjax.privacy.discrete_noise import GAUSSIAN, LAPLACE
 
 SEED = bytes(32)
@@ -64,6 +64,45 @@ def test_tails_at_the_scale_in_use(law, parameter, peer):
     assert scipy.stats.chisquare(np.bincount(draws % 16)).pvalue > 1e-3
 
 
+@pytest.mark.parametrize("variance", [0.5, 17.0, 70.0**2])
+@pytest.mark.parametrize(("size", "bits"), [(500_000, 31), (1500, 2)])
+def test_mass_function_of_the_tables_sampler(variance, size, bits):
+    at = np.arange(-450, 451)
+    draws = whole_noise.sample(whole_noise.make_table(variance), SEED, size, bits)
+    assert fit(draws, at, np.exp(log_mass(GAUSSIAN, 0, variance, at))) > 1e-3
+
+
+@pytest.mark.parametrize("scale", [4.2, 31.999, 32, 2**23 - 0.5, 1.3 * 2**23, 2**47])
+def test_no_chance_of_acceptance_passes_one(scale):
+    table = whole_noise.make_table(float(scale) ** 2)
+    assert len(table.bands) == 2**16
+    slots = [*np.bincount(table.bands)[:-1].tolist(), *(mpmath.mpf(2) ** -j for j in range(1, 999))]
+    for band, n in enumerate(slots):
+        assert table.height * mpmath.exp(-((band * table.width / scale) ** 2) / 2) <= n
+
+
+def test_the_last_slot_carries_the_tail_on(monkeypatch):
+    """With two bands, a fifth of this law lies past the table."""
+    monkeypatch.setattr(whole_noise, "_BANDS", 2)
+    monkeypatch.setattr(whole_noise, "_SLOTS", 4)
+    table, at = (
+        whole_noise.Table(1.4, 1, 1, np.array([2, 1, 1]), np.array([0, 0, 1, 2])),
+        np.r_[-9:10],
+    )
+    draws = whole_noise.sample(table, SEED, 5000)
+    assert fit(draws, at, np.exp(log_mass(GAUSSIAN, 0, 1.4, at))) > 1e-3
+
+
+@pytest.mark.parametrize("scale", [1.3 * 2**23, 2.0**47])
+def test_whole_numbers_at_the_trainers_scales(scale):
+    draws = whole_noise.whole_numbers(SEED, (10**6,), scale)
+    edges = scipy.stats.norm.ppf(np.r_[0, 2e-5, 1e-3, 0.005:0.999:0.005, 0.999, 1 - 2e-5, 1])
+    expected = len(draws) * np.diff(scipy.stats.norm.cdf(edges))
+    assert scipy.stats.chisquare(np.histogram(draws / scale, edges)[0], expected).pvalue > 1e-3
+    assert scipy.stats.chisquare(np.bincount(draws % 64)).pvalue > 1e-3
+    assert len(np.unique(draws[: 10**5])) > 99_000  # so no chunk repeats another
+
+
 @pytest.mark.parametrize(("law", "parameter"), [(GAUSSIAN, 1.5**2), (LAPLACE, 1.5)], ids=["g", "l"])
 def test_agrees_with_opendp(law, parameter):
     """OpenDP takes no seed, so the level is one that chance never reaches."""
@@ -87,7 +126,7 @@ def test_a_chance_far_below_any_float_is_still_decided():
 
     def below(zeros):
         bits = itertools.chain([0] * (zeros - 8), [1], itertools.repeat(0))
-        return discrete_noise._is_below(0, 8, bits, 0, Fraction(2000))
+        return discrete_noise.is_below(0, 8, bits, 1, Fraction(2000))
 
     assert below(2885)
     assert not below(2884)
