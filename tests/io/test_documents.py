@@ -296,6 +296,12 @@ def test_a_page_of_unclosed_blocks_is_read_to_its_end(read):
         '<p style="color: rgba(0, 0, 0, 0)">x</p>',
         "<style>:root {--pale: #fefefe} i {color: var(--pale)}</style><i>x</i>",
         '<div style="background: rgb(0, 0, 0)"><p style="color: black">x</div>',
+        '<p style="background: #000">x</p>',
+        '<p style="color: windowtext; background: black">x</p>',
+        '<p style="background: currentColor">x</p>',
+        '<p style="color: rgb(255 255 255)">x</p>',
+        "<font color=ffffff>x</font>",
+        '<p style="height: 0; overflow-y: hidden">x</p>',
         '<p style="font: 0/0 a">x</p>',
         '<p style="transform: scale(0)">x</p>',
         '<p style="position: absolute; clip: rect(0, 0, 0, 0)">x</p>',
@@ -360,3 +366,69 @@ def test_an_email_gives_its_headers_and_the_body_that_is_shown(read, told):
     message.add_attachment("secret", filename="terms.txt")
     assert read(bytes(message)) == "From: Zoë <z@a.example>\nSubject: Größe\n\nGrüße"
     assert "the attachment 'terms.txt'" in told()
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "<body bgcolor=black text=white>A",
+        "<body bgcolor=black><a href=b>A</a>",
+        "<style>:root {color-scheme: dark} body {background: #000}</style>A",
+    ],
+)
+def test_a_dark_page_is_read(read, page):
+    assert read(page, "page.html") == "A"
+
+
+def test_word_leaves_out_what_is_blacked_out(read, told):
+    marker, shade = '<w:highlight w:val="black"/>', '<w:shd w:val="clear" w:fill="000000"/>'
+    runs = [run("x", marker), run("x", f'<w:color w:val="000000"/>{shade}'), run("A", shade)]
+    runs += [run("B", f'<w:color w:val="FFFFFF"/>{marker}'), run("C", '<w:highlight w:val="red"/>')]
+    assert read(word_file("".join(runs))) == "ABC"
+    assert "hidden text (2 times)" in told()
+
+
+def test_cells_beside_a_merged_one_stay_in_their_columns(read):
+    document = docx.Document()
+    table = document.add_table(3, 3)
+    table.cell(0, 0).merge(table.cell(1, 0))
+    table.cell(2, 0).merge(table.cell(2, 1))
+    for place, word in {(0, 0): "a", (0, 2): "b", (1, 1): "c", (2, 0): "d", (2, 2): "e"}.items():
+        table.cell(*place).text = word
+    assert read(word_file(document=document)) == "a\t\tb\n\tc\t\nd\t\te"
+
+
+def test_a_pdfs_subscripts(read):
+    page = Canvas(buffer := io.BytesIO())
+    line = page.beginText(50, 750)
+    for number, part in enumerate(["H", "2", "O, FEV", "1", " 2.1 and C", "max", " 4 ", "mg"]):
+        line.setFont("Helvetica", 8 if number % 2 else 12)
+        line.setRise(-3 if number % 2 else 0)
+        line.textOut(part)
+    page.drawText(line)
+    page.save()
+    assert read(buffer.getvalue()) == "H₂O, FEV₁ 2.1 and C_(max) 4 mg"
+
+
+def test_what_is_blacked_out_of_a_scan_is_left_out_of_its_text(read, told):
+    page = Canvas(buffer := io.BytesIO())
+    page.drawImage(ImageReader(Image.new("L", (60, 80), 240)), 0, 0, 595, 842)
+    page.drawString(50, 700, "Payee is Ann Lee today", mode=3)
+    page.rect(97, 696, 48, 15, fill=1)
+    page.save()
+    assert read(buffer.getvalue()).split() == ["Payee", "is", "today"]
+    assert "hidden text on page 1" in told()
+
+
+def test_an_email_whose_body_goes_on_after_an_attachment(read, told):
+    pieces = EmailMessage()
+    pieces.set_content("<p>One", "html")
+    pieces.add_attachment(b"%PDF", "application", "pdf", disposition="inline", filename="a.pdf")
+    pieces.add_attachment("<p>Two", "html", disposition="inline")
+    message = EmailMessage()
+    message.set_content("Plain")
+    message.make_alternative()
+    message.attach(pieces)
+    content = b"To: a@b.example\nTo: c@b.example\n" + message.as_bytes()
+    assert read(content) == "To: a@b.example\nTo: c@b.example\n\nOne\n\nTwo"
+    assert "the attachment 'a.pdf'" in told()

@@ -32,6 +32,7 @@ _UNREAD = {
     "iframe, frame": "a frame",
     "object, embed, video, audio": "an embedded object",
 }
+_WIDEST_CELL = 1000  # columns, as in browsers
 _SCRIPTS = {"super": "sup", "sub": "sub"}  # by `vertical-align`
 _NUMERALS = {"lower-alpha": "a", "lower-latin": "a", "lower-roman": "i", "none": ""}
 _NUMERALS |= {"upper-alpha": "A", "upper-latin": "A", "upper-roman": "I"}
@@ -47,11 +48,14 @@ def html_text(html: str, left_out: list[str]) -> str:
     _remove_unread(page, left_out)
     if page.body is None:
         return ""
-    ground = "white"
+    colours = {"color": "black", "background": "white"}
     if page.css_first("link[rel=stylesheet i]") is not None:
         left_out.append("a linked style sheet, which may hide some of the text")
-        ground = "unknown"
-    _keep_visible_text(page.body, ground, left_out)
+        colours = dict.fromkeys(colours, "unknown")
+    elif re.search(r"(?i)color-scheme[^;>{}]*dark", html):  # the browser may choose white
+        colours["color"] = "unknown"
+    _keep_visible_text(page.body, colours, left_out)
+    _fill_merged_cells(page.body)
     _write_scripts(page.body)
     _write_fields(page.body)
     _write_list_numbers(page.body)
@@ -80,16 +84,18 @@ def _remove_unread(page: LexborHTMLParser, left_out: list[str]) -> None:
             node.decompose()
 
 
-def _keep_visible_text(body: LexborNode, ground: str, left_out: list[str]) -> None:
+def _keep_visible_text(body: LexborNode, colours: Style, left_out: list[str]) -> None:
     """Drop the text that an inherited style hides, and collapse the white space of the rest."""
     styles: dict[int, Style] = {}
-    root: Style = {"background": ground} | parse_style((body.parent or body).attributes)
+    root: Style = {**colours, **parse_style((body.parent or body).attributes)}
     for node in list(body.traverse(include_text=True)):
         style = styles.get(node.parent.mem_id, root) if node.parent else root
         if node.is_element_node:
             own = parse_style(node.attributes) if node.attributes else {}
             if node.tag in ("pre", "textarea"):
                 own["white-space"] = "pre"
+            if node.tag == "a" and "href" in node.attributes:
+                own.setdefault("color", "blue")
             styles[node.mem_id] = {**style, **{x: own[x] for x in INHERITED if x in own}}
         elif text := node.text_content:
             if text.strip() and is_unseen(style):
@@ -97,6 +103,23 @@ def _keep_visible_text(body: LexborNode, ground: str, left_out: list[str]) -> No
                 node.replace_with(" ")
             elif not style.get("white-space", "").startswith("pre"):
                 node.replace_with(re.sub(r"[ \t\n\r\f]+", " ", text))
+
+
+def _fill_merged_cells(body: LexborNode) -> None:
+    """Add an empty cell wherever a merged one lies, so that the others stay in their columns."""
+    for rows in body.css("thead, tbody, tfoot"):
+        last_rows: dict[int, int] = {}  # by column, of the cell that reaches furthest down
+        for number, row in enumerate(each for each in rows.iter() if each.tag == "tr"):
+            column = skipped = 0
+            for cell in [each for each in row.iter() if each.tag in ("td", "th")]:
+                while last_rows.get(column, -1) >= number:
+                    column, skipped = column + 1, skipped + 1
+                if skipped:
+                    cell.insert_before(_CELL * skipped)
+                width = min(max(_number(cell, "colspan", 1), 1), _WIDEST_CELL)
+                last = number + _number(cell, "rowspan", 1) - 1
+                last_rows |= dict.fromkeys(range(column, column + width), last)
+                column, skipped = column + width, width - 1
 
 
 def _write_scripts(body: LexborNode) -> None:

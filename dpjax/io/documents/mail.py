@@ -20,7 +20,7 @@ def mail_text(source: str, content: bytes, left_out: list[str]) -> str:
 
 
 def _message_text(source: str, message: EmailMessage, left_out: list[str]) -> str:
-    headers = [f"{name}: {message[name]}\n" for name in _SHOWN_HEADERS if message[name]]
+    headers = [f"{name}: {x}\n" for name in _SHOWN_HEADERS for x in message.get_all(name, []) if x]
     return ("".join(headers) + "\n" + _part_text(source, message, left_out)).strip()
 
 
@@ -29,8 +29,11 @@ def _part_text(source: str, part: EmailMessage, left_out: list[str]) -> str:
     kind = part.get_content_type()
     if kind == "multipart/alternative":
         # The plain form need not say the same as the HTML, which is what a mail program shows.
-        shown = part.get_body(("related", "html", "plain"))
-        return _part_text(source, shown, left_out) if isinstance(shown, EmailMessage) else ""
+        # It may be in several pieces, with attachments between them.
+        body = part.get_body(("related", "html", "plain"))
+        forms = (each for each in part.iter_parts() if isinstance(each, EmailMessage))
+        shown = next((form for form in forms if any(x is body for x in form.walk())), None)
+        return "" if shown is None else _part_text(source, shown, left_out)
     if kind.startswith("multipart/") and part.is_multipart():
         parts = (each for each in part.iter_parts() if isinstance(each, EmailMessage))
         return "\n\n".join(filter(None, (_part_text(source, each, left_out) for each in parts)))

@@ -57,12 +57,23 @@ class _Drawing:
     def _draw(self, page: pdfium.PdfPage) -> np.ndarray:
         return np.array(page.render(self.scale, grayscale=True).to_numpy(), np.int16)
 
-    def shows(self, box: Box, grey: float | None) -> bool:
-        """Tell whether text leaves a mark within a box. `grey` is its shade, if it has just one."""
+    def _pixels(self, box: Box) -> tuple[slice, slice]:
+        """Return the rows and columns of a box, with a pixel to spare."""
         left, right = ((x - self.left) * self.scale for x in (box[0], box[2]))
         top, bottom = ((self.top - y) * self.scale for y in (box[3], box[1]))
         x0, x1, y0, y1 = (max(int(end), 0) for end in (left - 1, right + 2, top - 1, bottom + 2))
-        patch, ground = self.greys[y0:y1, x0:x1], self.ground[y0:y1, x0:x1]
+        return slice(y0, y1), slice(x0, x1)
+
+    def is_blacked_out(self, box: Box) -> bool:
+        """Tell whether the middle of a character's whole cell is plain black."""
+        margin = (box[3] - box[1]) / 4
+        patch = self.greys[self._pixels((box[0], box[1] + margin, box[2], box[3] - margin))]
+        return bool(patch.size and patch.max() <= CONTRAST)
+
+    def shows(self, box: Box, grey: float | None) -> bool:
+        """Tell whether text leaves a mark within a box. `grey` is its shade, if it has just one."""
+        pixels = self._pixels(box)
+        patch, ground = self.greys[pixels], self.ground[pixels]
         if not patch.size:
             return False
         if self.is_scan:  # OCR may have put its text under the picture, which then stands for it
@@ -138,7 +149,8 @@ def _is_hidden(text: pdfium.PdfTextPage, index: int, box: Box, drawing: _Drawing
         return False
     mode = raw.FPDFTextObj_GetTextRenderMode(run)
     if mode == raw.FPDF_TEXTRENDERMODE_INVISIBLE:
-        return not drawing.is_scan  # over a scan, it is what OCR has read there
+        # Over a scan, it is what OCR has read there.
+        return not drawing.is_scan or drawing.is_blacked_out(box)
     code = raw.FPDFText_GetUnicode(text, index)
     if code > 0xFF and not raw.FPDFFont_GetIsEmbedded(raw.FPDFTextObj_GetFont(run)):
         return False  # this machine may lack the font that would draw it
@@ -163,43 +175,58 @@ def _is_unnamed(text: pdfium.PdfTextPage, index: int, character: str) -> bool:
 
 
 def _mark_scripts(text: pdfium.PdfTextPage, characters: list[str], boxes: dict[int, Box]) -> None:
-    """Write raised digits as superscripts, so that 10³ does not become 103."""
-    base: Box | None = None  # the last character on the line, stretched over its superscript
-    raised: list[int] = []
+    """Write raised and lowered digits as scripts, so that 10³ does not become 103."""
+    base: Box | None = None  # the last character on the line, stretched over its script
+    moved: list[int] = []
+    kind, baseline = "sup", 0.0
     for i, box in boxes.items():
-        height = base[3] - base[1] if base else 0
+        height, level = base[3] - base[1] if base else 0, _baseline(text, i)
         if base and height > 0:
             gap, rise = (box[0] - base[2]) / height, (box[1] - base[1]) / height
-            is_moved_up = box[3] - box[1] < 0.9 * height and 0.2 < rise < 0.8
-            is_part = characters[i] in "0123456789-−" or (raised and characters[i] == ".")
-            if is_part and abs(gap) < 0.2 and (is_moved_up or _is_drawn_high(text, i, height)):
-                raised.append(i)
+            is_small = box[3] - box[1] < 0.9 * height
+            is_joined = characters[i - 1] != " "  # OCR gives each word its own size and line
+            is_low = is_small and is_joined and 0.08 < (baseline - level) / height < 0.6
+            is_part = characters[i] in "0123456789-−" or (moved and characters[i] == ".")
+            is_high = is_part and (
+                (is_small and 0.2 < rise < 0.8) or _is_drawn_high(text, i, height)
+            )
+            if abs(gap) < 0.2 and (is_high or (is_low and characters[i].isalnum())):
+                if moved and is_low != (kind == "sub"):  # it has both
+                    _join_script(characters, moved, kind)
+                    moved = []
+                kind = "sub" if is_low else "sup"
+                moved.append(i)
                 base = (base[0], base[1], box[2], base[3])
                 continue
-            if raised and abs(rise) < 0.2:  # PDFium took the step down for a new line
-                between = slice(raised[-1] + 1, i)
+            if moved and abs(rise) < 0.2:  # PDFium took the step back for a new line
+                between = slice(moved[-1] + 1, i)
                 characters[between] = [x.strip("\r\n") for x in characters[between]]
                 if gap > 0.15 and not any(characters[between]):
                     characters[i] = f" {characters[i]}"
-        _join_script(characters, raised)
-        base, raised = box, []
-    _join_script(characters, raised)
+        _join_script(characters, moved, kind)
+        base, moved, baseline = box, [], level
+    _join_script(characters, moved, kind)
+
+
+def _baseline(text: pdfium.PdfTextPage, index: int) -> float:
+    """Return the height of the line that a character stands on."""
+    x, y = ctypes.c_double(), ctypes.c_double()
+    raw.FPDFText_GetCharOrigin(text, index, x, y)
+    return y.value
 
 
 def _is_drawn_high(text: pdfium.PdfTextPage, index: int, height: float) -> bool:
     """Tell whether a character is a font's own superscript, which stands well above its line."""
-    x, baseline = ctypes.c_double(), ctypes.c_double()
-    raw.FPDFText_GetCharOrigin(text, index, x, baseline)
     is_digit = chr(raw.FPDFText_GetUnicode(text, index)).isdecimal()
-    rise = (text.get_charbox(index)[1] - baseline.value) / height
+    rise = (text.get_charbox(index)[1] - _baseline(text, index)) / height
     return bool((0.2 if is_digit else 0.38) < rise < 0.8)
 
 
-def _join_script(characters: list[str], raised: list[int]) -> None:
-    if raised:
-        span = slice(raised[0], raised[-1] + 1)
-        power = script("sup", "".join(characters[i] for i in raised))
-        characters[span] = [""] * (raised[-1] - raised[0]) + [power]
+def _join_script(characters: list[str], moved: list[int], kind: str) -> None:
+    if moved:
+        span = slice(moved[0], moved[-1] + 1)
+        written = script(kind, "".join(characters[i] for i in moved))
+        characters[span] = [""] * (moved[-1] - moved[0]) + [written]
 
 
 def _filled_in(page: pdfium.PdfPage, left_out: list[str]) -> Iterator[tuple[str, str, Box | None]]:

@@ -26,15 +26,16 @@ _REMOVING = {  # the values that hide an element with all that is inside it
 def parse_style(attributes: Mapping[str, str | None]) -> dict[str, str]:
     """Return an element's own style, with the attributes that old pages use in its place."""
     declarations = [
-        f"color:{attributes.get('color') or ''}",
+        f"color:{attributes.get('color') or attributes.get('text') or ''}",
         f"background:{attributes.get('background') or attributes.get('bgcolor') or ''}",
         "display:none" if "hidden" in attributes else "",
         *(attributes.get("style") or "").split(";"),
     ]
     style = {}
     for declaration in declarations:
-        name, _, value = re.sub(r"\s|!\s*important", "", declaration.lower()).partition(":")
-        name = name.removesuffix("-color").removesuffix("-image")
+        listed = re.sub(r"(?<=\d)\s+(?=\d+\s+\d+\s*\)|\d+\s*\))", ",", declaration)  # rgb(0 0 0)
+        name, _, value = re.sub(r"\s|!\s*important", "", listed.lower()).partition(":")
+        name = re.sub("-(color|image|y)$", "", name)
         if name == "font":
             name, value = "font-size", value.partition("/")[0]
         shows_through = name == "background" and re.fullmatch(f"none|{_CLEAR}", value)
@@ -56,15 +57,22 @@ def is_unseen(style: Style) -> bool:
     return bool(
         style.get("visibility") in ("hidden", "collapse")
         or re.fullmatch(_TINY, style.get("font-size", ""))
-        or re.fullmatch(_CLEAR, style.get("color", ""))
-        or ("color" in style and look_alike(style["color"], style["background"]))
+        or re.fullmatch(_CLEAR, style["color"])
+        or style["background"] == "currentcolor"
+        or look_alike(style["color"], style["background"])
     )
 
 
 def look_alike(colour: str, other: str) -> bool:
     """Tell whether both values are plain CSS colours, too close to be told apart."""
     try:
-        pairs = zip(ImageColor.getrgb(colour)[:3], ImageColor.getrgb(other)[:3], strict=True)
+        pairs = zip(_rgb(colour), _rgb(other), strict=True)
     except ValueError:
         return False
     return all(abs(a - b) <= CONTRAST for a, b in pairs)
+
+
+def _rgb(colour: str) -> tuple[int, ...]:
+    """Return a colour's three parts. Old pages leave out the #, and Outlook names black its way."""
+    colour = re.sub("^(?=[0-9a-fA-F]{6}$)", "#", colour.replace("windowtext", "black"))
+    return ImageColor.getrgb(colour)[:3]

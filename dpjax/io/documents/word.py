@@ -153,6 +153,7 @@ def _apply_formats(part: Element, styles: Styles, left_out: list[str]) -> None:
             formats.get("vanish", "off") not in _OFF
             or formats.get("sz") in _TINY
             or (is_white and not _has_ground(run, styles))
+            or _is_painted_over(formats, run)
         ):
             if _text(run, ".").strip():
                 left_out.append("hidden text")
@@ -166,6 +167,16 @@ def _apply_formats(part: Element, styles: Styles, left_out: list[str]) -> None:
             alignment = "superscript" if is_power else formats.get("vertAlign")
             if alignment and run.find(f"{_W}t") is not None:
                 etree.SubElement(own, f"{_W}vertAlign", {f"{_W}val": alignment})
+
+
+def _is_painted_over(formats: Mapping[str, str], run: Element) -> bool:
+    """Tell whether a run is highlighted or shaded in its own colour, as when it is blacked out."""
+    colour = formats.get("color", "auto")
+    if (highlight := formats.get("highlight", "none")) != "none":
+        return look_alike("black" if colour == "auto" else colour, highlight)
+    # On dark shading, the automatic colour is white.
+    shade = run.find(f"{_W}rPr/{_W}shd")
+    return shade is not None and look_alike(colour, shade.get(f"{_W}fill", "auto"))
 
 
 def _has_ground(run: Element, styles: Styles) -> bool:
