@@ -88,16 +88,43 @@ FORMS = {
         "«AC-0099172»",
         "卡号«5500000000000005»",
         "booking «XK7P2Q»",
+        "**** **** **** «4242»",
+        "bleep «4412»",
+        "host = «pg-prod-03»",
     ],
     "ip": ["«2001:db8::8a2e:370:7334»", "«203.0.113.9»:22"],
-    "date": ["«3rd of March 2021»", "«2021-03-04»T10:00", "«4 july»", "on «30/5»"],
+    "date": [
+        "«3rd of March 2021»",
+        "«2021-03-04»T10:00",
+        "«4 july»",
+        "on «30/5» w/ her",
+        "the «twenty-first of May, 2021»",
+        "«1 Jan '85»",
+        "«3-5 March»",
+        "«March 3rd-5th, 2021»",
+        "生于«1980年3月5日»",
+    ],
     "address": ["«221B Baker Street»", "«22-24 Mill Lane»", "«Hauptstraße 5»", "at «14 elm close»"],
     "postcode": ["«LS6 2QT»", "«ls6 2qt»", "zip «3520»"],
-    "username": ["/home/«tbrandt»/app", "user=«kwame»", "«@ann_lee»", "«@ann-lee»"],
+    "username": [
+        "/home/«tbrandt»/app",
+        "user=«kwame»",
+        "«@ann_lee»",
+        "«@ann-lee»",
+        "uid=«svc_pay»;",
+        "<«nightowl»> hi",
+    ],
     "secret": [
         "the wifi password is «sunflower»",
         'DB_PASSWORD="«two words»"',
         "PIN «4921»",
+        "admin_password: «wicked»",
+        "PASSWORD_PROD=«swordfish»",
+        "<password>«open sesame»</password>",
+        'key="Password" value="«tigerlily»"',
+        "define('DB_PASS', '«bluemoon»')",
+        "curl -u «admin:letmein»",
+        "run --api-token «qwertyuiop»",
         "mysql -u root -p«MyS3cret»",
         "the passphrase is «purple otter lantern»",
         "«sk-proj-abcdefghijklmnop»",
@@ -112,6 +139,8 @@ PLAIN = [
     "the password is incorrect, exit code 137, see config.yaml and SHA-256",
     "1500 kPa, 2000 V, 1900 Hz and 1250 sq ft, and we sold 1750 tickets",
     "the password is stored somewhere safe.",
+    "password_min_length = 12, token_type: bearer, host: localhost, <samp> a tag </samp>",
+    "CK 1850, troponin was 2010, insulin 10-12-14 units",
     "the user agreed that she may march, for EUR 125450 or 1 250 000 kr",
 ]
 
@@ -139,6 +168,33 @@ def test_each_line_of_a_column_is_a_value_of_its_own():
 def test_a_key_or_an_address_is_followed_over_a_lines_end():
     for value in ("accounts.paya\nble@acme.example", "ann@acme.\ncom", "https://a.io/x7\nkq9z"):
         assert left_of(hide(f"See\n{value}\nThanks", terms=[], kinds=BY_FORM)) == "SeeThanks"
+
+
+def test_a_secret_does_not_take_the_next_lines_setting():
+    settings = "DB_PASS=letmein\nSMTP_HOSTS = 2\nsecret: hunter2\nmax_conns: 5"
+    assert left_of(hide(settings, terms=[], kinds=BY_FORM)) == "DBPASSSMTPHOSTS2secretmaxconns5"
+
+
+def test_a_name_inside_a_files_name_is_hidden():
+    assert left_of(hide("Zoë Quixley: quixley2.pdf, payslipQuixley.doc")) == "pdfdoc"
+
+
+def test_a_day_in_words_is_the_same_day():
+    spelt, digits, month = hide(
+        "the third of May; 3 May; in May.", terms=[], kinds="date"
+    ).stand_ins
+    assert spelt == digits != month
+
+
+def test_a_text_in_a_script_that_the_tagger_cannot_read_is_refused():
+    with pytest.raises(InputError, match="the document is mostly not in Latin letters"):
+        text.protect(KEY, "患者李明住在北京市朝阳区。" * 3)
+
+
+def test_a_word_with_vowel_signs_has_one_stand_in():
+    hidden = hide("Ask राहुल शर्मा now.", terms=["person: राहुल शर्मा"])
+    _, surname = hidden.stand_ins[0].split()
+    assert hidden.restore(f"Mr {surname}") == "Mr शर्मा"
 
 
 def test_a_closing_quote_ends_a_secret():
@@ -243,6 +299,9 @@ WRITTEN = [
     '«HALVORSEN MARINE» ("Disclosing Party") pays the Purchase Price. Witness: «HOPE WHITE».',
     "«Adeyemi» has Type 1 Diabetes and Atrial Fibrillation, and takes Ramipril and Folic Acid.",
     "She was diagnosed with Ehlers-Danlos, and then with Takotsubo cardiomyopathy.",
+    "It was signed by «राहुल शर्मा», «山田太郎» and «דוד כהן», for 5 μg of αβ.",
+    "By: /s/ «Bill Gates-Hall»",
+    "Vraylar was increased to 3 mg. Continue Ocrevus. We will start «Ifeoma» on 2000 IU.",
 ]
 
 

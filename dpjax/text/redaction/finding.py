@@ -12,6 +12,7 @@ from dpjax.text.redaction.rules import Rules
 from dpjax.text.redaction.spans import (
     BLANK,
     NAMES,
+    SIGNS,
     WORD,
     Span,
     Words,
@@ -24,7 +25,7 @@ from dpjax.text.redaction.spans import (
 from dpjax.text.redaction.visible import Visible, visible
 
 _NO_NAMES = words.SMALL_WORDS | words.ROLES | words.GENERIC | words.PARTICLES
-_UNBLANKED = re.compile(rf"[^\W_](?:[^{BLANK}]*[^\W_])?")
+_UNBLANKED = re.compile(rf"[^\W_](?:[^{BLANK}]*[^\W_])?[{SIGNS}]*")
 _HOUSE_BEFORE = re.compile(r"(?<![\w.,:/$£€-])(?:\d{1,6}(?:[A-Za-z]|-\d{1,4})?,? ){1,2}\Z")
 _HOUSE_AFTER = re.compile(r"(?: [a-zà-ž]{1,12}\.?){0,2}? \d{1,4}[A-Za-z]?\b(?![%/:-]|[.,]\d)")
 _NEXT_IN_ADDRESS = re.compile(r"\.?[\s,()]{1,4}([^\W_]+(?:-[^\W_]+)?)")
@@ -89,7 +90,7 @@ def suspicious_words(text: str, spans: Sequence[Span]) -> list[str]:
             is_long = re.search(r"\d{4}", word) and not is_quantity(left, *match.span())
             is_odd = bool(is_long) if is_number else len(word) > 3
         else:
-            in_sentence = re.search(r"[\w,|] \Z", text_before(left, match.start()))
+            in_sentence = re.search(r"[\w,|] \Z|\w\\\Z", text_before(left, match.start()))
             is_label = left.startswith(":", match.end())
             is_capital = len(word) > 1 and word[0].isupper() and bool(in_sentence) and not is_label
             is_unknown = any(len(part) > 2 and not words.in_dictionary(part) for part in parts)
@@ -208,6 +209,8 @@ def _across_lines(copy: Visible, spans: list[Span]) -> list[Span]:
             while tail := re.compile(rf"[^\s{BLANK}\"')>]? [^\s{BLANK}]*[\w/=]").match(rest, end):
                 if not copy.is_wrap(end + tail[0].index(" ")) or not _is_fragment(tail[0], True):
                     break
+                if re.compile(r""" ?=|["']?:\s""").match(rest, tail.end()):
+                    break  # the next line sets something else
                 end = tail.end()
         lines = [span._replace(start=start, end=end)]
         if kind in ("id", "phone"):
@@ -272,3 +275,10 @@ def _recurrences(text: str, kinds: dict[Words, str], tagger: Headed | None) -> I
     for split in re.finditer(r"\b([^\W_]+)-([^\W_]+)", text):  # perhaps at a line's end
         if kind := kinds.get(((split[1] + split[2]).casefold(),)):
             yield Span(*split.span(), kind)
+    for word in WORD.finditer(text):  # as in a file's name: okonkwo2, or payslipOkonkwo
+        parts = re.findall(r"[A-Z]{2,}(?![a-z])|[^\W\d_][^\W\d_A-Z]*", word[0])
+        names = (part for part in parts if kinds.get((part.casefold(),)) == "person")
+        if any(
+            name != word[0] and len(name) > 3 and not is_ordinary(name, tagger) for name in names
+        ):
+            yield Span(*word.span(), "username")

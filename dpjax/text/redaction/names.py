@@ -12,7 +12,7 @@ import scipy.special
 from dpjax.errors import InputError
 from dpjax.lm.heads import Headed, Window
 from dpjax.text.redaction import words
-from dpjax.text.redaction.spans import WORD, Span, merged, text_before, words_of
+from dpjax.text.redaction.spans import NAMES, SIGNS, WORD, Span, merged, text_before, words_of
 
 TAGGER = "dslim/bert-base-NER"
 _KINDS = {"PER": "person", "ORG": "organisation", "LOC": "place"}
@@ -22,6 +22,12 @@ _BATCH = 32  # windows
 _LEAST, _LEAST_IF_UNKNOWN = 0.3, 0.03
 _COMMON = 8000  # a place in the tagger's vocabulary, within which Smith is and Mason is not
 _JOINS = re.compile(r" ?[-'.&]? ?")
+
+# The default tagger reads only Latin letters. One or two Greek ones are a symbol, as in 5 μg.
+_OTHER_LETTER = r"[^\W\d_\0-\u036f\u1d00-\u1eff\u2000-\u2bff]"
+_OTHER_WORD = rf"(?![Α-ω]{{1,2}}(?!{_OTHER_LETTER})){_OTHER_LETTER}(?:{_OTHER_LETTER}|[{SIGNS}])+"
+_OTHER_SCRIPT = re.compile(rf"{_OTHER_WORD}(?:[ -]{_OTHER_WORD})*")
+_LONGEST_NAME = 30  # letters
 
 _NAME_WORD = r"(?:[A-Z]\. ?){0,3}[^\W\d_]{2,}(?:['-][^\W\d_]{2,})?"
 _TITLE = r"\b(?i:mrs?|mx|dr|prof)\b\.?|\b(?:[Mm]s\.?|Miss|Sir|Dame|Nurse|Doctor|Professor|Judge)"
@@ -59,7 +65,14 @@ _PERHAPS_DRUG_BEFORE = re.compile(
     r"|switched (?:from|to|from \w+ to))"
     r"|(?:\b(?:medications?|meds):|\d ?mg\b)(?:[^.:;]|\.\d){0,120}(?:,| and)) \Z"
 )
-_DOSE_AFTER = re.compile(r"(?i) \(?[\d./]+ ?(?:mg|mcg|[µμ]g|ml|iu)\b| (?:tablets?|inhaler|dose)\b")
+_DOSE_AFTER = re.compile(
+    r"(?i)(?: (?:(?:was|is|be) )?(?:increased|decreased|reduced|titrated) to)?"
+    r" \(?[\d./]+ ?(?:mg|mcg|[µμ]g|ml|iu)\b"
+    r"| (?:tablets?|capsules?|inhaler|injections?|infusions?|ointment|dose|prn)\b"
+)
+# These are done to a drug. To a person they are done with more words: start Ann on it.
+_ORDER_BEFORE = re.compile(r"(?:\b(?i:(?:re)?start(?:ed)?|(?:dis)?continued?)|\bStop(?:ped)?) \Z")
+_ORDER_AFTER = re.compile(r"[.;]| (?:because|due to|as before|today|tomorrow|next|for \d)\b")
 _CONDITION_AFTER = re.compile(
     r"(?i) (?:disease|syndrome|palsy|lymphoma|sarcoma|thyroiditis|o?esophagus|virus|fever|score"
     r"|(?:coma )?scale|catheter|criteria|ana?emia|disorder|deficiency|ataxia|dystrophy|sclerosis"
@@ -77,8 +90,22 @@ def find_names(
         names = [span for span in trimmed if span and _is_name(text, span, tagger)]
         names += [*_in_chat(text, tagger), *_speakers(text, tagger)]
         whole = [_with_first_name(text, span, tagger) for span in names]
-        found.append(merged([*_introduced(text, tagger), *whole]))
+        whole = [_double_barrelled(text, span) for span in [*_introduced(text, tagger), *whole]]
+        if tagger.name == TAGGER:  # any word that it cannot read may be a name
+            whole += [Span(*run.span(), "person") for run in _OTHER_SCRIPT.finditer(text)]
+        found.append(merged(whole))
     return found
+
+
+def check_script(text: str, what: str) -> None:
+    """Refuse a text that is mostly in a script which the default tagger cannot read."""
+    unread = len(re.findall(_OTHER_LETTER, text))
+    if unread > max(_LONGEST_NAME, sum(map(str.isalpha, text)) / 2):
+        raise InputError(
+            f"{what} is mostly not in Latin letters, so {TAGGER} cannot find its names; give a "
+            "tagger for its language, or list the names as terms and choose the kinds "
+            + ",".join(f"no-{kind}" for kind in NAMES)
+        )
 
 
 def is_ordinary(word: str, tagger: Headed | None) -> bool:
@@ -284,6 +311,13 @@ def _with_first_name(text: str, span: Span, tagger: Headed) -> Span:
     return span._replace(start=span.start - len(first[0])) if is_name else span
 
 
+def _double_barrelled(text: str, span: Span) -> Span:
+    """Return a person's name with the other half of a surname such as Gates-Hall."""
+    half = re.compile(r"-([A-Z][^\W\d_]+)\b").match(text, span.end)
+    is_more = half and span.kind == "person" and half[1].lower() not in words.ROLES
+    return span._replace(end=half.end()) if half and is_more else span
+
+
 def _trimmed(text: str, span: Span) -> Span | None:
     """Return a name without the small words and titles before it, or None if nothing is left."""
     leading = words.SMALL_WORDS | (words.ROLES if span.kind == "person" else words.TITLES)
@@ -351,6 +385,10 @@ def _is_medical_here(text: str, span: Span) -> bool:
         return " " not in value
     if _CONDITION_AFTER.match(text, span.end):
         return " " not in value or span.kind != "person"
+    is_clinical = _DOSE_AFTER.search(text, max(span.start - 400, 0), span.end + 400)
+    is_ordered = _ORDER_BEFORE.search(before) and _ORDER_AFTER.match(text, span.end)
+    if is_clinical and is_ordered and value.isalpha() and not words.in_dictionary(value):
+        return True
     if span.kind == "person":
         return False
     if _CONDITION_AFTER.fullmatch(" " + value.rpartition(" ")[2]) and "'" not in value:
@@ -361,5 +399,4 @@ def _is_medical_here(text: str, span: Span) -> bool:
         return False
     if span.kind == "name" and re.search(r"(?i)\b(?:takes?|taking|started|stopped) \Z", before):
         return True
-    is_clinical = _DOSE_AFTER.search(text, max(span.start - 400, 0), span.end + 400)
     return bool(is_clinical and _PERHAPS_DRUG_BEFORE.search(text_before(text, span.start, 150)))

@@ -15,7 +15,7 @@ from dpjax.text.redaction.words import ROLES, SMALL_WORDS, in_dictionary, is_fre
 
 # Quantities, which are left alone.
 _UNIT = (
-    r"(?:%|°|/[µμmd]?[lL]\b|(?:[µμnmck]?(?:g|l|L|m|mol|Eq)|(?i:mg|mcg|ml|iu|mmhg|bpm|kcal|kwh|rpm)"
+    r"(?-i:%|°|/[µμmd]?[lL]\b|(?:[µμnmck]?(?:g|l|L|m|mol|Eq)|(?i:mg|mcg|ml|iu|mmhg|bpm|kcal|kwh|rpm)"
     r"|(?:milli|micro|kilo)?(?:gram|lit(?:er|re)|met(?:er|re))s|[kKMGT]i?B|EUR|USD|GBP|CHF|ms|ft"
     r"|lbs?|units|calories|miles|feet|acres|tons|tonnes|seconds|minutes|hours|bytes|euros?|dollars"
     r"|pounds|copies|cells|shares|steps|words|rows|per|[kMGh]?(?:Pa|Hz|Wh)|[kMGm][VW]|mAh|psi|kJ|Nm"
@@ -25,7 +25,9 @@ _UNIT = (
 _UNIT_AFTER = re.compile(rf" ?{_UNIT}")
 _MEASURE_BEFORE = re.compile(
     r"(?:[$£€¥₹]|\b(?:EUR|USD|GBP|CHF)|(?i:\b(?:platelets?|count|load|level|dose|total|amount|sum"
-    r"|salary|rent|price|cost|fee|balance|population|weight|score)(?: (?:is|was|were|of))?:?)) ?\Z"
+    r"|salary|rent|price|cost|fee|balance|population|weight|score"
+    r"|amylase|creatinine|dimer|ferritin|lipase|troponin|(?-i:AL[PT]|AST|B12|BNP|CK|LDH))"
+    r"(?: (?:is|was|were|of))?:?)) ?\Z"
 )
 _PLURAL_AFTER = re.compile(r" ([a-z]{2,}[^\Wsu]s|people|staff|men|women|children)\b")
 _COUNT_BEFORE = re.compile(
@@ -36,13 +38,19 @@ _COUNT_BEFORE = re.compile(
 # Passwords, keys and codes.
 _PASSWORD = r"pass(?:word|wd|phrase|code)|\bpwd?"
 _KEY = r"(?:api|access|secret|private|licen[cs]e|auth|account|recovery|product)[ _-]?(?:key|token)"
-_USER = r"\b(?:user[ _]?(?:name|id)|login|my (?:handle|insta(?:gram)?|twitter|discord|github))"
+_USER = r"\b(?:user[ _]?(?:name|id)|uid|login|my (?:handle|insta(?:gram)?|twitter|discord|github))"
 _VALUE = (
     r"""(?:"(?P<a>[^"\0]{1,200})"|'(?P<b>[^'\0]{1,200})'"""
     r"""|(?P<c>[^\s\0]{0,500}[^\s\0.,;:"')])(?=[.,;"')]*(?:[\s\0]|\Z)))"""
 )
 _LOGIN = r"""["']?(?P<a>\w[\w.\\-]{0,60}\w)(?![\w:])"""
-_SET_TO = r"""["']?\s?(?:=>|[:=])\s?"""
+# As in key: v, key = v, ("key", "v") and key="key" value="v".
+_SET_TO = r"""(?:["']?\s?(?:=>|:=|[:=])\s?|["'], ?(?=["'][^"']{1,200}["']\))|["'] value=)"""
+_SECRET = rf"(?:{_PASSWORD}|{_KEY}|(?<![a-z])(?:pass|psk|credentials?)|secret|token|_key)"
+# The rest of a setting's name, as in PASSWORD_PROD, unless it says that the value is no secret.
+_QUALIFIER = (
+    r"(?:_(?!\w*(?:count|dir|expir|file|length|limit|path|policy|size|ttl|type|url))\w{1,30})?"
+)
 _SAID_TO_BE = (
     r"(?: (?:for|to|of|on)(?: [^\s.,]{1,30}){1,4}?)?"
     r"(?:'s| is| was| (?:has been )?(?:changed|reset|set) to| to| will be)(?: now| still)?:? "
@@ -53,6 +61,7 @@ _WORDS_IN_A_ROW = (
 _LOCK = r"(?i:\b(?:codes?|pin|otp|cv[vc]|combination|alarm|keypad|(?:pad|key ?)?lock|safe)\b)"
 _STATES = {"wrong", "incorrect", "correct", "invalid", "valid", "weak", "strong", "too", "reset"}
 _STATES |= {"set", "sent", "none", "null", "true", "false", "empty", "blank", "never", "unknown"}
+_STATES |= {"required", "optional", "enabled", "disabled", "expired"}
 
 # Addresses on the internet.
 _HOST = r"(?:[^\W_][\w-]{0,62}\.){1,8}"
@@ -70,10 +79,25 @@ MONTHS = (
 )
 _MONTH = rf"(?:{'|'.join(MONTHS)}|Sept|{'|'.join(month[:3] for month in MONTHS)})\b"
 _DAY, _YEAR = r"(?:[12]\d|3[01]|0?[1-9])(?:st|nd|rd|th)?", r"(?:1\d|20)\d\d"
+_FIRST_DAYS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth")
+SPELT_DAYS = (
+    *_FIRST_DAYS,
+    *("tenth", "eleventh", "twelfth", "thirteenth", "fourteenth", "fifteenth", "sixteenth"),
+    *("seventeenth", "eighteenth", "nineteenth", "twentieth"),
+    *(f"twenty-{day}" for day in _FIRST_DAYS),
+    *("thirtieth", "thirty-first"),
+)
+_SPELT_DAY = rf"(?:{'|'.join(SPELT_DAYS).replace('-', '[ -]')})"
 _ENDS = rf"\b(?![.,:/]\d| ?{_UNIT})"
 _DATES = (
     rf"(?<![\d./])(?<!\d-)(?:{_YEAR}(?P<s>[-/.])\d\d?(?P=s)\d\d?"
-    rf"|\d\d?(?P<t>[-/.])\d\d?(?P=t)(?:{_YEAR}|\d\d))(?![-/.]?\d)",
+    rf"|\d\d?(?P<t>[-/.])\d\d?(?P=t)(?:{_YEAR}|\d\d(?! (?:units|mg|IU)\b)))(?![-/.]?\d)",
+    rf"(?<!\d)(?:{_YEAR}[年년] ?)?\d\d?[月월] ?\d\d?[日일]",
+    rf"\b(?i:{_SPELT_DAY} (?:day )?of {_MONTH})(?:,? {_YEAR}{_ENDS})?",
+    rf"\b(?i:{_DAY} )?(?i:{_MONTH})\.? '\d\d\b(?!')",
+    # Several days of one month.
+    rf"(?<![\w:.,/-]){_DAY} ?- ?{_DAY} (?!ma[yr])(?i:{_MONTH})(?:,? {_YEAR}{_ENDS})?",
+    rf"\b(?!ma[yr])(?i:{_MONTH})\.? {_DAY}-{_DAY}(?:,? {_YEAR})?{_ENDS}(?![-/]\d)",
     rf"\b(?i:{_DAY}[ /-]?(?:(?:day )?of )?{_MONTH}\.?,?[ /-]{_YEAR}{_ENDS}"
     rf"|{_DAY}[/-]{_MONTH}[/-]\d\d|{_MONTH}\.? (?:the )?{_DAY},? {_YEAR}{_ENDS})\b",
     # In lower case, may and march are verbs.
@@ -120,8 +144,8 @@ _DIGITS = r"(?:\((?=\+?\d{1,5}\)))?\+?\d(?:(?:\.|[ /()-]{0,3})\d)"  # a repeat f
 _EXTENSION = r"(?: ?(?:x|ext\.? ?)\d{1,6})?"
 _LABEL = (
     r"(?i:\b(?:mrn|ssn|id|acct|account|ref|reference|passport|policy|licen[cs]e|serial|invoice"
-    r"|badge|booking|confirmation|vat|reg|registration|plate|ext|extension|no(?=[.:])|number"
-    r"|ending(?: in| with)?)\b"
+    r"|badge|booking|confirmation|vat|reg|registration|plate|ext|extension|bleep|pager|no(?=[.:])"
+    r"|number|ending(?: in| with)?)\b"
     r"(?: is| was)?[\s.:#=]{1,4}(?:is )?)"
 )
 _PHONE_BEFORE = re.compile(r"(?i)\b(?:tel|(?:tele)?phone|mobile|cell|fax|call|ring)\b[^\d\0]*\Z")
@@ -174,6 +198,17 @@ def _unless_prose(kind: str) -> Judge:
         return None if is_verb or value.lower() in SMALL_WORDS | _STATES else kind
 
     return judge
+
+
+def _setting(_: re.Match[str], value: str) -> str | None:
+    """Return "secret" for what a secret is set to, which may be any word but such as "none"."""
+    return None if value.lower() in SMALL_WORDS | _STATES else "secret"
+
+
+def _nickname(found: re.Match[str], value: str) -> str | None:
+    """Return "username" for the <nick> before a message, and nothing for a tag of markup."""
+    is_tag = found.string.find(f"</{value}>", found.end(), found.end() + 5000) >= 0
+    return None if is_tag else _unless_word("username")(found, value)
 
 
 def _unless_word(kind: str) -> Judge:
@@ -295,16 +330,17 @@ _FORMS: list[tuple[str, Judge | str]] = [
         _unless_word("secret"),
     ),
     (r"\bpass (?P<a>(?=\S{0,40}\d)[A-Za-z]\S{3,40}[^\s.,])", "secret"),
-    (
-        rf"(?i)(?:{_PASSWORD}|{_KEY}|(?<![a-z])pass|secret|token|_key){_SET_TO}{_VALUE}",
-        _unless_prose("secret"),
-    ),
+    (rf"(?i){_SECRET}{_QUALIFIER}{_SET_TO}{_VALUE}", _setting),
+    (rf"(?i){_SECRET}>\s?(?P<a>[^<>\0]{{1,200}}?)\s?</", _setting),
+    (rf"(?i)(?<!\S)--[a-z-]{{0,20}}{_SECRET} (?!-){_VALUE}", _unless_prose("secret")),
+    (r"""\s(?:-u|--user) ["']?(?P<a>[\w.@-]{1,60}:[^\s"'\0]{1,200})""", "secret"),
     (rf"(?i)(?:{_PASSWORD}|{_KEY}){_SAID_TO_BE}{_VALUE}", _unless_prose("secret")),
     (r"\b\w[\w.+%&'-]{0,63}@[\w-]{1,63}(?:\.[\w-]{1,63}){0,8}", "email"),
     (r"(?i)\b[\w.]{1,40} ?[\[(]at[\])] ?[\w-]{1,40}(?:(?:\.| ?[\[(]dot[\])] ?)\w+){1,4}", "email"),
     (rf"(?i)(?:{_PASSWORD}|{_KEY}|\bbearer) {_VALUE}", _unless_word("secret")),
     (r"\bBasic (?P<a>[A-Za-z]\w*[A-Z\d][\w+/]{6,}=*)", "secret"),
-    (r"\b(?:eyJ[\w-]{8,}\.[\w.-]+\w|(?:[spr]k|gh[pousr]|xox\w|glpat|hf)[_-][\w-]{12,})", "secret"),
+    (r"\beyJ[\w-]{8,}\.[\w.-]+\w", "secret"),
+    (r"\b(?:(?:[spr]k|gh[pousr]|hf)[_-]|xox[a-z]|glpat)[\w-]{12,}", "secret"),
     (r"\b(?:AKIA|ASIA)[A-Z\d]{12,}", "secret"),
     (rf"\b(?i:www)\.{_HOST}\w{{2,20}}(?:{_PATH})?", "url"),
     (rf"\b{_HOST}(?:{_DOMAINS}|{_DOMAINS.upper()})\b(?![(.]\w)(?::\d+)?(?:(?=/){_PATH})?", "url"),
@@ -322,6 +358,13 @@ _FORMS: list[tuple[str, Judge | str]] = [
         _unless_word("username"),
     ),
     (r"(?<![\w.])@\w[\w.-]{1,30}\w|[/\\](?:home|Users)[/\\](?P<a>[\w.-]{1,40}\w)", "username"),
+    (r"(?<!\S)<(?P<a>[^\W\d][\w.-]{2,30})> (?=\w)", _nickname),
+    (
+        rf"(?i)(?<![a-z])(?:host(?:name)?|server|ssid){_SET_TO}(?!localhost)"
+        r"""["']?(?P<a>(?=[a-z]{1,40}[\d_-])[\w-]{1,62}\w)(?![\w:])""",
+        _unless_word("id"),
+    ),
+    (r"(?:[*•xX]{4}[ -]?|\bx)(?P<a>\d{4})\b(?![.,]\d)", "id"),  # the end of a card's number
     (r"(?i)\bsort code(?: is|:)? (?P<a>\d\d[ -]?\d\d[ -]?\d\d)\b", "id"),
     (r"-?\b\d\d?\.\d{4,}°?(?: ?[NS])?, ?-?\d{1,3}\.\d{4,}", "id"),  # a point on the map
     *((form, "date") for form in _DATES),

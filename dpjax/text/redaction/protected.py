@@ -17,7 +17,7 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.lm.heads import Headed, load_headed
 from dpjax.text.redaction.finding import detect, everywhere, suspicious_words
-from dpjax.text.redaction.names import TAGGER
+from dpjax.text.redaction.names import TAGGER, check_script
 from dpjax.text.redaction.rules import Rules, read_kinds, read_rules
 from dpjax.text.redaction.spans import KINDS, NAMES, Span, blanked, spliced
 from dpjax.text.redaction.stand_ins import StandIns
@@ -215,6 +215,9 @@ def protect(
     if finds_names and not tagger:
         raise InputError(f"only a tagger finds these kinds: {', '.join(NAMES)}")
     copies = [visible(document), visible(question)]
+    if finds_names and tagger == TAGGER:
+        check_script(copies[0].text, "the document")
+        check_script(copies[1].text, "the question")
     texts = [document, question, *(copy.text for copy in copies)]
     for rule in rules.hide:
         if not any(map(rule.pattern.search, texts)):

@@ -1,6 +1,7 @@
 """Places in a text that hold a value to hide, and finding a value again."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ KINDS = (
     *("address", "postcode", "email", "url", "ip", "username", "phone"),
     *("card", "iban", "id", "secret", "date", "year", "weekday"),
 )
-WORD = re.compile(r"[^\W_]+")
+# The vowel signs of such scripts as Hebrew, Devanagari and Thai, which \w does not match.
+SIGNS = "".join(c for c in map(chr, range(0x590, 0x1A00)) if unicodedata.category(c)[0] == "M")
+WORD = re.compile(rf"[^\W_]+(?:[{SIGNS}]+[^\W_]*)*")
 BLANK = "\0"  # stands where a value has been found already
 _LONGEST_GAP = 6  # characters between the words of one value
 

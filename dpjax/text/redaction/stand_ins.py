@@ -12,8 +12,8 @@ import string
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dpjax.text.redaction.patterns import MONTHS, find_patterns
-from dpjax.text.redaction.spans import NAMES, Words, occurrences, spliced, words_of
+from dpjax.text.redaction.patterns import MONTHS, SPELT_DAYS, find_patterns
+from dpjax.text.redaction.spans import NAMES, WORD, Words, occurrences, spliced, words_of
 from dpjax.text.redaction.visible import visible
 from dpjax.text.redaction.words import GENERIC, in_dictionary
 
@@ -30,7 +30,7 @@ _ENDS = {
     "name": "an ex ia ion is or um",
 }
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-_NAME_PART = re.compile(r"[^\W_]+(?:'(?![sS]\b)[^\W_]+|(?<=[^\W\d_])-[a-z]+\b)*")
+_NAME_PART = re.compile(rf"{WORD.pattern}(?:'(?![sS]\b)[^\W_]+|(?<=[^\W\d_])-[a-z]+\b)*")
 
 
 class Date(NamedTuple):
@@ -47,6 +47,11 @@ class Date(NamedTuple):
 
 def parse_date(value: str) -> Date | None:
     """Return a date's parts, or None if they are in doubt, as in 1/2/2024."""
+    day, _, rest = re.sub(r"(?<=ty) ", "-", value.lower()).partition(" ")
+    if day in SPELT_DAYS:
+        value = f"{SPELT_DAYS.index(day) + 1} {rest.removeprefix('day ')}"
+    if "'" in value:  # Jan '24 has a year of some century, and no day
+        return None
     spelt = re.findall(r"[A-Za-z]{3,}", value)
     named = [month for word in spelt for month in MONTHS if month.startswith(word.title())]
     numbers = re.findall(r"\d+", value)

@@ -85,7 +85,8 @@ def _plain_hyphen(found: re.Match[str]) -> str:
     """Return a hyphen at a line's end if it joins two words, and nothing if it splits one."""
     head, tail = WORD.findall(text_before(found.string, found.start()))[-1], found[1]
     are_words = in_dictionary(head) and in_dictionary(tail) and not in_dictionary(head + tail)
-    return "-" if are_words or not tail.islower() or not head.isalpha() else ""
+    is_syllable = head.isalpha() and not re.fullmatch(r"[b-df-hj-np-tv-xz]+", head)  # sk- is none
+    return "" if is_syllable and tail.islower() and not are_words else "-"
 
 
 def _plain_gap(found: re.Match[str]) -> str:

@@ -45,7 +45,7 @@ park partners plc project province republic river road school sea society south 
 street surgery the treaty trust unit university valley war ward west western""")
 
 # Labels and currencies, which the tagger takes for bodies or joins to the name before them.
-LABELS = _listed("abn chf dob eur fax gbp iban majeure mrn passport ssn tel usd vat")
+LABELS = _listed("abn chf dob eur fax gbp iban iu majeure mrn passport ssn tel usd vat")
 
 PARTICLES = _listed("al bin da de del della den der di dos du el la le van von")
 
