@@ -14,6 +14,7 @@ from dpjax import attention, generation, lm, memory, settings
 from dpjax.cli.budget import keep_budget
 from dpjax.errors import InputError
 from dpjax.generation.files import FileKeys, column, ids_in, text_table
+from dpjax.io.tables.ids import as_held
 from dpjax.io.tables.matrix import Matrix, Wanted, matrices_in, read_matrix
 from dpjax.io.tables.table import READING_KEYS, Options, ReadingKeys, label
 from dpjax.privacy.ledger import Origin, enrol, origin_of
@@ -142,8 +143,12 @@ def _add(path: Path, kind: str, config: _Add) -> None:
         charge_store_to(store, table)
         if encoder:
             Records(path, None).columns("encoder", [encoder])
+        held = store.spent().shares
+        ids = as_held(ids, held, config.ids)
         store.insert(ids, *parts)
-        print(f"Added {len(ids):,} records.\n{_describe(path, store)}")
+        replaced = sum(name in held for name in ids)
+        remark = f", {replaced:,} of them in place of earlier ones" if replaced else ""
+        print(f"Added {len(ids):,} records{remark}.\n{_describe(path, store)}")
 
 
 def _rows_to_add(kind: str, config: _Add, encoder: str | None) -> tuple[list[str], list[Any]]:
@@ -226,8 +231,14 @@ def _answers(path: Path, store: Any, config: _Ask) -> Iterator[Any]:
         raise InputError(f"question {questions.index('') + 1} is blank; nothing was asked")
     if encoder:
         yield from store.ask(lm.embed(questions, encoder[0]))
-    else:
-        yield from (store.ask(question, config.opening) for question in questions)
+        return
+    for row, question in enumerate(questions, 1):
+        try:
+            store.opening_for(question, config.opening)
+        except InputError as error:
+            cause = f"with no opening=, question {row} is the opening, and " * (not config.opening)
+            raise InputError(f"{cause}{error}; nothing was asked") from None
+    yield from (store.ask(question, config.opening) for question in questions)
 
 
 def _delete(path: Path, kind: str, ids: list[str]) -> None:

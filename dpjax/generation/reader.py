@@ -78,6 +78,10 @@ class Reader:
         """The number of tokens that it can write."""
         return self._tokenizer.ids[-1] + 1
 
+    def load(self) -> None:
+        """Load the weights now, and refuse a model, a `memory` or a machine that cannot read."""
+        _ = self._lanes
+
     def drafts(self, texts: Iterable[str], openings: Sequence[str]) -> list[tuple[str, ...]]:
         """Write each record's own answer to each opening. They are not private.
 

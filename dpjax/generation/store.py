@@ -16,6 +16,7 @@ from dpjax.generation.votes import Budget, split_budget, tally
 from dpjax.lm.embedding import checked_strings
 from dpjax.privacy import store
 from dpjax.privacy.guarantee import Guarantee
+from dpjax.privacy.ledger import Origin
 from dpjax.privacy.store import WHOLE
 from dpjax.privacy.store_records import Books
 
@@ -75,6 +76,12 @@ class Store(store.Store):
         budget = _budget(terms)
         return budget.count_std(1 / terms["votes"]), budget.guarantee
 
+    def _check_room(self, origin: Origin, terms: dict[str, Any], has_payer: bool) -> None:
+        """Try the models too. Once the store is charged, a wrong name could never be mended."""
+        super()._check_room(origin, terms, has_payer)
+        check_encoder(terms["encoder"])
+        Reader(terms["model"], memory=self._memory).load()
+
     @property
     def records_needed(self) -> float:
         """How many nearby records must agree, for an even chance that a new answer is given."""
@@ -106,11 +113,8 @@ class Store(store.Store):
         Returns:
             What follows the opening, or None if too few records agree.
         """
-        if not (isinstance(question, str) and question.strip()):
-            raise InputError(f"a question must be text that is not blank, got {question!r}")
-        if opening is None:
-            opening = f"Question: {' '.join(question.split())} Answer:"
-        self._reader.encode_opening(opening)
+        opening = self.opening_for(question, opening)
+        self._reader.load()  # a refusal that came later would show, for free, that a record is near
         (key,) = self._keys([question])
         with self._records.books(self._dtype) as books:
             books.asked += 1
@@ -124,6 +128,23 @@ class Store(store.Store):
         self._advise(books, {})
         first, second, *_ = *passed.values(), 0, 0
         return next(iter(passed)) if first - second > _LEAD * self._std else None
+
+    def opening_for(self, question: str, opening: str | None = None) -> str:
+        """Check a question as `ask` does, at no cost.
+
+        Args:
+            question: As for `ask`.
+            opening: Likewise.
+
+        Returns:
+            What the records would continue.
+        """
+        if not (isinstance(question, str) and question.strip()):
+            raise InputError(f"a question must be text that is not blank, got {question!r}")
+        if opening is None:
+            opening = f"Question: {' '.join(question.split())} Answer:"
+        self._reader.encode_opening(opening)
+        return opening
 
     def _search(self, books: Books, key: np.ndarray) -> np.ndarray:
         """Widen the search until a noisy count finds a crowd, and return who may vote, charged.

@@ -30,6 +30,7 @@ def plain_models(monkeypatch):
         return counts / np.linalg.norm(counts, axis=1, keepdims=True)
 
     monkeypatch.setattr(generation.Reader, "_read", read)
+    monkeypatch.setattr(generation.Reader, "load", lambda self: None)
     monkeypatch.setattr(generation.Reader, "_digest", "plain")
     monkeypatch.setattr(lm, "embed", embed)
 

@@ -13,6 +13,7 @@ from dpjax.experiments.common import seeded
 from dpjax.privacy import store as base
 
 KEY, BUDGET = privacy.seeded_key(0), {"epsilon": 4, "delta": 1e-5, "adjacency": "add_remove"}
+LOAD = generation.Reader.load  # as it is before `plain_models` replaces it
 pytestmark = pytest.mark.usefixtures("plain_models")
 
 
@@ -155,3 +156,39 @@ def test_the_command_keeps_labels_and_vectors(dpjax, table, monkeypatch):
     (near, _), far = answers(dpjax("store", "ask", "v.db", "data=points.csv"))
     assert math.dist(map(float, near.split()), (3, 1)) < 0.2
     assert far == ["", "too few records agree"]
+
+
+def test_a_reader_that_cannot_run_is_refused_whether_or_not_a_record_is_near(filled, monkeypatch):
+    monkeypatch.setattr(generation.Reader, "load", LOAD)
+    store = filled(texts=["aaa. It is Lonely."], memory=0.5)
+    for question in ("aaa", "bbb"):
+        with pytest.raises(InputError, match="needs memory="):
+            store.ask(question, "It is")
+
+
+def test_a_store_that_could_never_answer_is_not_made_or_charged(
+    dpjax, table, tiny, encoder, monkeypatch
+):
+    add = ["store", "add", "s.db", *TERMS, "text=text", "budget=4"]
+    with monkeypatch.context() as patch:
+        patch.setattr(generation.Reader, "load", LOAD)
+        assert_refused(dpjax(*add, f"model={encoder}"), "bert")
+    assert dpjax(*add, f"model={tiny}").status == 0
+
+
+def test_a_file_with_a_question_that_is_too_long_costs_nothing(dpjax, table, tiny):
+    dpjax("store", "add", "s.db", *TERMS, "text=text", f"model={tiny}")
+    pd.DataFrame({"text": ["aaa", "aaa " * 99]}).to_csv("asked.csv", index=False)
+    assert_refused(dpjax("store", "ask", "s.db", "data=asked.csv"), "question 2", "opening")
+    assert "0 queries answered" in dpjax("store", "show", "s.db").out
+
+
+def test_a_person_in_the_store_gets_no_second_account_from_a_table(dpjax, table, tiny):
+    dpjax("store", "add", "s.db", *TERMS, "text=text", f"model={tiny}")
+    with generation.Store("s.db") as store:
+        store.insert(["Ann Lee", "007"], ["aaa", "bbb"])
+    pd.DataFrame({"who": ["Ann Lee", "7"], "text": "ccc"}).to_csv("more.csv", index=False)
+    add = ["store", "add", "s.db", "data=more.csv", "id=who"]
+    assert_refused(dpjax(*add), "'7'", "'007'", "ids=number")
+    assert "2 of them in place of earlier ones" in dpjax(*add, "ids=number").out
+    assert "374 records" in dpjax(*add, "ids=text").out

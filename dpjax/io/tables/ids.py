@@ -2,10 +2,11 @@
 
 import logging
 import re
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from dpjax.errors import unknown
+from dpjax.errors import InputError, unknown
 from dpjax.io.tables.table import Table, label, labels
 
 log = logging.getLogger("dpjax")
@@ -33,6 +34,20 @@ def read_ids(table: Table, name: str, ids: str | None, guess: bool) -> tuple[lis
             log.warning("%s. For now they are two tasks", error)
             break
     return found, index
+
+
+def as_held(found: Sequence[str], held: Collection[str], ids: str | None) -> list[str]:
+    """Return ids from `read_ids` as a store spells them, so that no one gets a second account."""
+    plain = label if ids == "text" else lambda name: _unpadded(label(name))
+    spellings = {plain(name): name for name in held}
+    known = [name if name in held else spellings.get(plain(name), name) for name in found]
+    for name, other in zip(found, known, strict=True):
+        if ids is None and label(name) != label(other):
+            raise InputError(
+                f"the id {name!r} may be the store's {other!r}; "
+                "say ids=number if it is, and else ids=text"
+            )
+    return known
 
 
 def _unpadded(name: str) -> str:
