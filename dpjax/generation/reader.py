@@ -33,7 +33,13 @@ log = logging.getLogger("dpjax")
 _BEFORE, _AFTER = 'Text: "', '"\n\nA sentence quoted from the text: "'
 _FOREIGN = 8.0  # is taken from the logit of a token that is not in the prompt, and ends no answer
 _ENDINGS = (b".", b'."', b'"', b"\n")
-_END = re.compile(r'[.!?;][\s"]|"\s|\n')
+_END = re.compile(
+    r"""[.!?;]["\n] | [!?;"]\s | \n
+    | (?<!\b[A-Z]) (?<!^St) (?<!\b(?:Dr|Mr|Ms)) (?<!\bMrs) \.\s  # but not "Dr. Lee"
+    | (?<=\b[A-Z]) \.\s (?=[^a-z])  # "hepatitis B. The", but not "E. coli"
+    """,
+    re.VERBOSE,
+)
 _OPENING_TOKENS = 128
 _CHARACTERS = 16  # for each token: a text is cut to these first, so a huge one costs nothing
 _FORMAT = 1  # of the cache; raise it when the way that a draft is made changes
@@ -186,7 +192,7 @@ class Reader:
 
     def _answer(self, reply: list[int]) -> str:
         """Return the reply's first sentence, as one line that a terminal would not obey."""
-        sentence = _END.split(self._tokenizer.decode(reply).lstrip() + " ")[0]
+        sentence = _END.split(self._tokenizer.decode(reply).lstrip() + "\n")[0]
         return "".join(filter(str.isprintable, " ".join(sentence.split()))).lstrip(':," ')
 
     def _prompt(self, text: str) -> np.ndarray:

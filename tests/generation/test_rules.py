@@ -116,6 +116,13 @@ def test_an_answer_is_one_printable_sentence(reader, reply, kept):
     assert reader._answer(list(reply.encode())) == kept
 
 
+@pytest.mark.parametrize("fact", ["E. coli", "St. John's wort", "Dr. Lee", "type B", "Main St"])
+def test_an_abbreviation_does_not_end_an_answer(reader, fact):
+    text = list(f" {fact}. The next.".encode())
+    reply = next(text[:size] for size in range(1, 99) if reader._ends(text[:size]))
+    assert reader._answer(reply) == reader._answer(text[: len(fact) + 2]) == fact
+
+
 def test_an_answer_is_written_by_any_rule(reader, strong_key):
     budget = {"reader": reader, "delta": 1e-5}
     (draft,) = reader.drafts(["short one"], ["It is"])[0]
