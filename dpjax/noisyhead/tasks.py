@@ -71,7 +71,8 @@ def read_tasks(
     """Read a table's tasks, with the `ReadingKeys` given. The owner is told what was understood."""
     options = Options([task, target], guess=guess, **reading)
     table = read_table(source, options)
-    table = table.where(~repeated_headers(table))
+    # Only in these two columns, since one record can add others.
+    table = table.where(~repeated_headers(table, [table.find(task), table.find(target)]))
     groups = groups_of(table, task, ids, guess)
     if groups.max() < 0:
         raise InputError(f"{table.source}: column {task!r} is empty, so no row has a task")

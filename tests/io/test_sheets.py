@@ -90,7 +90,7 @@ def test_the_sheet_is_named_and_never_guessed(told):
 
 
 def test_a_far_cell_does_not_fill_the_memory(tmp_path):
-    assert bank("stray_cell.xlsx").tolist() == [[1.5, 2], [3.5, 4]]
+    assert bank("stray_cell.xlsx", guess=True).tolist() == [[1.5, 2], [3.5, 4]]
     book = openpyxl.load_workbook(CASES / "stray_cell.xlsx")
     book.active["XFD1048576"] = "oops"
     book.save(tmp_path / "far.xlsx")

@@ -89,7 +89,10 @@ def _cells(values: Any) -> pa.Array | list[Any]:
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         return column
     if pa.types.is_nested(column.type):
-        return list(column.to_numpy(zero_copy_only=False))
+        # NumPy is quicker, but one gap makes floats of all whole numbers, which respells a text.
+        item = getattr(column.type, "value_type", pa.null())
+        is_vector = pa.types.is_floating(item) or pa.types.is_integer(item)
+        return list(column.to_numpy(zero_copy_only=False)) if is_vector else column.to_pylist()
     with contextlib.suppress(pa.ArrowException):
         if not pa.types.is_duration(column.type):
             return column.cast(pa.large_string()).fill_null("")

@@ -9,7 +9,7 @@ import numpy as np
 from dpjax.errors import InputError
 from dpjax.io.tables.cells import LIST
 from dpjax.io.tables.numbers import census, plain
-from dpjax.io.tables.table import Table, fold, labels, listed, matches
+from dpjax.io.tables.table import Table, fold, labels, listed, matches, refuse_pickled
 
 _WHO = "row|record|sample|case|patient|subject|person|participant|student|customer|user|account"
 _ID = re.compile(
@@ -30,7 +30,9 @@ def choose(
 
     `key` is how to name them. `owners` says whose each row is, where one person has several.
     """
-    used, left_out = [], {}
+    if not guess:
+        refuse_pickled(table, [x for x in table.pickled if not _ID.fullmatch(_words(x))], key)
+    used, left_out = [], dict.fromkeys(table.pickled, "pickled")
     for position, name in enumerate(table.names):
         if name in taken:
             continue

@@ -59,12 +59,12 @@ def fit(rows: Rows, options: Options) -> tuple[int, int, int]:
 def split_numbers(rows: Rows) -> tuple[int, int]:
     """Count the rows that have several cells and a number or a list, and all rows with digits."""
     data = [row for row in rows.values() if not _is_comment(row) and re.search(r"\d", "".join(row))]
-    return sum(len(row) > 1 and any(map(_is_value, row)) for row in data), len(data)
+    return sum(len(row) > 1 and any(map(is_value, row)) for row in data), len(data)
 
 
 def has_values(rows: Rows) -> bool:
     """Tell whether several rows hold numbers or lists, as those of a matrix would."""
-    return sum(any(_is_value(cell) for cell in row if cell) for row in rows.values()) > 1
+    return sum(any(is_value(cell) for cell in row if cell) for row in rows.values()) > 1
 
 
 def find_start(source: str, rows: Rows, options: Options, delimiter: str | None) -> Start:
@@ -73,12 +73,32 @@ def find_start(source: str, rows: Rows, options: Options, delimiter: str | None)
         raise InputError(f"{source} has no rows of data")
     if options.expected:
         return _under(rows, -fit(rows, options)[1])
-    data = {i: row for i, row in rows.items() if not _is_comment(row) and any(map(_is_value, row))}
+    data = {i: row for i, row in rows.items() if not _is_comment(row) and any(map(is_value, row))}
     if not data:
         raise InputError(f"{source} has no rows of numbers")
-    width = _usual_width(list(data.values()))
+    counts = collections.Counter(map(len, data.values()))
+    width, *others = sorted(counts, key=lambda width: (counts[width], width), reverse=True)
+    start = _start_at_width(source, rows, data, width, options, delimiter)
+    # One record can move two counts by 1 each, and so make any of these the usual width.
+    for rival in (x for x in others if counts[x] >= counts[width] - 2 and not options.guess):
+        try:
+            other = _start_at_width(source, rows, data, rival, options, delimiter)
+        except InputError:
+            continue
+        if other.row != start.row:
+            raise InputError(
+                f"{source}: the records could start at line {start.row + 1} or {other.row + 1}; "
+                "delete what stands above the header"
+            )
+    return start
+
+
+def _start_at_width(
+    source: str, rows: Rows, data: Rows, width: int, options: Options, delimiter: str | None
+) -> Start:
+    """Find the start of a table in which most of `data`, the rows with numbers, are this wide."""
     # Narrower rows above the table are titles, unless they hold nothing but numbers.
-    first = next(i for i, row in data.items() if len(row) >= width or all(map(_is_value, row)))
+    first = next(i for i, row in data.items() if len(row) >= width or all(map(is_value, row)))
     titles = [i for i, row in rows.items() if i < first and not _is_comment(row)]
     above = [i for i in titles if len(rows[i]) >= width]
     body = [row for i, row in data.items() if i >= first]
@@ -147,7 +167,7 @@ def _has_row_names(body: Sequence[Sequence[str]], names: Sequence[str]) -> bool:
         return len(first) > 1 and bool(
             (np.diff(np.sort(numbers) if names[1:] else numbers) > 0).all()
         )
-    return len(set(first)) == len(first) and not any(map(_is_value, first))
+    return len(set(first)) == len(first) and not any(map(is_value, first))
 
 
 def _may_be_decimals(body: Sequence[Sequence[str]], titled: bool) -> bool:
@@ -163,7 +183,7 @@ def _may_be_decimals(body: Sequence[Sequence[str]], titled: bool) -> bool:
 
 def _numbers_are_names(body: Sequence[Sequence[str]], guess: bool) -> bool | None:
     """Tell whether a first row such as 0, 1, 2, or years, is a header. None if unsure."""
-    row, cells = body[0], [cell for cell in body[0] if _is_value(cell)]
+    row, cells = body[0], [cell for cell in body[0] if is_value(cell)]
     labelled = bool(row[0] and _LABEL.fullmatch(fold(row[0]))) or (not row[0] and _has_labels(body))
     if not labelled and _has_words_over_numbers(body):
         return None
@@ -174,7 +194,7 @@ def _numbers_are_names(body: Sequence[Sequence[str]], guess: bool) -> bool | Non
     counts = numbers == list(range(len(numbers))) and len(cells) >= len(row) - (not row[0])
     years = len(set(numbers)) == len(numbers) > 1 and 1800 <= min(numbers) <= max(numbers) <= 2100
     even = len(steps) == 1 and min(steps) > 0 and len(numbers) > 2
-    if (counts or years or even) and not _is_value(row[0]) and _LABEL.fullmatch(fold(row[0])):
+    if (counts or years or even) and not is_value(row[0]) and _LABEL.fullmatch(fold(row[0])):
         return True
     decimals = any(re.search(r"\d[.,]\d", cell) for each in body for cell in each)
     if counts or years:
@@ -184,7 +204,7 @@ def _numbers_are_names(body: Sequence[Sequence[str]], guess: bool) -> bool | Non
 
 def _has_words_over_numbers(body: Sequence[Sequence[str]]) -> bool:
     """Tell whether the first row, as in "x, y, 2024", has a word where most rows have a number."""
-    words = [i for i, cell in enumerate(body[0]) if cell and not _is_value(cell)]
+    words = [i for i, cell in enumerate(body[0]) if cell and not is_value(cell)]
     return any(2 * sum(any(map(is_number, x[i : i + 1])) for x in body) > len(body) for i in words)
 
 
@@ -192,12 +212,7 @@ def _has_labels(body: Sequence[Sequence[str]]) -> bool:
     return all(row[0] for row in body[1:]) and len(body) > 1
 
 
-def _usual_width(rows: Sequence[Sequence[str]]) -> int:
-    counts = collections.Counter(map(len, rows))
-    return max(counts, key=lambda width: (counts[width], width))
-
-
-def _is_value(cell: str) -> bool:
+def is_value(cell: str) -> bool:
     """Tell whether a cell is a number, a list or a mark such as NaN, and so no name."""
     if re.fullmatch(r"(?s)(array\(|tensor\()?\[.*\d.*\]\)?", cell):
         return True
@@ -215,7 +230,7 @@ def records_among(table: Table, options: Options) -> np.ndarray:
         _ask_or_tell(table, first, empty, options)
         keep[first:] = False
     if options.guess:
-        keep &= ~empty & ~repeated_headers(table)
+        keep &= ~empty & ~repeated_headers(table, range(len(table.names)))
         if is_text(table.columns[0]):
             keep &= ~(alone & matches(table.columns[0], r"(?s)#(\s.*)?"))
     return keep
@@ -229,11 +244,12 @@ def _empty_rows(table: Table, start: int = 0) -> np.ndarray:
     return np.isin(np.arange(len(table)), rows)
 
 
-def repeated_headers(table: Table) -> np.ndarray:
-    """Find the rows that repeat the header, as where files were joined."""
-    words = table.named and any(name and not name.isdigit() for name in table.names)
+def repeated_headers(table: Table, positions: Sequence[int]) -> np.ndarray:
+    """Find the rows that repeat the header in these columns, as where files were joined."""
+    named = [(table.names[i], table.columns[i]) for i in positions]
+    words = table.named and any(name and not name.isdigit() for name, _ in named)
     rows = np.arange(len(table) if words else 0)  # a header of numbers could hide a record
-    for name, column in zip(table.names, table.columns, strict=True):
+    for name, column in named:
         cells = column if len(rows) == len(table) else column.take(rows)
         cells = pc.utf8_trim_whitespace(cells.cast(pa.large_string()).fill_null(""))
         rows = rows[pc.equal(cells, name).to_numpy(zero_copy_only=False)]

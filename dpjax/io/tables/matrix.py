@@ -19,7 +19,7 @@ from dpjax.io.tables.numbers import LARGEST, read_numbers
 from dpjax.io.tables.objects import is_table, of_arrays, readable
 from dpjax.io.tables.read import Source, open_source, read_table
 from dpjax.io.tables.summaries import find_summaries
-from dpjax.io.tables.table import Options, Table, fold, is_text, listed, matches
+from dpjax.io.tables.table import Options, Table, fold, is_text, listed, matches, refuse_pickled
 
 log = logging.getLogger("dpjax")
 
@@ -61,7 +61,7 @@ def read_matrix(
         arrays = {k: x for k, x in readable(found).items() if k not in second}
         named = [k for k, x in arrays.items() if x.ndim > 1] if len(arrays) > 1 else list(arrays)
         if (wanted.columns and "" not in found) or (arrays and not named):
-            return _of_table(of_arrays(path, arrays), wanted, options), None
+            return _of_table(of_arrays(path, found, second), wanted, options), None
     if wanted.columns and not wanted.like:
         raise InputError(f"{path} is an array, and {wanted.key} chooses among a table's columns")
     first = _array(path, found, named, wanted)
@@ -158,6 +158,7 @@ def _array(
 def _numbered(table: Table, wanted: Wanted) -> list[str]:
     """Return the columns that are named after a matrix, such as k0 and k1, in order."""
     stem = re.compile(rf"(?:{'|'.join([wanted.name.lower(), *wanted.others])})[ _.]?(\d*)")
+    refuse_pickled(table, [x for x in table.pickled if stem.fullmatch(fold(x))], wanted.key)
     found = [(int(m[1] or -1), name) for name in table.names if (m := stem.fullmatch(fold(name)))]
     found = [each for each in found if each[0] >= 0] or found  # `key` beside k0 is a label
     for position, name in enumerate(table.names):

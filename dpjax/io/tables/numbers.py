@@ -27,6 +27,7 @@ _STYLES = {
     for style, mark in _MARKS.items()
 }
 _ANY = "|".join(_STYLES.values())
+_INFINITY, _NAN = r"[+-]?inf(inity)?", r"[+-]?nan(\(\w*\))?"
 
 
 def read_numbers(table: Table, names: Sequence[str], decimal: str | None = None) -> np.ndarray:
@@ -56,8 +57,9 @@ def census(table: Table, position: int) -> tuple[np.ndarray, np.ndarray]:
     if (values := plain(table, position)[0]) is not None:
         return ~np.isnan(values), np.zeros(len(values), bool)
     text = _cleaned(table.columns[position])
-    numbers = matches(_bare(text), _ANY) | _among(text, _WORDS)
-    return numbers, ~numbers & ~_among(text, MISSING)
+    # Infinities and NaNs count as `plain` counts them, or one word would make text of them all.
+    numbers = matches(_bare(text), _ANY) | _among(text, _WORDS) | matches(text, _INFINITY)
+    return numbers, ~numbers & ~_among(text, MISSING) & ~matches(text, _NAN)
 
 
 def plain(table: Table, position: int) -> tuple[np.ndarray | None, str | None]:

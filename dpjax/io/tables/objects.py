@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dpjax.errors import InputError
 from dpjax.io.tables.cells import from_columns
-from dpjax.io.tables.numbers import is_number
+from dpjax.io.tables.layout import is_value
 from dpjax.io.tables.table import Options, Table, check_width, fold
 
 
@@ -22,12 +22,14 @@ def is_table(value: object) -> bool:
     return bool(records or fields or isinstance(value, Mapping) or hasattr(value, "columns"))
 
 
-def of_arrays(source: str, arrays: Mapping[str, np.ndarray]) -> Table:
+def of_arrays(source: str, arrays: Mapping[str, np.ndarray], without: Sequence[str] = ()) -> Table:
     """Make a table with a column for each vector, and x0, x1 and so on for a matrix `x`."""
     if "" in arrays:
         return _of_rows(source, np.atleast_2d(arrays[""]))
-    table = from_columns(source, ((k, x) for k, x in readable(arrays).items() if x.ndim))
-    return dataclasses.replace(table, by_columns=True)
+    found = readable(arrays)
+    table = from_columns(source, ((k, x) for k, x in found.items() if x.ndim and k not in without))
+    pickled = [name for name in arrays if name not in found]
+    return dataclasses.replace(table, by_columns=True, pickled=pickled)
 
 
 def readable(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -98,6 +100,11 @@ def of_json(source: str, values: list[Any], options: Options) -> Table:
         data = _without_index(data)
     if isinstance(data, dict):
         by_columns = all(isinstance(x, list) for x in data.values())
+        if not (by_columns or options.guess):  # one odd entry would make one record of them all
+            raise InputError(
+                f"{source} is neither a list of records, nor a mapping whose values are all "
+                "records or all columns; save it as one of those"
+            )
         table = of_object(source, data if by_columns else [data])
         return dataclasses.replace(table, by_columns=by_columns)
     if not isinstance(data, list) or not data:
@@ -108,10 +115,14 @@ def of_json(source: str, values: list[Any], options: Options) -> Table:
     for number, row in enumerate(rows, 1):
         if not isinstance(row, list | None):
             raise InputError(f"{source}, row {number} is not a list of values")
-    is_header = rows[0] and all(isinstance(x, str) and not is_number(x) for x in rows[0])
-    if not names and (is_header if options.header is None else options.header):
+    if not names and (_are_names(rows[0] or []) if options.header is None else options.header):
         names, *rows = rows
     return _of_rows(source, rows, names)
+
+
+def _are_names(row: Sequence[object]) -> bool:
+    """Tell a header, of which some names may be empty, from a row of numbers or of gaps."""
+    return any(row) and all(isinstance(x, str) and not (x and is_value(x)) for x in row)
 
 
 def _unwrapped(data: Any) -> tuple[Any, list[object] | None]:
@@ -120,7 +131,10 @@ def _unwrapped(data: Any) -> tuple[Any, list[object] | None]:
         return data, None
     if "data" in data and isinstance(names := data.get("columns"), list) and names:
         return data["data"], names
-    nested = [x for x in data.values() if isinstance(x, list) and _are_records(x)]
+    lists = [x for x in data.values() if isinstance(x, list)]
+    if len(lists) > 1 and len(set(map(len, lists))) == 1:
+        return data, None  # columns, even if the cells of one are mappings
+    nested = list(filter(_are_records, lists))
     return (nested[0] if len(nested) == 1 else data), None
 
 

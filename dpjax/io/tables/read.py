@@ -94,6 +94,10 @@ def _of_workbook(source: str, content: bytes, options: Options) -> Table:
     sheet, rows = workbooks.read_sheet(source, content, options)
     source = f"{source} (sheet {sheet})"
     start = layout.find_start(source, workbooks.top_rows(rows), options, None)
+    if start.row_names and not options.guess:  # one cell could then move the header back
+        raise InputError(
+            f"{source}: most rows have a cell more than the header; give every column a heading"
+        )
     if not (rows := rows[start.row : max(len(rows) - (options.footer or 0), 0)]):
         raise InputError(f"{source} has no rows of data")
     cells = list(zip(*rows, strict=True))[: start.width if start.names else None]

@@ -78,6 +78,7 @@ class Table:
     orders: Sequence[Sequence[str]] = ()  # the orders of names that records have most often
     index: Collection[str] = ()  # a DataFrame's row labels
     by_columns: bool = False  # a file's mapping of names to vectors, which could as well be rows
+    pickled: Sequence[str] = ()  # arrays of a file that are never read, and so are no columns
     parsed: dict[int, tuple[np.ndarray | None, str | None]] = dataclasses.field(
         default_factory=dict, init=False
     )
@@ -140,6 +141,15 @@ class Table:
         )
 
 
+def refuse_pickled(table: Table, names: Sequence[str], key: str) -> None:
+    """Refuse to pass over these pickled arrays, since one None makes NumPy pickle a column."""
+    if names:
+        raise InputError(
+            f"{table.source}: {listed(names)} cannot be read, as Python objects; "
+            f"save numbers or text, or say which columns to use, with {key}"
+        )
+
+
 def check_width(source: str, columns: int) -> None:
     """Refuse a table with more columns than any method takes."""
     if columns > MOST_COLUMNS:
@@ -169,6 +179,8 @@ def labels(column: pa.Array) -> tuple[list[str], np.ndarray]:
     encoded = column.dictionary_encode(null_encoding="encode")
     cells = encoded.dictionary.to_pylist()
     spellings = ["" if cell is None or cell != cell else str(cell) for cell in cells]
+    if pa.types.is_floating(column.type):  # as 7.0 is spelt where another cell is text
+        spellings = [each.removesuffix(".0") for each in spellings]
     return spellings, encoded.indices.to_numpy()
 
 

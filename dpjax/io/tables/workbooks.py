@@ -38,7 +38,7 @@ def read_sheet(source: str, content: bytes, options: Options) -> tuple[str, Cell
     with reading(source, "a spreadsheet"):
         is_zip = content.startswith(ZIP)
         book = python_calamine.load_workbook(
-            _mended(source, content, percent) if is_zip else io.BytesIO(content)
+            _mended(source, content, percent, options.guess) if is_zip else io.BytesIO(content)
         )
         name = _choose(source, book, options)
         cells: Cells = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
@@ -85,7 +85,7 @@ def _choose(source: str, book: python_calamine.CalamineWorkbook, options: Option
     return (best or book.sheet_names)[0]
 
 
-def _mended(source: str, content: bytes, percent: Percent) -> io.BytesIO:
+def _mended(source: str, content: bytes, percent: Percent, guess: bool) -> io.BytesIO:
     """Return an xlsx or ods file with its percentages as text, and without far, blank cells."""
     names, changed = members(source, content), {}
     if "xl/workbook.bin" in names:
@@ -97,7 +97,7 @@ def _mended(source: str, content: bytes, percent: Percent) -> io.BytesIO:
         for name in filter(re.compile(r"xl/worksheets/[^/]+\.xml").fullmatch, names):
             xml = original = archive.read(name)
             if _is_mostly_empty(xml):
-                xml = _without_blank_cells(source, xml, archive)
+                xml = _without_blank_cells(source, xml, archive, guess)
             if any(f's="{style}"'.encode() in xml for style in styles):
                 xml = _with_xlsx_percentages(xml, set(styles), percent)
             if xml is not original:
@@ -160,8 +160,11 @@ def _is_mostly_empty(xml: bytes) -> bool:
     return bool(last and int(last[1]) * width > len(xml) + _MOST_EMPTY)
 
 
-def _without_blank_cells(source: str, xml: bytes, archive: zipfile.ZipFile) -> bytes:
-    """Remove the cells that hold only spaces or a format. Refuse a sheet that stays too large."""
+def _without_blank_cells(source: str, xml: bytes, archive: zipfile.ZipFile, guess: bool) -> bytes:
+    """Remove the cells that hold only a format, and refuse a sheet that stays too large.
+
+    With `guess`, spaces go too. In a release, one far cell would so remove others' rows of spaces.
+    """
     shared = "xl/sharedStrings.xml"
     strings = (
         etree.fromstring(archive.read(shared), _PARSER) if shared in archive.namelist() else ()
@@ -171,7 +174,8 @@ def _without_blank_cells(source: str, xml: bytes, archive: zipfile.ZipFile) -> b
     for row in list(sheet.iter("{*}row")):
         for cell in list(row):
             text = "".join(cell.itertext()).strip()
-            if not text or (cell.get("t") == "s" and text in blanks):
+            is_spaces = not text or (cell.get("t") == "s" and text in blanks)
+            if not len(cell) or (guess and is_spaces):
                 row.remove(cell)
         if not len(row):
             row.getparent().remove(row)
