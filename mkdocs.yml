@@ -18,33 +18,26 @@ plugins:
 nav:
   - Start: index.md
   - Tutorial: tutorial.md
-  - How to:
-      - Add a method and make a figure: methods.md
+  - Privacy and its limits: privacy.md
+  - Guides:
+      - Use your own data: your-data.md
       - Train a model privately: private-training.md
-      - Release a model from a table: tables.md
-      - Release slots from texts: embeddings.md
-      - Find a bug in a mechanism: audit.md
-      - Ask about a confidential PDF: protect.md
-      - Run and resume sweeps: sweeps.md
-      - Use devices and clusters: scale.md
-      - Add an experiment or a claim: experiments.md
-      - Add a family: families.md
-      - Train a reader: training.md
+      - Ask about a confidential document: protect.md
+      - Run sweeps: sweeps.md
+      - Audit a mechanism: audit.md
+      - Extend dpjax: extending.md
   - Families:
-      - NoisyHead: noisyhead.md
-      - Private attention: attention.md
+      - In-context learning: noisyhead.md
+      - Attention: attention.md
       - Associative memory: memory.md
-      - Question answering: text.md
+      - Questions about noisy text: text.md
       - Answering from private records: generation.md
   - Evidence:
       - Results: results.md
       - Claims: claims.md
       - Performance: performance.md
   - Reference:
-      - Guarantees and their limits: privacy.md
-      - What a method gets and returns: contracts.md
-      - Files and limits: files.md
       - Stored formats: formats.md
-      - BRACE's proof: memory-proof.md
       - API: api.md
       - Development: development.md
+      - Changelog: CHANGELOG.md

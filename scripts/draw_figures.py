@@ -47,7 +47,8 @@ def run(out: Path, *words: str) -> None:
 
 def draw_utility(out: Path) -> None:
     """Draw the manual's own example of a method, beside ours."""
-    method = re.findall(r"```python\n(.*?)```", (DOCS / "methods.md").read_text("utf-8"), re.S)[0]
+    page = (DOCS / "extending.md").read_text("utf-8")
+    method = re.findall(r"```python\n(.*?)```", page, re.S)[0]
     out.mkdir(parents=True, exist_ok=True)
     (out / "mine.py").write_text(method, "utf-8")
     methods = f"method={','.join(LINES)}"

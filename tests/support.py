@@ -10,14 +10,23 @@ import pandas as pd
 ROOT = Path(__file__).parents[1]
 
 
-def blocks(page, language):
+def read_page(page, section=None):
+    """A page of the manual, or its part under one heading of the second level."""
+    text = (ROOT / page).read_text("utf-8")
+    if section is None:
+        return text
+    (part,) = [part for part in text.split("\n## ") if part.startswith(f"{section}\n")]
+    return part
+
+
+def blocks(page, language, section=None):
     """A page's examples."""
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", read_page(page, section), re.DOTALL)
 
 
-def commands(page):
+def commands(page, section=None):
     """The arguments of each `dpjax` command on a page."""
-    return [words[1:] for block in blocks(page, "sh") for words in shell_lines(block)]
+    return [words[1:] for block in blocks(page, "sh", section) for words in shell_lines(block)]
 
 
 def shell_lines(block):

@@ -1,7 +1,7 @@
 """Rényi accounting for Gaussian noise of scale z·Δ, where Δ is γ-smooth. On the host, in float64.
 
 Neighbours' variances differ by a factor from e^{−2γ} to e^{2γ}, and a step's divergence is largest
-at the lower end (docs/memory-proof.md). Every admissible order gives a valid ε, so a search that
+at the lower end (docs/memory.md). Every admissible order gives a valid ε, so a search that
 misses the best one only adds noise.
 """
 

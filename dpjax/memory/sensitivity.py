@@ -1,4 +1,4 @@
-"""A γ-smooth upper bound on the local sensitivity of a BRACE step. docs/memory-proof.md proves it.
+"""A γ-smooth upper bound on the local sensitivity of a BRACE step. docs/memory.md proves it.
 
 B_k bounds the local sensitivity of every bank within k replacements. Entry k of every array here
 serves B_k, and so describes the banks within k + 1.

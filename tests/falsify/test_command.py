@@ -11,7 +11,7 @@ from support import assert_refused, blocks
 from dpjax import InputError
 from dpjax.falsify import Claim, check
 
-CLAIM = blocks("docs/experiments.md", "python")[1]
+CLAIM = blocks("docs/extending.md", "python", "Add a claim")[0]
 BRIEF = ("L=50", "D=5", "prompts=4")
 
 

@@ -21,7 +21,8 @@ exponential = functools.partial(text.FAMILY.methods["exponential"])
 def mine(dpjax):
     """The manual's methods, each in the module of its name, and `wrap`, which wraps ours."""
     Path("my code").mkdir()
-    (scalar,), (_, *others) = (blocks(f"docs/{p}.md", "python") for p in ("methods", "contracts"))
+    (scalar,) = blocks("docs/extending.md", "python", "Add a method")
+    _, *others = blocks("docs/extending.md", "python", "What a method gets and returns")
     for name, code in zip(
         ("head", "attend", "recall", "noise", "thrifty"), (scalar, *others), strict=True
     ):
