@@ -122,6 +122,7 @@ def write_claims(cases: list[Case]) -> None:
         if stored[case.name]["verdict"] == REFUTED:
             claim = case.claim
             parts += [f"### {case.name}", f"> {claim.statement}", f"{claim.caveat} {claim.limits}"]
+            parts.append(f"**The test.** {claim.rule}")
     write_part(DOCS / "claims.md", "\n\n".join(parts))
 
 
