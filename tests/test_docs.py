@@ -11,6 +11,7 @@ from dpjax import privacy
 
 pytestmark = pytest.mark.slow
 
+FAMILIES = ["noisyhead", "attention", "memory", "text", "generation"]
 EXTENDING = "docs/extending.md"
 
 
@@ -42,15 +43,12 @@ def assert_all_succeed(outcomes):
 
 
 @pytest.mark.guards
-@pytest.mark.parametrize(
-    "page",
-    ["tutorial", "privacy", "noisyhead", "attention", "memory", "text", "generation", "sweeps"],
-)
+@pytest.mark.parametrize("page", ["README", "tutorial", "privacy", *FAMILIES, "sweeps"])
 def test_examples_print_what_they_say(page, tmp_path, monkeypatch, capsys, request):
     if page in ("text", "generation"):
         request.getfixturevalue("smol")
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(blocks(f"docs/{page}.md", "python"))
+    code = "\n".join(blocks("README.md" if page == "README" else f"docs/{page}.md", "python"))
     exec(code, {"__name__": "example"})
     printed, promised = capsys.readouterr().out, re.findall(r"print\(.*\)  # (.*)", code)
     assert promised
