@@ -59,6 +59,8 @@ def audit_inside(mechanism: Function, a: Any, b: Any, promise: Promise, seed: in
         found = trial.compare(0)
         if found.fault == REPEAT:
             trial.rule_out_unused_repeats(found)
+        elif found.fault == EXCESS and trial.is_plain(found):
+            trial.rule_out_reordering(found.first)
         elif not trial.is_plain(found):
             if not trial.is_repeated(found.first, variant=0):
                 raise Undecided("it draws random numbers from something other than its key")
@@ -209,7 +211,7 @@ class Trial:
         return self._found(fault, text, first, second, share=share, epsilon=spent, site=site)
 
     def is_plain(self, found: Finding) -> bool:
-        """Return whether a finding needs no more runs, as nothing could excuse it."""
+        """Return whether a finding stands whatever the release hides, or else draws."""
         # Our trainer's guarantee rests on its sampler and on each step's sensitivity alone.
         is_trainer = self.is_sampled and bool(found.first.samples)
         return found.fault == SAMPLER or (is_trainer and found.fault in (None, EXCESS))
@@ -218,6 +220,29 @@ class Trial:
         """Return whether the first neighbour, run again with its noise, does the same."""
         again = self.run(self.first, variant=variant, leader=first)
         return _has_same_values(first, again) and _are_close(first.output, again.output)
+
+    def rule_out_reordering(self, first: Tape) -> None:
+        """Raise `Undecided` if the rows were only put in another order before they were sampled.
+
+        The record then counts although its row is in no sample. But a sum of all the rows has no
+        order, so that stays within the sensitivity, but for such draws as dropout's.
+        """
+        if not self.stated or _has_same_values(first, self.run(self.second, leader=first)):
+            return
+        last = first.samples[-1][0]
+        whole = self.run(self.first, only_sample=last)
+        by_record, by_draws = (
+            max((gap.shifts[0] for gap in tape.gaps.values()), default=0)
+            for tape in (
+                self.run(self.second, leader=whole, only_sample=last),
+                self.run(self.first, leader=whole, only_sample=last, variant=1),
+            )
+        )
+        if by_record <= _TOLERANCE / min(z for z, _, _ in self.stated.sampled) + 2 * by_draws:
+            raise Undecided(
+                "the record counts even where its row is in no sample. If you only shuffle or sort "
+                "the rows before training, audit without that"
+            )
 
     def rule_out_unused_repeats(self, found: Finding) -> None:
         """Raise `Undecided` unless the release uses both of the calls that share their noise."""
@@ -300,7 +325,7 @@ class Trial:
         ):
             raise Undecided("its noise's scale depends on the data")
         if fault == OUTPUT:
-            if _are_close(np.sort(first.output), np.sort(second.output)):
+            if _are_close(_in_order(first.output), _in_order(second.output)):
                 raise Undecided("the neighbours get their noise in different orders")
             adjacency = ADD_REMOVE if self.has_more else REPLACE
             known = self.mechanism
@@ -393,6 +418,11 @@ def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
         return False
     rounding = 1e-6 * np.abs(a[PREFIX:][np.isfinite(a[PREFIX:])]).max(initial=0)
     return np.allclose(a, b, rtol=1e-5, atol=rounding, equal_nan=True)
+
+
+def _in_order(output: np.ndarray) -> np.ndarray:
+    """Return a flattened release with its numbers sorted, after those that describe its form."""
+    return np.concatenate([output[:PREFIX], np.sort(output[PREFIX:])])
 
 
 def _has_same_values(first: Tape, again: Tape) -> bool:

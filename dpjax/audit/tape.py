@@ -48,6 +48,7 @@ class Tape:
     variant: int = 0  # another variant has the same noise and samples, and other random bits
     leader: "Tape | None" = None  # whose noisy values this run gets
     forced: tuple[int, bool] | None = None  # a row, and whether it is in every sample or in none
+    only_sample: bytes | None = None  # the sample that takes every row, while the others take none
     push: float = 0  # moves all noise this many scales from zero, or if negative across it
     nudged: Collection[bytes] = ()  # the calls whose noise then moves a little more
     nudge: float = 0
@@ -97,6 +98,8 @@ class Tape:
     def sample(self, name: bytes, rate: float, chosen: np.ndarray) -> np.ndarray:
         """Count the sampler's own draw, and return one that every run with this seed shares."""
         self.samples.append((name, rate, len(chosen), int(chosen.sum())))
+        if self.only_sample:
+            return np.full(len(chosen), name == self.only_sample)
         shared = _generator(name).random(len(chosen)) < rate
         if self.forced and self.forced[0] < len(shared):
             shared[self.forced[0]] = self.forced[1]

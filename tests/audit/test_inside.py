@@ -286,6 +286,28 @@ def test_a_training_run(adjacency):
         assert words in str(found)
 
 
+def prepared(train, prepare):
+    return privacy.Mechanism(lambda key, data: train.kernel(key, prepare(*data)), train.guarantee)
+
+
+def test_rows_may_be_reordered_before_training_but_not_mixed():
+    train, a, b = training()
+    b[1][-1] = -1e3 * np.sign(a[1][-1])
+    for order in (lambda y: np.arange(len(y))[::-1], np.argsort):
+        found = inside(prepared(train, lambda x, y, order=order: (x[order(y)], y[order(y)])), a, b)
+        assert not found.violated
+        assert "shuffle or sort" in found.inside.finding
+    assert inside(prepared(train, lambda x, y: (x, y - y.mean())), a, b).violated
+
+
+def test_a_small_leak_beside_many_noisy_numbers():
+    def release(key, rows):
+        return add_gaussian_noise(key, jnp.zeros(3000) + total(rows) / 1e3, STD), rows[2] / 100
+
+    assert "data goes past them" in inside(release).inside.finding
+    assert inside(release).violated
+
+
 def test_a_sampler_that_takes_more_than_it_says(monkeypatch):
     words = step_draws._random_words
     monkeypatch.setattr(
