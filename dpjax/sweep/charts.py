@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from dpjax.sweep.results import Results
 
 MOST_PANELS = 12
+# For each `privacy_caveat`, where there is room only for a sign beside a name.
+MARKS = {"not private": "†", "not private at some points": "†", "over the asked epsilon": "*"}
 _FEWEST_FOR_A_SLOPE = 3  # any two points lie on a line, so they show no power law
 
 

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from dpjax.errors import InputError, as_path
 from dpjax.io.atomic import write_atomic
 from dpjax.sweep import tables
-from dpjax.sweep.charts import Chart, compares_privacy, grouped, place_of, privacy_caveat
+from dpjax.sweep.charts import MARKS, Chart, compares_privacy, grouped, place_of, privacy_caveat
 from dpjax.sweep.grid import Plot
 from dpjax.sweep.plots import figure_bytes
 from dpjax.sweep.style import INCHES, SYMBOL, Style, describe
@@ -60,7 +60,6 @@ _SAFE = "ßøØæÆœŒłŁµ€£…–—"  # pdfLaTeX sets these as they are,
 _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"
 
 Target = str | os.PathLike[str]
-_MARKS = {"not private": "†", "not private at some points": "†", "over the asked epsilon": "*"}
 _NOTES = {"†": "† Not private.", "*": "* Over the stated ε."}
 
 
@@ -196,7 +195,7 @@ def means_table(results: "Results", plot: Plot, style: Style) -> Table:
             place = {method: own[method].iloc[0]} | place
         caveat = privacy_caveat(own) if private else ""
         place = {key: style.value(key, value) for key, value in place.items()}
-        first, mark = next(iter(place), method), _MARKS.get(caveat, "")
+        first, mark = next(iter(place), method), MARKS.get(caveat, "")
         if mark:
             place[first] = f"{place.get(first, '')}{mark}"
         marks.add(mark)

@@ -21,7 +21,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter, NullLocator
 
 from dpjax.io.atomic import write_atomic
-from dpjax.sweep.charts import MOST_PANELS, Chart, Line, privacy_caveat
+from dpjax.sweep.charts import MARKS, MOST_PANELS, Chart, Line, privacy_caveat
 from dpjax.sweep.style import (
     FONTS,
     INCHES,
@@ -37,7 +37,6 @@ from dpjax.sweep.style import (
 
 _MOST_TICKS = 8
 _MOST_LEGEND = 16
-_MARKS = {"not private": "†", "over the asked epsilon": "*"}  # beside a name on an axis
 _PLAIN_LOOK = {"color": "#222222", "marker": "o", "linestyle": "-"}
 
 
@@ -102,9 +101,9 @@ def scale_x(
     if not chart.numeric:
         points = pd.concat(line.points for line in chart.lines)
         caveats = {x: privacy_caveat(points[points[plot.x] == x]) for x in ticks}
-        marks = {x: _MARKS.get(caveats[x], "") if chart.compares_privacy else "" for x in ticks}
-        used = set(marks.values())
-        notes = ", ".join(f"{mark} {text}" for text, mark in _MARKS.items() if mark in used)
+        marks = {x: MARKS.get(caveats[x], "") if chart.compares_privacy else "" for x in ticks}
+        used = {caveats[x] for x in ticks if marks[x]}
+        notes = ", ".join(f"{mark} {text}" for text, mark in MARKS.items() if text in used)
         # A comparison's sides are on this axis as text, and its lines have their settings.
         sides = {value: value for line in chart.lines for value in line.where.values()}
         shown = {x: _clipped(str(style.value(plot.x, sides.get(x, x)))) for x in ticks}

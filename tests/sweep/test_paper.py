@@ -263,3 +263,12 @@ def test_methods_on_an_axis_are_marked_if_they_are_not_private_or_overspend(toy)
     (axes,) = results.plot(x="method", y="mean").axes
     assert [name.get_text() for name in axes.get_xticklabels()] == ["Exact†", "Gaussian", "Other*"]
     assert axes.get_xlabel() == "Method († not private, * over the asked epsilon)"
+
+
+def test_a_method_that_is_private_at_only_some_points_is_marked_too(toy):
+    toy("method=gaussian,other", "epsilon=1,2")
+    results = sweep.load("out")
+    results.points.loc[results.points.index[-1], "epsilon_certified"] = np.nan
+    (axes,) = results.plot(x="method", y="mean", by="epsilon").axes
+    assert [name.get_text() for name in axes.get_xticklabels()] == ["Gaussian", "Other†"]
+    assert axes.get_xlabel() == "Method († not private at some points)"
