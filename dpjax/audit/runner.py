@@ -27,6 +27,7 @@ from jax.extend.random import define_prng_impl
 from jax.tree_util import Partial
 
 from dpjax.errors import InputError
+from dpjax.io.code import is_library
 from dpjax.privacy import Mechanism, seeded_key
 from dpjax.pytrees import intermediate_bytes
 
@@ -192,11 +193,8 @@ def _as_input_error(error: BaseException, where: str) -> InputError:
     if isinstance(error, InputError):
         return error
     frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        f
-        for f in frames
-        if "site-packages" not in f.filename and Path(f.filename).parent != Path(__file__).parent
-    ]
+    here = Path(__file__).parent
+    own = [f for f in frames if not (is_library(file := Path(f.filename)) or file.parent == here)]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
     message = next(iter(str(error).strip().splitlines()), "")
     return InputError(

@@ -1,6 +1,7 @@
 """Users' own mechanisms: NumPy ones, broken ones, and the command."""
 
 import json
+import random
 from pathlib import Path
 
 import jax
@@ -97,6 +98,7 @@ def test_nan_on_one_neighbour_is_a_leak():
     [
         (nan_with(lambda x: 0.5), "returned NaN"),
         (lambda key, x: 1 / int(x), r"ZeroDivisionError on neighbour A \(test_users.py, line"),
+        (lambda key, x: random.choice([]), r"IndexError on neighbour A \(test_users.py, line"),
         (lambda key, x: None, "no numbers"),
         (lambda key, x: object(), "pass a score"),
     ],
