@@ -47,9 +47,9 @@ class Date(NamedTuple):
 
 def parse_date(value: str) -> Date | None:
     """Return a date's parts, or None if they are in doubt, as in 1/2/2024."""
-    day, _, rest = re.sub(r"(?<=ty) ", "-", value.lower()).partition(" ")
-    if day in SPELT_DAYS:
-        value = f"{SPELT_DAYS.index(day) + 1} {rest.removeprefix('day ')}"
+    first, _, rest = re.sub(r"(?<=ty) ", "-", value.lower()).partition(" ")
+    if first in SPELT_DAYS:
+        value = f"{SPELT_DAYS.index(first) + 1} {rest.removeprefix('day ')}"
     if "'" in value:  # Jan '24 has a year of some century, and no day
         return None
     spelt = re.findall(r"[A-Za-z]{3,}", value)
