@@ -128,13 +128,13 @@ def _private(family: Family, config: _Config, problem: Any, origin: Origin) -> M
 
 def _memory(config: _Memory, method: Method) -> tuple[Any, str]:
     """Return the answers to the queries, and what to tell their owner."""
+    r = radius(config.beta, config.r)
     bank, queries = config.read(guess=False)
     if queries is None:
         raise InputError(
             f"{config.data} holds no queries; give queries=FILE. They are published as they are, "
             "so they must not come from the bank"
         )
-    r = 1.0 if config.beta is None and config.r is None else radius(config.beta, config.r)
     facts = {key: getattr(config, key) for key in ("epsilon", "delta", "T", "public_queries")}
     made = memory.retrieve(fresh_key(), bank, queries, method=method, r=r, **facts)
     memory_file.note_radius(bank, queries, r)

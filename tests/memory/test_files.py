@@ -110,6 +110,12 @@ def test_refused_releases(dpjax, words, cause):
     assert not Path("out.st").exists()
 
 
+def test_a_release_needs_its_radius_as_python_does(dpjax):
+    np.savez("data.npz", bank=BANK, queries=QUERIES)
+    words = [word for word in BUDGET if not word.startswith("r=")]
+    assert_refused(dpjax("release", "memory", "data=data.npz", *words), "one of beta and r")
+
+
 @pytest.mark.slow
 def test_experiment_with_and_without_queries(dpjax):
     FRAME.to_csv("bank.csv")

@@ -36,7 +36,10 @@ def test_attention_and_memory(mine):
 
     Path("made.safetensors").unlink()
     np.savez("bank.npz", bank=np.full((4000, 2), 0.5), queries=np.zeros((1, 2)))
-    assert mine("release", "memory", "data=bank.npz", "method=recall:one_step", *BUDGET).status == 0
+    assert (
+        mine("release", "memory", "data=bank.npz", "r=1", "method=recall:one_step", *BUDGET).status
+        == 0
+    )
     release = memory.load("made.safetensors", into=sys.modules["_dpjax_user_recall"].Moved)
     np.testing.assert_allclose(release.answers, [[0.5, 0.5]], atol=0.05)
 
@@ -49,7 +52,7 @@ def test_a_release_by_a_method_in_a_file_names_no_folder(mine, tiny):
     for words, method in (
         (TABLE[:4], "head.py:scalar"),
         (("attention", "data=all.npz"), "attend.py:noisy_mean"),
-        (("memory", "data=all.npz", "queries=q.npy"), "recall.py:one_step"),
+        (("memory", "data=all.npz", "queries=q.npy", "r=1"), "recall.py:one_step"),
     ):
         outcome = mine("release", *words, *BUDGET[:2], f"method='{folder / method}'", "out=made")
         assert outcome.status == 0, outcome.err
