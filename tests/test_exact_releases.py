@@ -144,12 +144,13 @@ def test_files_of_format_2_open_and_say_what_is_wrong():
 
 
 def test_a_fresh_keys_tree_has_laplace_noise_with_no_cut(strong_key):
-    """At this δ the paper's noise stops within one scale, which is 2·2 levels over ε."""
-    built = attention.range_mechanism(cells=4, weight_bound=1, epsilon=1, delta=0.9)
+    """At this δ the paper's noise stops at 4.2 scales, of which one is 2·2 levels over ε."""
+    built = attention.range_mechanism(cells=4, weight_bound=1, epsilon=1, delta=0.01)
     keys, data = jax.random.split(strong_key(), 1000), (np.zeros(1, int), np.zeros(1))
     releases = jax.vmap(lambda key: built(key, data))(keys)
     assert releases.noise == "exact"
     assert scipy.stats.kstest(np.ravel(releases.sums) / 4, "laplace").pvalue > 1e-3
+    assert np.abs(releases.sums).max() / 4 > 6
 
 
 @pytest.mark.parametrize("method", ["brace", "global"])

@@ -17,6 +17,7 @@ from dpjax.audit.runner import Function, flatten
 from dpjax.limits import host_memory
 from dpjax.privacy import Mechanism, audit_keys, secure_keys
 from dpjax.privacy.discrete_noise import GAUSSIAN
+from dpjax.privacy.mechanism import in_kernel
 
 
 class Call(NamedTuple):
@@ -70,7 +71,8 @@ class Tape:
         """Run the mechanism on a copy of the data, and return this tape."""
         name = hashlib.shake_256(repr(self.seed).encode()).digest(audit_keys.NAME_BYTES)
         kernel = mechanism.kernel if isinstance(mechanism, Mechanism) else mechanism
-        with audit_keys.listening(self, name, self.variant) as words, np.errstate(all="ignore"):
+        listening = audit_keys.listening(self, name, self.variant)
+        with listening as words, in_kernel(), np.errstate(all="ignore"):
             self.output = np.array(
                 flatten(kernel(secure_keys.wrap(words), copy.deepcopy(data))), float
             )

@@ -16,7 +16,6 @@ from dpjax.memory.ratio import ratio
 from dpjax.memory.walk import bank_of
 from dpjax.privacy import Family, Mechanism, Method
 from dpjax.privacy.arrays import Sizes, as_array, as_float
-from dpjax.privacy.ledger import check_delta
 from dpjax.privacy.mechanism import make_release
 from dpjax.privacy.secure_keys import is_strong
 from dpjax.pytrees import is_compiling, is_known
@@ -78,7 +77,7 @@ def mechanism(
     """
     budget: dict[str, Any] = {"epsilon": epsilon, "delta": delta, "per_query": per_query}
     problem = Problem(N=N, D=D, M=M, T=T, r=radius(beta, r), **budget)
-    return dataclasses.replace(FAMILY.build(method, problem, **options), private=bank_of)
+    return dataclasses.replace(FAMILY.build(method, problem, **options), private=bank_of, N=N)
 
 
 def retrieve(
@@ -135,8 +134,6 @@ def retrieve(
         raise InputError(f"the option {name} is read from the arrays; leave it out")
     options |= sizes
     built = mechanism(method, epsilon=epsilon, delta=delta, **options)
-    if is_strong(key):
-        check_delta(built.guarantee, len(bank))
     r = radius(options.get("beta"), options.get("r"))
     is_wide = is_known(queries) and needs_float64(bank, queries, r)
     if is_strong(key) and is_known(bank) and is_known(queries) and public_queries is not True:

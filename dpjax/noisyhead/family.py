@@ -29,12 +29,10 @@ from dpjax.noisyhead.shared_slope import Mixed, mixed, pooled
 from dpjax.noisyhead.training import is_module, restore_model
 from dpjax.noisyhead.transformer import Transformer, transformer
 from dpjax.privacy import Family, Mechanism, Method
-from dpjax.privacy.ledger import check_delta
 from dpjax.privacy.mechanism import make_release
 from dpjax.privacy.release import Arrays, Facts, OwnRelease, Release, on_device, required_attribute
 from dpjax.privacy.release import load as load_release
 from dpjax.privacy.sampling import ADD_REMOVE
-from dpjax.privacy.secure_keys import is_strong
 from dpjax.pytrees import is_known
 
 _PRIVATE = (shrunk, noisyhead, transformer, mixed, scalar, pooled, dpsgd, published)
@@ -97,7 +95,7 @@ def mechanism(
         20 (epsilon=1, delta=1e-05)-DP per prompt, replace-one
     """
     problem = Problem(N=N, L=L, D=D, epsilon=epsilon, delta=delta, unit=unit)
-    return FAMILY.build(method, problem, **options)
+    return dataclasses.replace(FAMILY.build(method, problem, **options), N=N)
 
 
 def fit(
@@ -153,8 +151,6 @@ def fit(
         method, N=size if N is None else N, L=L, D=D, epsilon=epsilon, delta=delta, **options
     )
     check_public_size(built, N, size)
-    if is_strong(key):
-        check_delta(built.guarantee, size)
     return make_release(built, key, prompts, FAMILY.name)
 
 

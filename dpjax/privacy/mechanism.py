@@ -1,10 +1,12 @@
 """A mechanism, and the noise scale that ties it to its guarantee."""
 
+import contextlib
+import contextvars
 import dataclasses
 import logging
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -26,6 +28,19 @@ from dpjax.pytrees import is_known
 log = logging.getLogger("dpjax")
 
 
+_is_in_kernel = contextvars.ContextVar("is_in_kernel", default=False)
+
+
+@contextlib.contextmanager
+def in_kernel() -> Iterator[None]:
+    """Run a kernel. The mechanisms that it calls release nothing, so their δ is not limited."""
+    token = _is_in_kernel.set(True)
+    try:
+        yield
+    finally:
+        _is_in_kernel.reset(token)
+
+
 def _whole(data: Any) -> Any:
     return data
 
@@ -43,7 +58,7 @@ class Mechanism:
             from the kernel's trace. With "exact", a warning says why a release falls short. With
             "floating-point", a release that is not exact says that, and not "unstated".
         private: Picks from the data the part that the guarantee protects; by default all of it.
-        N: The number of units, if it is known. A fresh key is then refused if δ is too large.
+        N: The number of units, if it is known. A fresh key is refused if δ is over 1/N or 0.01.
 
     Examples:
         A private count. Replacing one row changes it by 1 at most.
@@ -86,10 +101,10 @@ class Mechanism:
 
         Raises:
             InputError: With a fresh key, if the kernel draws noise on a constant and then adds it
-                to private values, or if δ is too large for `N`.
+                to private values, or if δ is too large.
         """
-        if self.N is not None and secure_keys.is_strong(key):
-            check_delta(self.guarantee, self.N)
+        if secure_keys.is_strong(key) and not _is_in_kernel.get():
+            check_delta(self.guarantee, self.N or 1)
         # A Partial takes only numbers. Any other kernel may have a use for text.
         with using(key, data if isinstance(self.kernel, Partial) else None):
             release, flaw = run(self, key, data)
@@ -146,7 +161,8 @@ def run_bound(
     """
 
     def checked(key: jax.Array) -> Any:
-        release = mechanism.kernel(key, data, *more)
+        with in_kernel():
+            release = mechanism.kernel(key, data, *more)
         return (
             secure_keys.sealed(key, release)
             if secure_keys.is_strong(key) and not is_exact
@@ -164,7 +180,8 @@ def flaw_of(mechanism: Mechanism, key: jax.Array, data: Any) -> Flaw | None:
     check_key(key)
     if mechanism.guarantee is None:
         return Flaw.NO_GUARANTEE
-    return find_flaw(mechanism.kernel, key, data, mechanism.guarantee, mechanism.private)
+    with in_kernel():
+        return find_flaw(mechanism.kernel, key, data, mechanism.guarantee, mechanism.private)
 
 
 def key_for(mechanism: Mechanism, key: jax.Array, data: Any) -> jax.Array:

@@ -45,6 +45,13 @@ def descent(std, steps=8, pull=0.0):
     return run
 
 
+def test_a_mechanism_inside_another_is_audited_at_any_delta():
+    std, stated = privacy.calibrate(2.0, epsilon=1, delta=0.1, unit="row")
+    inner = privacy.Mechanism(lambda key, x: noisy_sum(key, x, bound=1, std=std), stated)
+    outer = privacy.Mechanism(lambda key, x: inner(key, x), stated)
+    assert inside(outer).verdict == "no violation found"
+
+
 @pytest.mark.parametrize("excess", [1, 1.002])
 @pytest.mark.parametrize("kind", ["gaussian", "laplace", "loop", "stated"])
 def test_an_excess_of_two_in_a_thousand(kind, excess):

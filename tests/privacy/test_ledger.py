@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -155,6 +156,10 @@ def test_python_refuses_a_large_delta_too(tiny):
     empty = privacy.Guarantee(1, 0.9, "row")
     for call in (
         lambda key: train(key, rows),
+        lambda key: privacy.Mechanism(lambda key, x: x, empty)(key, rows),
+        lambda key: jax.jit(privacy.Mechanism(lambda key, x: x, empty).__call__)(key, rows),
+        lambda key: memory.mechanism(N=500, D=1, r=1, **lax)(key, (rows, rows[:1])),
+        lambda key: noisyhead.mechanism(N=500, L=1, D=1, **lax)(key, prompts),
         lambda key: generation.write_notes(key, ["a"], ["It is"], **lax),
         lambda key: generation.answer(key, ["a"], "It is", reader=generation.Reader(tiny), **lax),
         lambda _: privacy.save("a", privacy.OwnRelease(rows, family="memory", guarantee=empty)),
