@@ -1,5 +1,6 @@
 """From a user's file to its bytes, its text or its JSON values."""
 
+import collections
 import contextlib
 import gzip
 import io
@@ -134,9 +135,14 @@ def decode(
     return text.removeprefix("\ufeff")
 
 
-def json_values(source: str, text: str, *, blanks: bool = False) -> list[Any]:
-    """Return each value of JSON or JSON Lines. With `blanks`, an empty line above one is None."""
-    decoder, at = json.JSONDecoder(strict=False), 0
+def json_values(source: str, text: str, *, guess: bool = True) -> list[Any]:
+    """Return each value of JSON or JSON Lines.
+
+    Without `guess` no record may be lost: an empty line above a value is None, and a key that is
+    repeated is refused.
+    """
+    hook = None if guess else _without_repeats
+    decoder, at = json.JSONDecoder(strict=False, object_pairs_hook=hook), 0
     values: list[Any] = []
     with reading(source, "JSON"):
         while start := _VALUE.search(text, at):
@@ -149,12 +155,20 @@ def json_values(source: str, text: str, *, blanks: bool = False) -> list[Any]:
                 raise InputError(
                     f"{source}, line {error.lineno}, is not JSON: {error.msg}"
                 ) from None
-            if blanks and values:
+            if not guess and values:
                 values += [None] * (breaks - 1)
-            elif blanks and _VALUE.search(text, at):  # above a lone value, they are only layout
+            elif not guess and _VALUE.search(text, at):  # above a lone value, they are layout
                 values += [None] * breaks
             values.append(value)
     return values
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object as a mapping, unless one of its values would replace another."""
+    if len(mapping := dict(pairs)) < len(pairs):
+        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {key!r} twice")
+    return mapping
 
 
 def _read_to_end(source: object, stream: io.BufferedIOBase) -> bytes:

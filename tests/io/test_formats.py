@@ -111,6 +111,13 @@ def test_one_entry_does_not_make_an_index_of_records_one_record(readings, record
     assert readings(as_json, bank, records, records | {"3": record})[0] == (12, 2)
 
 
+def test_one_records_key_does_not_replace_another_record(tmp_path):
+    text = pd.DataFrame({"x": X, "y": Y}).to_json(orient="index")
+    (tmp_path / "bank").write_text(text.replace('"3":', '"2":'))
+    with pytest.raises(InputError, match="the key '2' twice"):
+        bank(tmp_path / "bank")
+
+
 @pytest.mark.parametrize("gap", ["NA", "", "NaN", "inf"])
 def test_a_first_row_of_gaps_is_no_header(readings, gap):
     rows = np.c_[X, Y].tolist()

@@ -75,7 +75,7 @@ def open_source(source: Source, options: Options) -> Table | Mapping[str, np.nda
         if not (_JSON.match(text) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name.lower())):
             return _of_text(name, text, options)
         with reading(name, "JSON"):
-            table = of_json(name, json_values(name, text, blanks=not options.guess), options)
+            table = of_json(name, json_values(name, text, guess=options.guess), options)
     return _without_footer(table, options)
 
 
