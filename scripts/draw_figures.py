@@ -29,6 +29,7 @@ LINES = {  # each method's label, colour and style
     "zero": ("predicting zero", "#777777", ":"),
     "mine:scalar": ("your own method, in 20 lines", "#D55E00", "o-"),
     "noisyhead": ("the paper's algorithm", "#0072B2", "s-"),
+    "dpsgd": ("DP-SGD", "#CC79A7", "v-"),
     "shrunk": ("ours, shrunk", "#009E73", "^-"),
     "ridge": ("without privacy", "#222222", "--"),
 }
@@ -59,9 +60,9 @@ def draw_utility(out: Path) -> None:
     axes = figure.subplots()
     for name, (label, colour, style) in LINES.items():
         line = points[points.method == name]
-        axes.loglog(line.N, line.test_risk, style, color=colour)
+        axes.loglog(line.N, line.test_risk, style, color=colour, label=label)
         axes.fill_between(line.N, line.test_risk_low, line.test_risk_high, color=colour, alpha=0.1)
-        axes.text(1.06 * line.N.max(), line.test_risk.iloc[-1], label, color=colour, va="center")
+    figure.legend(loc="outside right center", frameon=False)
     axes.set_xticks(line.N, [f"{N:,}" for N in line.N])
     axes.set_yticks([0.03, 0.1, 0.3, 1], ["0.03", "0.1", "0.3", "1"])
     axes.set(xlabel="private training prompts, at ε=1", ylabel="squared error", xmargin=0.02)
