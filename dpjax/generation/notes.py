@@ -137,7 +137,8 @@ def plan_notes(fields: Sequence[str], epsilon: float, delta: float, adjacency: s
             f"fields must be 1 to {_MOST_FIELDS} different openings, such as 'The diagnosis is'"
         )
     budget, more = split_budget(epsilon, delta, adjacency), len(openings) - 1
-    first, later, centre, scatter = 0.15, min(0.15 * more, 0.4), 0.04, 0.06  # shares of μ²
+    first = 0.15 if more else 0.25  # shares of μ²
+    later, centre, scatter = min(0.15 * more, 0.4), 0.04, 0.06
     return Plan(
         budget,
         openings,

@@ -208,11 +208,16 @@ def neighbours(epsilon: float, delta: float, N: int = 3, V: int = 2) -> dict[str
     if V < 2:
         raise InputError("the neighbours need V=2 or more")
     sure = np.float32(1e4) * (2 * np.eye(V, dtype=np.float32) - 1)
-    others, public = [i % 2 for i in range(N - 1)], np.zeros(V, np.float32)
-    a, b = (Logits(sure[[token, *others]], public) for token in (0, 1))
-    problem = Problem(V=V, epsilon=epsilon, delta=delta)
-    # With the usual threshold, so few records would nearly always abstain.
-    return {"a changed vote": Neighbours(problem, a, b, options={"false_tokens": 0.99})}
+    problem, public = Problem(V=V, epsilon=epsilon, delta=delta), np.zeros(V, np.float32)
+
+    def among(others: list[int]) -> Neighbours:
+        a, b = (Logits(sure[[token, *others]], public) for token in (0, 1))
+        # With the usual threshold, so few records would nearly always abstain.
+        return Neighbours(problem, a, b, options={"false_tokens": 0.99})
+
+    # A rule that takes its candidates from the records fails on the second pair alone.
+    tied, agreed = [i % 2 for i in range(N - 1)], [0] * (N - 1)
+    return {"a changed vote": among(tied), "a lone vote": among(agreed)}
 
 
 FAMILY = Family(

@@ -75,11 +75,23 @@ def test_a_ballot_is_the_same_whoever_else_votes():
 @pytest.mark.parametrize("method", FAMILY.methods)
 def test_an_audit_passes_each_rule_and_catches_one_that_overspends(method):
     for epsilon, is_violated in ((1, False), (12, True)):
-        (case,) = hardest(FAMILY, method, epsilon, 1e-3).values()
+        case = hardest(FAMILY, method, epsilon, 1e-3)["a changed vote"]
         found = audit(
             *case[:3], epsilon=2, delta=4e-3, adjacency="any", runs=20_000, from_inside=False
         )
         assert found.violated == is_violated
+
+
+def test_an_audit_catches_a_rule_that_chooses_only_among_the_records_tokens():
+    def kernel(key, data):
+        counts = jax.nn.one_hot(data.records.argmax(1), 2).sum(0)
+        return jax.numpy.where(
+            counts > 0, counts + 99 * jax.random.normal(key, (2,)), -999
+        ).argmax()
+
+    pair = FAMILY.neighbours(1, 1e-5)["a lone vote"]
+    budget = {"epsilon": 1, "delta": 1e-5, "adjacency": "any"}
+    assert audit(kernel, pair.a, pair.b, **budget, runs=2000, from_inside=False).violated
 
 
 @pytest.fixture(scope="module")
