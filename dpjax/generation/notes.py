@@ -189,10 +189,11 @@ def write_notes(
     records = checked_strings(texts)
     if persons is not None:
         records = list(by_person(persons, records).values())
-    records = [text for text in records if text.strip()]
+    reader = reader or Reader()
+    records = list(filter(None, map(reader.shortened, records)))  # a huge one would fill memory
     log.info("%s", plan.forecast)
     check_encoder(encoder)
-    drafts = (reader or Reader()).drafts(records, plan.fields)
+    drafts = reader.drafts(records, plan.fields)
     made = notes_from(key, plan, drafts, lm.embed(records, encoder))
     guarantee = made.guarantee
     if guarantee and persons is not None:

@@ -10,7 +10,7 @@ import pytest
 import scipy.stats
 from support import ROOT, assert_refused
 
-from dpjax import InputError, generation, privacy
+from dpjax import InputError, generation, lm, privacy
 from dpjax.generation import notes as notes_module
 from dpjax.generation.notes import notes_from, plan_notes
 from dpjax.generation.votes import split_budget, tally
@@ -55,6 +55,14 @@ def test_stored_notes_keep_opening():
 def test_no_records_give_no_notes(write):
     notes = write([])
     assert (notes.texts, notes.as_text(), notes.find(["aaa"])[0].tolist()) == ((), "", [-1])
+
+
+def test_a_huge_record_is_cut_before_it_is_embedded(write, monkeypatch):
+    sizes = []
+    write([])  # which checks the encoder
+    monkeypatch.setattr(lm, "embed", lambda x, _: sizes.extend(map(len, x)) or np.ones((1, 1)))
+    write(["aaa " * 10**6])
+    assert sizes == [8192]
 
 
 def test_one_persons_rows_are_one_record(write, records):
