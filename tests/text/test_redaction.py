@@ -90,6 +90,7 @@ FORMS = {
         "booking «XK7P2Q»",
         "**** **** **** «4242»",
         "bleep «4412»",
+        "session=«abc123def»",
         "host = «pg-prod-03»",
     ],
     "ip": ["«2001:db8::8a2e:370:7334»", "«203.0.113.9»:22"],
@@ -101,6 +102,8 @@ FORMS = {
         "the «twenty-first of May, 2021»",
         "«1 Jan '85»",
         "«3-5 March»",
+        "«6TH SEPT»",
+        "«5 Jun 75».",
         "«March 3rd-5th, 2021»",
         "生于«1980年3月5日»",
     ],
@@ -168,6 +171,10 @@ def test_each_line_of_a_column_is_a_value_of_its_own():
 def test_a_key_or_an_address_is_followed_over_a_lines_end():
     for value in ("accounts.paya\nble@acme.example", "ann@acme.\ncom", "https://a.io/x7\nkq9z"):
         assert left_of(hide(f"See\n{value}\nThanks", terms=[], kinds=BY_FORM)) == "SeeThanks"
+
+
+def test_dr_before_a_flat_is_a_street():
+    assert left_of(hide("12 Lake Shore Dr Apt 4, Dr Who", terms=[], kinds="address")) == "DrWho"
 
 
 def test_a_secret_does_not_take_the_next_lines_setting():
@@ -300,6 +307,7 @@ WRITTEN = [
     "«Adeyemi» has Type 1 Diabetes and Atrial Fibrillation, and takes Ramipril and Folic Acid.",
     "She was diagnosed with Ehlers-Danlos, and then with Takotsubo cardiomyopathy.",
     "It was signed by «राहुल शर्मा», «山田太郎» and «דוד כהן», for 5 μg of αβ.",
+    "Name\tPay\n«White, Frank»\t£9",
     "By: /s/ «Bill Gates-Hall»",
     "Vraylar was increased to 3 mg. Continue Ocrevus. We will start «Ifeoma» on 2000 IU.",
 ]

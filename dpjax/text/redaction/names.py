@@ -90,7 +90,7 @@ def find_names(
         names = [span for span in trimmed if span and _is_name(text, span, tagger)]
         names += [*_in_chat(text, tagger), *_speakers(text, tagger)]
         whole = [_with_first_name(text, span, tagger) for span in names]
-        whole = [_double_barrelled(text, span) for span in [*_introduced(text, tagger), *whole]]
+        whole = [_with_whole_surname(text, x, tagger) for x in [*_introduced(text, tagger), *whole]]
         if tagger.name == TAGGER:  # any word that it cannot read may be a name
             whole += [Span(*run.span(), "person") for run in _OTHER_SCRIPT.finditer(text)]
         found.append(merged(whole))
@@ -311,11 +311,21 @@ def _with_first_name(text: str, span: Span, tagger: Headed) -> Span:
     return span._replace(start=span.start - len(first[0])) if is_name else span
 
 
-def _double_barrelled(text: str, span: Span) -> Span:
-    """Return a person's name with the other half of a surname such as Gates-Hall."""
+def _with_whole_surname(text: str, span: Span, tagger: Headed) -> Span:
+    """Return a person's name with the rest of Gates-Hall, or of a table's cell "White, Frank"."""
+    if span.kind != "person":
+        return span
     half = re.compile(r"-([A-Z][^\W\d_]+)\b").match(text, span.end)
-    is_more = half and span.kind == "person" and half[1].lower() not in words.ROLES
-    return span._replace(end=half.end()) if half and is_more else span
+    if half and half[1].lower() not in words.ROLES:
+        span = span._replace(end=half.end())
+    surname = re.search(r"\b([A-Z][^\W\d_]+), \Z", text_before(text, span.start))
+    if (
+        surname
+        and text.startswith("\t", span.end)
+        and is_often_a_name(surname[1], tagger, margin=3)
+    ):
+        span = span._replace(start=span.start - len(surname[0]))
+    return span
 
 
 def _trimmed(text: str, span: Span) -> Span | None:

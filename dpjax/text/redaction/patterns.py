@@ -49,7 +49,8 @@ _SET_TO = r"""(?:["']?\s?(?:=>|:=|[:=])\s?|["'], ?(?=["'][^"']{1,200}["']\))|["'
 _SECRET = rf"(?:{_PASSWORD}|{_KEY}|(?<![a-z])(?:pass|psk|credentials?)|secret|token|_key)"
 # The rest of a setting's name, as in PASSWORD_PROD, unless it says that the value is no secret.
 _QUALIFIER = (
-    r"(?:_(?!\w*(?:count|dir|expir|file|length|limit|path|policy|size|ttl|type|url))\w{1,30})?"
+    r"(?:_(?!\w{0,30}(?:count|dir|expir|file|length|limit|path|policy|size|ttl|type|url))"
+    r"\w{1,30})?"
 )
 _SAID_TO_BE = (
     r"(?: (?:for|to|of|on)(?: [^\s.,]{1,30}){1,4}?)?"
@@ -78,7 +79,7 @@ MONTHS = (
     *("July", "August", "September", "October", "November", "December"),
 )
 _MONTH = rf"(?:{'|'.join(MONTHS)}|Sept|{'|'.join(month[:3] for month in MONTHS)})\b"
-_DAY, _YEAR = r"(?:[12]\d|3[01]|0?[1-9])(?:st|nd|rd|th)?", r"(?:1\d|20)\d\d"
+_DAY, _YEAR = r"(?:[12]\d|3[01]|0?[1-9])(?i:st|nd|rd|th)?", r"(?:1\d|20)\d\d"
 _FIRST_DAYS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth")
 SPELT_DAYS = (
     *_FIRST_DAYS,
@@ -95,6 +96,7 @@ _DATES = (
     rf"(?<!\d)(?:{_YEAR}[年년] ?)?\d\d?[月월] ?\d\d?[日일]",
     rf"\b(?i:{_SPELT_DAY} (?:day )?of {_MONTH})(?:,? {_YEAR}{_ENDS})?",
     rf"\b(?i:{_DAY} )?(?i:{_MONTH})\.? '\d\d\b(?!')",
+    rf"\b{_DAY} (?!ma[yr])(?i:{_MONTH}) \d\d{_ENDS}(?! [a-z]|[-/]\d| \d| [AP]M)",
     # Several days of one month.
     rf"(?<![\w:.,/-]){_DAY} ?- ?{_DAY} (?!ma[yr])(?i:{_MONTH})(?:,? {_YEAR}{_ENDS})?",
     rf"\b(?!ma[yr])(?i:{_MONTH})\.? {_DAY}-{_DAY}(?:,? {_YEAR})?{_ENDS}(?![-/]\d)",
@@ -114,7 +116,7 @@ _NAME = r"[^\W\d_a-z][\w'.-]{0,30}"  # a word that does not start in lower-case 
 _ROAD = (
     r"(?:(?i:st|street|rd|road|ave|avenue|blvd|boulevard|ln|lane|drive|way|ct|court|pl|place|sq"
     r"|square|terrace|crescent|close|highway|hwy|parkway|pkwy|circle|row|trail|alley|gardens|grove"
-    r"|mews|walk|quay|wharf|str|turnpike)\b|Dr\b(?!\.? [A-Z]))"
+    r"|mews|walk|quay|wharf|str|turnpike)\b|Dr\b(?!\.? (?!Apt|Suite|Unit)[A-Z]))"
 )
 _ROAD_FIRST = r"(?i:rue|avenue|boulevard|calle|avenida|rua|via|viale|piazza|plaza|chemin|ul\.)"
 _ROAD_ENDING = (
@@ -360,7 +362,7 @@ _FORMS: list[tuple[str, Judge | str]] = [
     (r"(?<![\w.])@\w[\w.-]{1,30}\w|[/\\](?:home|Users)[/\\](?P<a>[\w.-]{1,40}\w)", "username"),
     (r"(?<!\S)<(?P<a>[^\W\d][\w.-]{2,30})> (?=\w)", _nickname),
     (
-        rf"(?i)(?<![a-z])(?:host(?:name)?|server|ssid){_SET_TO}(?!localhost)"
+        rf"(?i)(?<![a-z])(?:host(?:name)?|server|session(?:_?id)?|ssid|wi-?fi){_SET_TO}(?!localhost)"
         r"""["']?(?P<a>(?=[a-z]{1,40}[\d_-])[\w-]{1,62}\w)(?![\w:])""",
         _unless_word("id"),
     ),
