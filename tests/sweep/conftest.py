@@ -32,3 +32,9 @@ def _quick_tests_keep_compiled_code(request, monkeypatch):
     """A sweep of a user's code drops it all. Only slow tests edit code that is already compiled."""
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setattr(jax, "clear_caches", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def _one_checked_batch(monkeypatch):
+    """How many more are checked depends on the clock, and some tests count the calls."""
+    monkeypatch.setattr("dpjax.sweep.reuse._CHECK_SECONDS", 0)

@@ -159,8 +159,7 @@ def test_a_change_that_the_first_trial_does_not_show(no_report, monkeypatch):
     assert sum(values(f, trials=8)) == 7
 
 
-def test_a_slow_function_repeats_only_its_first_trial(no_report, monkeypatch):
-    monkeypatch.setattr(reuse, "_CHECK_SECONDS", 0)
+def test_a_slow_function_repeats_only_its_first_trial(no_report):
     calls = []
 
     def f(key):
