@@ -94,8 +94,9 @@ def complete(
 
     for prompt in prompts:
         _check_fits(lanes, prompt, max(map(len, openings)) + max_tokens)
-    # Attention reads as far as the longest lane, so similar lengths go together.
-    order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+    # Attention reads as far as the longest lane, so similar lengths go together. The longest go
+    # first, so that a forecast from the first results is not too hopeful.
+    order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
     return _run(lanes, ((i, job(i)) for i in order))
 
 
