@@ -30,8 +30,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Two devices, and a cache that all test runs share. Collecting the tests starts JAX."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
-    if not config.getoption("--optimise"):  # most tests' time is compiling, and this saves a third
-        quick = ["--xla_backend_optimization_level=1"]
+    if not config.getoption("--optimise"):  # most tests' time is compiling, and this saves half
+        quick = ["--xla_backend_optimization_level=0"]
         if compiler.jaxlib_release() < (0, 11, 1):  # later ones abort on this flag
             quick.append("--xla_cpu_use_fusion_emitters=false")
         if os.environ.get("XLA_FLAGS", "") in ("", compiler.FLAG):  # the user has set none
@@ -87,12 +87,16 @@ def _hydra_composes_each_config_once():
     engine._compose = cached
 
 
+_tests_run = itertools.count()
+_lasting_modules = set()  # the names of those that are known not to be temporary
+
+
 @pytest.fixture(autouse=True)
 def _room_for_programs():
     """Each compiled program maps memory, and XLA crashes at Linux's limit of 65,530 maps."""
     yield
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+    if next(_tests_run) % 10 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
 
 
@@ -102,10 +106,12 @@ def forget_users_modules(tmp_path_factory):
 
     def forget():
         temporary = str(tmp_path_factory.getbasetemp())
-        for name, module in list(sys.modules.items()):
-            spec = getattr(module, "__dict__", {}).get("__spec__")
+        for name in sys.modules.keys() - _lasting_modules:
+            spec = getattr(sys.modules[name], "__dict__", {}).get("__spec__")
             if spec and str(spec.origin).startswith(temporary):
                 del sys.modules[name]
+            elif spec and spec.origin:
+                _lasting_modules.add(name)
 
     yield forget
     forget()

@@ -9,11 +9,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
-import transformers
 from tiny_decoders import CONFIGS, PLACES, TOKENS, write_decoder
 
 if __name__ == "__main__":
+    import torch
+    import transformers
+
     found = {}
     for kind in CONFIGS:
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
