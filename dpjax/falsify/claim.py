@@ -127,7 +127,7 @@ class Claim:
     kind: str = OURS
     caveat: str = ""
     limits: str = ""
-    draw: Callable[["Figure", "Results"], None] | None = None
+    draw: Callable[["Figure", "Results"], object] | None = None
     trials: int = 100
     grid: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     vary: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -95,7 +95,7 @@ def store(problem: Problem, *, adjacency: str = ADD_REMOVE, votes: int | None = 
     terms: dict[str, Any] = {"epsilon": problem.epsilon, "delta": problem.delta}
 
     def answer(key: jax.Array, task: Task) -> Answers:
-        given = dict(terms, model=task.config.model, encoder=task.config.encoder, votes=votes)
+        given = terms | {"model": task.config.model, "encoder": task.config.encoder, "votes": votes}
         with generation.Store(
             None, queries=len(task.questions), adjacency=adjacency, **given
         ) as it:

@@ -17,6 +17,7 @@ from dpjax.experiments.noisyhead.rate_claims import head_learns
 from dpjax.falsify.claim import Measured
 from dpjax.noisyhead.gradient_descent import paper_label_bound
 from dpjax.privacy.secure_keys import numpy_generator
+from dpjax.sweep.intervals import Estimate
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -170,7 +171,7 @@ def judge_early_stopping(results: sweep.Results) -> list[falsify.Check]:
         depth = results.measure(
             line.index, "excess_risk", lambda r: np.minimum(r[0], r[-1]) / r.min(0)
         )
-        depth = depth if len(line) > 2 else (math.nan,) * 3
+        depth = depth if len(line) > 2 else Estimate(math.nan, math.nan, math.nan)
         checks.append(
             falsify.check(f"lower end over the lowest risk ({name})", depth, least=_DEPTH)
         )

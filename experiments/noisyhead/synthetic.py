@@ -104,14 +104,14 @@ def run_by(method: str, config: C) -> C:
 
 def data(key: jax.Array, config: Config, tests: int = TEST_PROMPTS) -> Data:
     """Draw training and test prompts, which are the same for every method."""
-    N, test_key = config.N, jax.random.fold_in(key, 1)
-    both = _draw(config.tasks, key, N + tests, config.L, config)
+    N, L, test_key = config.N, count("L", config.L), jax.random.fold_in(key, 1)
+    both = _draw(config.tasks, key, N + tests, L, config)
     train, test = both.take(slice(N)), both.take(slice(N, None))
-    test_tasks, test_L = config.test_tasks or config.tasks, config.test_L or config.L
-    if test_tasks != config.tasks or test_L != config.L:
+    test_tasks, test_L = config.test_tasks or config.tasks, config.test_L or L
+    if test_tasks != config.tasks or test_L != L:
         test = _draw(test_tasks, test_key, tests, test_L, config)
     test = dataclasses.replace(test, clipped=None)
-    return Data(train, test, solve_ridge(train, config.reference_lam))
+    return Data(train, test, solve_ridge(train, positive("reference_lam", config.reference_lam)))
 
 
 def prompts_of(tasks: str, key: jax.Array, N: int, L: int, D: int, tau: float) -> Prompts:
@@ -123,7 +123,7 @@ def prompts_of(tasks: str, key: jax.Array, N: int, L: int, D: int, tau: float) -
 
 def _draw(tasks: str, key: jax.Array, N: int, L: int, config: Config) -> Features:
     """Draw N prompts, and return as much of them as the method reads."""
-    sizes, bound = (N, L, config.D, config.tau), config.context_bound
+    sizes, bound = (N, L, count("D", config.D), config.tau), config.context_bound
     if tasks == _PAPERS_TASKS and not config.reads:
         raw, clipped = sample_clipped(key, *sizes, (math.inf, bound))
         return dataclasses.replace(raw, clipped=clipped.context)
@@ -285,16 +285,17 @@ def prepare_poisoning(config: PoisoningConfig) -> sweep.Setup:
 def poisoning_data(key: jax.Array, config: PoisoningConfig) -> Poisoned:
     """Draw the prompts, and a whole one to take the first one's place."""
     others_key, victim_key = jax.random.split(key)
-    victim = prompts_of(config.tasks, victim_key, 1, config.L, config.D, config.tau)
+    L, D = count("L", config.L), count("D", config.D)
+    victim = prompts_of(config.tasks, victim_key, 1, L, D, config.tau)
     return data(others_key, config), victim
 
 
 def poisoning_trial(key: jax.Array, drawn: Poisoned, attack: Attack) -> dict[str, jax.Array]:
     """Return how far the poison moves the predictions, with fresh and with shared noise."""
     prompts, victim = drawn
-    shift = attack.shift
+    shift, target = attack.shift, jnp.asarray(victim.target)
     poisoned = Prompts(
-        victim.x + 1, victim.y + shift, victim.query + 1, victim.target + shift, victim.mask
+        victim.x + 1, victim.y + shift, victim.query + 1, target + shift, victim.mask
     )
     others = prompts.train.take(slice(1, None))
 

@@ -39,6 +39,8 @@ METHODS = {
 @functools.cache
 def mechanisms(name, bounds):
     options = METHODS[name] | BOUNDS[bounds] | {"D": 2, "Dv": 2, "delta": 1e-5}
+    if name == "per_query":  # it has no polynomial
+        options.pop("degree", None)
     return [attention.mechanism(**options, epsilon=epsilon) for epsilon in (math.inf, 1)]
 
 

@@ -53,7 +53,8 @@ def test_features_give_the_taylor_polynomial_within_its_error(reach, degree):
 @pytest.mark.guards
 def test_a_release_answers_as_exact_attention_does(method, N):
     Q, K, V = rows(N)
-    mechanism = attention.mechanism(method, D=3, Dv=3, cells=N, **NOISELESS)
+    options = {} if method == "sketch" else {"cells": N}
+    mechanism = attention.mechanism(method, D=3, Dv=3, **options, **NOISELESS)
     assert mechanism.settings["error_bound"] < 0.01
     errors = attention.attend(mechanism(KEY, (K, V)), Q) - reference(Q, K, V)
     assert np.abs(errors).max() <= mechanism.settings["error_bound"] / 4

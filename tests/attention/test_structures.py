@@ -24,6 +24,8 @@ KEY = seeded_key(0)
 
 @pytest.mark.parametrize("method", ["tree", "matrix"])
 @pytest.mark.parametrize("cells", [1, 2, 13, 16])
+@pytest.mark.slow
+@pytest.mark.guards
 def test_every_range_matches_brute_force(method, cells):
     rng = np.random.default_rng(0)
     cell, weight = rng.integers(-1, cells + 1, 40), rng.uniform(-3, 3, 40)

@@ -203,6 +203,8 @@ CORRECT = {
 
 
 @pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.slow
+@pytest.mark.guards
 def test_no_correct_mechanism_is_accused(name):
     found = [inside(*CORRECT[name], seed=seed) for seed in range(12 if "sample" in name else 2)]
     assert not any(each.violated for each in found)

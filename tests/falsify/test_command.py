@@ -51,6 +51,8 @@ def test_a_check_must_be_able_to_fail():
         check("x", (1, 0, 2))
 
 
+@pytest.mark.slow
+@pytest.mark.guards
 def test_a_users_claim_its_control_and_resuming(falsify):
     assert falsify("mean").status == 0
     first = verdicts()["mean.rate"]

@@ -224,6 +224,8 @@ def rows_of_tasks(table):
 
 @pytest.mark.parametrize("kind", OBJECTS)
 @pytest.mark.parametrize("name", ["noisyhead", "memory"])
+@pytest.mark.slow
+@pytest.mark.guards
 def test_one_cell_of_a_table_from_python_changes_only_its_row(name, kind):
     """These two readers serve `fit_table`, and `release`, `retrieve` and a store's `insert`."""
     read = rows_of_tasks if name == "noisyhead" else lambda table: from_python("bank", table)

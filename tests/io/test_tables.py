@@ -153,6 +153,8 @@ def test_a_release_asks_where_an_experiment_guesses(told, values, doubt):
         noisyhead.fit_table(seeded_key(0), table, **NAMES, epsilon=1, delta=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.guards
 def test_a_category_is_a_feature_once_its_levels_are_public(dpjax):
     table = visits(400)
     table["arm"] = np.random.default_rng(0).choice(

@@ -24,6 +24,8 @@ def test_a_head_is_saved_loaded_and_used(mine):
     assert np.isfinite(noisyhead.predict_table(head, "visits.csv")).all()
 
 
+@pytest.mark.slow
+@pytest.mark.guards
 def test_attention_and_memory(mine):
     np.savez("kv.npz", K=np.zeros((4000, 2)), V=np.full((4000, 1), 0.5))
     assert (

@@ -98,6 +98,8 @@ def risk_of(tasks, N, L, D, trials=1, **options):
     return np.mean([(head.predict(test) - test.target) ** 2 for head in heads])
 
 
+@pytest.mark.slow
+@pytest.mark.guards
 def test_the_defaults_learn_from_few_prompts():
     L, D = 20, 5
     best = (D - 1) / (L + D - 1)  # of any head; zero has 1
@@ -135,6 +137,8 @@ def test_least_squares_nears_the_bayes_rule_on_noisy_labels():
     assert bayes < risk < (bayes + plain) / 2
 
 
+@pytest.mark.slow
+@pytest.mark.guards
 def test_a_model_that_learnt_nothing_says_so_to_whoever_predicts(dpjax, strong_key):
     table = visits(12)
     table.to_csv("v.csv", index=False)

@@ -31,6 +31,8 @@ def points_of(name, *words):
         )
     ],
 )
+@pytest.mark.slow
+@pytest.mark.guards
 def test_every_grid_prepares_and_quick_is_smaller(name):
     assert len(points_of(name)[1]) > len(points_of(name, "quick=true")[1]) > 0
 

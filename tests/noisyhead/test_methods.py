@@ -46,7 +46,7 @@ def numpy_ridge(data, lam):
 @pytest.mark.slow
 @pytest.mark.guards
 def test_without_noise_or_clipping_a_method_is_ridge(method, D, options):
-    wide = {"label_bound": 50, "feature_bound": 3, "lam": 0.01}
+    wide = {"lam": 0.01} | ({} if method == "ridge" else {"label_bound": 50, "feature_bound": 3})
     head = noisyhead.fit(seeded_key(0), prompts(D), method=method, **NOISELESS, **wide, **options)
     np.testing.assert_allclose(head.gamma.ravel(), numpy_ridge(prompts(D), 0.01), atol=2e-3)
     assert head.guarantee is None

@@ -94,6 +94,8 @@ def noise_log(monkeypatch):
         ("dpsgd", {"gradient_bound": 0.1}, [2] * 3),  # the trainer counts in clips
     ],
 )
+@pytest.mark.slow
+@pytest.mark.guards
 def test_guarantee_is_that_of_the_noise_added(noise_log, method, options, expected):
     mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, T=3, **options)
     jax.block_until_ready(mechanism(seeded_key(0), one(np.ones(5))))
@@ -130,6 +132,8 @@ def test_one_bad_record_does_not_show(method, part):
 
 
 @pytest.mark.parametrize("method", PRIVATE)
+@pytest.mark.slow
+@pytest.mark.guards
 def test_no_key_is_used_twice_and_products_are_exact(method):
     mechanism = noisyhead.mechanism(method, **SHAPE, epsilon=1, T=3)
     data = noisyhead.sample_prompts(seeded_key(0), 1, 4, 2)

@@ -27,6 +27,8 @@ def release(dpjax):
     return run
 
 
+@pytest.mark.slow
+@pytest.mark.guards
 def test_a_release_holds_the_head_and_its_guarantee_alone(release):
     outcome = release(bounds="{age: [0, 100]}")
     assert outcome.status == 0

@@ -48,6 +48,8 @@ def test_constant_columns_and_lone_rows_give_zeros():
     np.testing.assert_allclose(scaled.centre, [3, 2.5, 1.5, np.nan])
 
 
+@pytest.mark.slow
+@pytest.mark.guards
 def test_a_head_predicts_missing_targets_of_new_tasks():
     head = noisyhead.fit_table(seeded_key(0), visits(3000), **NAMES, epsilon=2, delta=1e-5)
     assert head.guarantee.unit == "task"

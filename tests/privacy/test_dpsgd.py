@@ -50,6 +50,8 @@ def test_each_record_is_sampled_independently():
 
 
 @pytest.mark.parametrize("is_fresh", [False, True], ids=["seeded", "fresh"])
+@pytest.mark.slow
+@pytest.mark.guards
 def test_every_step_has_new_noise_and_a_new_sample(is_fresh, strong_key):
     """The steps run past those that a fresh key draws ahead."""
     key = strong_key if is_fresh else lambda: seeded_key(0)
@@ -239,6 +241,8 @@ def test_bad_input_is_named(change, message):
 
 
 @pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.slow
+@pytest.mark.guards
 def test_a_returned_releases_guarantee_reaches_the_sweeps_rows(jit, tmp_path):
     def trained(key, epsilon=1.0):
         settings = {"N": 4, "steps": 2, "batch_size": 4, "clip": 1, "delta": 1e-5}

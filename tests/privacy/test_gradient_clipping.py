@@ -142,6 +142,8 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
+@pytest.mark.guards
 def test_the_sum_is_of_whole_gradients_clipped(name):
     loss, params, data, kinds = MODELS[name]
     add = Summer(loss, params, data[0])

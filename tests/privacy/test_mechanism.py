@@ -27,6 +27,8 @@ EACH_DATA, EACH_KEY = (None, 0), (0, None)
         ([(0, 0), EACH_DATA], False),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.guards
 def test_a_key_that_data_sets_share_gives_no_guarantee(wrap, axes, is_private):
     call = NOISY.__call__
     for in_axes in axes:  # from the inside out

@@ -16,6 +16,8 @@ SAMPLERS = [
 
 @pytest.mark.parametrize(("sample", "law"), SAMPLERS)
 @pytest.mark.parametrize("tail_bits", [1, 16])
+@pytest.mark.slow
+@pytest.mark.guards
 def test_law_and_tail(sample, law, tail_bits):
     """With one tail bit a single draw stops at ln 2, so the whole tail comes from redrawing."""
     size = 400_000

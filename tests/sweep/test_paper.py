@@ -93,6 +93,8 @@ def test_any_figure_is_saved_without_type_3_fonts(tmp_path):
     assert font_types(tmp_path / "own.pdf") == {"/Type0"}
 
 
+@pytest.mark.slow
+@pytest.mark.guards
 def test_names_reach_legends_and_tables_and_no_raw_key_does(dpjax, toy_dir, figures):
     Path("mine.py").write_text(
         "from dpjax import privacy\n"
