@@ -95,9 +95,9 @@ def store(problem: Problem, *, adjacency: str = ADD_REMOVE, votes: int | None = 
     terms: dict[str, Any] = {"epsilon": problem.epsilon, "delta": problem.delta}
 
     def answer(key: jax.Array, task: Task) -> Answers:
-        given = terms | {"model": task.config.model, "encoder": task.config.encoder, "votes": votes}
+        given: dict[str, Any] = {"model": task.config.model, "encoder": task.config.encoder}
         with generation.Store(
-            None, queries=len(task.questions), adjacency=adjacency, **given
+            None, queries=len(task.questions), adjacency=adjacency, votes=votes, **terms, **given
         ) as it:
             vars(seeded(it, key))["_reader"] = task.reader
             it.insert(range(len(task.records)), task.records)
