@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -15,7 +16,7 @@ import jinja2.parser
 import jinja2.sandbox
 import numpy as np
 
-from dpjax.errors import InputError
+from dpjax.errors import InputError, count
 from dpjax.io.cache import file_states, top_files
 from dpjax.lm.hub import DEFAULT_MODEL, Files, ModelError
 from dpjax.lm.shapes import read_shape
@@ -210,6 +211,50 @@ class Local:
                     "memory tokens, or turn its thinking off"
                 )
         raise ModelError(f"{self.name} gave an empty reply")
+
+    def replies(self, prompts: Sequence[str], max_tokens: int) -> list[str]:
+        """Answer many short messages side by side, taking the likeliest token at each step.
+
+        Args:
+            prompts: The messages.
+            max_tokens: The most tokens in an answer.
+
+        Returns:
+            Each message's answer, without the model's thought. It may be empty or cut short.
+        """
+        from dpjax.lm import batch, lanes  # Flax is slow to import
+
+        encoded, limit = self._encode_all(prompts), count("max_tokens", max_tokens)
+        side_by_side = lanes.Lanes(self.decoder, max(map(len, encoded)) + limit)
+        found = dict(
+            batch.complete(side_by_side, encoded, [[]], limit, lambda x: x[-1] in self.stop)
+        )
+        kept = ([t for t in found[i][0] if t not in self.stop] for i in range(len(encoded)))
+        return [without_thought(self._decode(tokens)) for tokens in kept]
+
+    def log_probs(self, prompts: Sequence[str], answers: Sequence[str]) -> np.ndarray:
+        """Score many short messages' answers side by side.
+
+        Args:
+            prompts: The messages.
+            answers: One for each message.
+
+        Returns:
+            For each, the log of the chance that the model's reply starts with the answer's tokens.
+        """
+        from dpjax.lm import batch, lanes  # Flax is slow to import
+
+        encoded = self._encode_all(prompts)
+        if isinstance(answers, str) or len(answers) != len(encoded):
+            raise InputError("answers must be a list with one text for each prompt")
+        wanted = [self.tokenizer.encode(answer) for answer in answers]
+        side_by_side = lanes.Lanes(self.decoder, max(map(len, encoded)) + max(map(len, wanted)))
+        return np.array([each.sum() for each in batch.score(side_by_side, encoded, wanted)])
+
+    def _encode_all(self, prompts: Sequence[str]) -> list[np.ndarray]:
+        if isinstance(prompts, str) or not len(prompts):
+            raise InputError("prompts must be a list of one text or more")
+        return [self.tokens(prompt) for prompt in prompts]
 
     def _decode(self, tokens: list[int]) -> str:
         """Return a reply's text with the marks of its thought, which the tokenizer would drop."""

@@ -10,7 +10,7 @@ import scipy.special
 from flax import nnx
 from tiny_decoders import PLACES, TOKENS, write_decoder
 
-from dpjax import InputError
+from dpjax import InputError, lm
 from dpjax.lm import lanes as lanes_module
 from dpjax.lm.batch import Together, complete, score
 from dpjax.lm.decoder import Decoder, load_decoder
@@ -137,3 +137,13 @@ def test_limits_are_refused_by_name(decoder):
         Together(decoder, PROMPTS, LENGTH, memory=1.001)
     with pytest.raises(InputError, match="limited to 120 tokens"):
         score(Lanes(decoder, LENGTH), [[1] * 100], [[1] * 21])
+
+
+def test_a_model_answers_and_scores_many_texts_as_it_would_one(tiny, plain):
+    model, prompts, answers = lm.Local(tiny), ["a", "What is it?"], ["yes", ""]
+    assert model.replies(prompts, 6) == [model.reply(each, 6, greedy=True) for each in prompts]
+    tokens = np.r_[model.tokens("a"), list(b"yes")]
+    expected = scipy.special.log_softmax(plain(tokens)[-4:-1], -1)[range(3), tokens[-3:]].sum()
+    np.testing.assert_allclose(model.log_probs(prompts, answers), [expected, 0], atol=1e-3)
+    with pytest.raises(InputError, match="prompts must be a list"):
+        model.replies("one text", 6)
