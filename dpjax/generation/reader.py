@@ -42,7 +42,7 @@ _END = re.compile(
 )
 _OPENING_TOKENS = 128
 _CHARACTERS = 16  # for each token: a text is cut to these first, so a huge one costs nothing
-_FORMAT = 1  # of the cache; raise it when the way that a draft is made changes
+_FORMAT = 2  # of the cache; raise it when the way that a draft is made changes
 _LONG_JOB = 256  # records, from which the time is forecast
 
 

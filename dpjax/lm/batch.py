@@ -4,6 +4,8 @@ Each prompt is a job that asks for one tile after another. A lane takes the next
 own ends, so nothing waits for the longest. No job's result depends on another job.
 """
 
+import collections
+import concurrent.futures
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -149,20 +151,37 @@ class Together:
 
 def _run(lanes: Lanes, jobs: Iterable[tuple[int, _Job[T]]]) -> Iterator[tuple[int, T]]:
     """Run numbered jobs side by side, and yield each one's number and result."""
-    waiting = iter(jobs)
+    waiting = collections.deque(jobs)
+    # A second set of lanes keeps the cores busy during the steps that XLA does not share out.
+    sets = [lanes, lanes.twin] if len(waiting) > lanes.size and lanes.twin else [lanes]
+    with concurrent.futures.ThreadPoolExecutor(len(sets)) as pool:
+        runs = (_passes(each, waiting) for each in sets)
+        going = {pool.submit(next, passes, None): passes for passes in runs}
+        while going:
+            first = next(concurrent.futures.as_completed(going))
+            passes = going.pop(first)
+            if (finished := first.result()) is not None:
+                going[pool.submit(next, passes, None)] = passes
+                yield from finished
+
+
+def _passes(
+    lanes: Lanes, waiting: collections.deque[tuple[int, _Job[T]]]
+) -> Iterator[list[tuple[int, T]]]:
+    """Take waiting jobs as lanes come free, and yield those that have ended before each pass."""
     running: dict[int, tuple[int, _Job[T]]] = {}  # by lane
-    tiles: dict[int, _Tile] = {}
     replies: dict[int, list[np.ndarray]] = {}
     while True:
+        tiles, finished = dict[int, _Tile](), list[tuple[int, T]]()
         for lane in range(lanes.size):
-            tiles.pop(lane, None)
-            while lane not in tiles and (found := running.get(lane) or next(waiting, None)):
+            while lane not in tiles and (found := running.get(lane) or _take(waiting)):
                 number, job = running[lane] = found
                 try:
                     tiles[lane] = job.send(replies.pop(lane)) if lane in replies else next(job)
                 except StopIteration as end:
                     del running[lane]
-                    yield number, end.value
+                    finished.append((number, end.value))
+        yield finished
         if not tiles:
             return
         tokens, starts = np.zeros((lanes.size, TILE), int), np.zeros(lanes.size, int)
@@ -172,6 +191,13 @@ def _run(lanes: Lanes, jobs: Iterable[tuple[int, _Job[T]]]) -> Iterator[tuple[in
             wanted[lane, tile.skipped : len(tile.tokens)] = True
         logits = iter(lanes.logits(lanes.feed(tokens, starts)[wanted]))
         replies = {lane: list(itertools.islice(logits, wanted[lane].sum())) for lane in tiles}
+
+
+def _take(waiting: collections.deque[T]) -> T | None:
+    try:
+        return waiting.popleft()
+    except IndexError:  # asking first would race with the other thread
+        return None
 
 
 def _look_up(tokens: list[int]) -> list[int]:

@@ -6,6 +6,7 @@ position 0 in tiles that its own tokens decide. Other prompts can only move it t
 `Lanes` checks that this machine computes all lanes alike.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 
@@ -20,13 +21,17 @@ from dpjax.lm.generate import Leaves, flatten
 
 MEMORY = 6.0  # gigabytes
 TILE = 8  # tokens of each lane in one pass
-_MOST_LANES = 32  # more would gain a tenth on a long job, and waste more on a short one
-_BLOCK = 32  # positions of the cache that attention reads at a time
+_MOST_LANES = 64  # more would gain little on a long job, and waste more on a short one
+_BLOCK = 64  # positions of the cache that attention reads at a time
 _RESERVED = 1e9  # bytes, for the program itself and a pass's activations
 _MASKED = -1e30
 _checked: set[object] = set()  # the shapes at which all lanes are known to be computed alike
 
-_Cache = tuple[jax.Array, jax.Array]  # keys and values: (blocks, lanes, kv_heads, _BLOCK, depth)
+# Keys and values, (blocks, lanes, kv_heads, _BLOCK, depth). They are kept as bits, because XLA on a
+# CPU would widen a whole array of bfloat16 to change a part of it.
+_Cache = tuple[jax.Array, jax.Array]
+_BITS = {jnp.dtype(jnp.bfloat16): jnp.dtype(jnp.uint16), jnp.dtype("f4"): jnp.dtype(jnp.uint32)}
+_FLOATS = {bits: floats for floats, bits in _BITS.items()}
 _RunningSoftmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, weights, top score
 
 
@@ -34,7 +39,7 @@ def lanes_within(decoder: Decoder, length: int, memory: float) -> int:
     """Return how many lanes of `length` tokens fit in `memory` gigabytes, beside the model."""
     shape = decoder.shape
     fixed = _RESERVED + sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(decoder)))
-    cached = 2 * 4 * shape.layers * shape.kv_heads * shape.depth  # bytes for each position
+    cached = 2 * shape.layers * shape.kv_heads * shape.depth * _cached_as(decoder).itemsize
     each = cached * _BLOCK * _blocks(length) + 16 * shape.vocabulary  # with copies of its logits
     if (room := positive("memory", memory) * 1e9 - fixed) < each:
         raise InputError(
@@ -47,23 +52,37 @@ class Lanes:
     """A cache for `size` sequences of up to `length` tokens, each at a position of its own.
 
     Weights in bfloat16 are multiplied in bfloat16 and summed in float32, which is twice as fast.
+    Their keys and values are kept in bfloat16 too.
     """
 
     def __init__(self, decoder: Decoder, length: int, memory: float = MEMORY) -> None:
         shape = decoder.shape
         if length > shape.window:
             raise InputError(f"{length:,} tokens do not fit the model's window of {shape.window:,}")
-        self.size = min(_MOST_LANES, lanes_within(decoder, length, memory))
+        room = lanes_within(decoder, length, memory)
+        self.size = min(_MOST_LANES, room)
+        self._has_room_for_twin = room >= 2 * self.size
         self.length, self.vocabulary = length, shape.vocabulary
+        # Other threads feed the lanes, and they would not see a precision that this one has set.
+        self._precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         narrow = nnx.clone(decoder)
         narrow.set_attributes(narrow=True, raise_if_not_found=False)
         self._ends, self._layers = flatten(narrow.ends), [flatten(x) for x in narrow.layers]
         size = (_blocks(length), self.size, shape.kv_heads, _BLOCK, shape.depth)
-        self._caches = [_random_cache(size) for _ in self._layers]
-        if (programs := (shape, size, decoder.ends.table.dtype)) not in _checked:
+        self._caches = [_random_cache(size, _cached_as(decoder)) for _ in self._layers]
+        if (programs := (shape, size, decoder.ends.table.dtype, self._precision)) not in _checked:
             for width in (1, TILE):
                 self._check_alike(width)
             _checked.add(programs)
+
+    @functools.cached_property
+    def twin(self) -> "Lanes | None":
+        """As many lanes again, which run the same programs, or None if they would not fit."""
+        if not self._has_room_for_twin:
+            return None
+        twin = copy.copy(self)
+        twin._caches = jax.tree.map(jnp.zeros_like, self._caches)
+        return twin
 
     def feed(self, tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Write (size, width) tokens from each lane's start on, and return their last states.
@@ -73,8 +92,9 @@ class Lanes:
         if not 0 <= tokens.min() <= tokens.max() < self.vocabulary:
             raise InputError(f"tokens must be from 0 to {self.vocabulary - 1}")
         x, turns, positions = _embed(*self._ends, tokens.astype(np.int32), starts.astype(np.int32))
-        for i, layer in enumerate(self._layers):
-            x, self._caches[i] = _extend(*layer, self._caches[i], x, turns, positions)
+        with jax.default_matmul_precision(self._precision):
+            for i, layer in enumerate(self._layers):
+                x, self._caches[i] = _extend(*layer, self._caches[i], x, turns, positions)
         return np.asarray(x)
 
     def logits(self, states: np.ndarray) -> list[np.ndarray]:
@@ -83,7 +103,8 @@ class Lanes:
         for first in range(0, len(states), rows):
             part = states[first : first + rows]
             padded = np.pad(part, [(0, rows - len(part)), (0, 0)])
-            found += list(np.asarray(_logits(*self._ends, padded))[: len(part)])
+            with jax.default_matmul_precision(self._precision):
+                found += list(np.asarray(_logits(*self._ends, padded))[: len(part)])
         return found
 
     def _check_alike(self, width: int) -> None:
@@ -103,9 +124,14 @@ def _blocks(length: int) -> int:
     return -(-(length + TILE) // _BLOCK)  # the last tile may reach past the end
 
 
-def _random_cache(size: tuple[int, ...]) -> _Cache:
+def _cached_as(decoder: Decoder) -> np.dtype:
+    return jnp.dtype(jnp.bfloat16 if decoder.ends.table.dtype == jnp.bfloat16 else jnp.float32)
+
+
+def _random_cache(size: tuple[int, ...], dtype: np.dtype) -> _Cache:
     """Return a cache whose lanes hold the same numbers. Only the check of the lanes reads them."""
-    keys, values = np.random.default_rng(0).standard_normal((2, *size[2:]), np.float32)
+    drawn = np.random.default_rng(0).standard_normal((2, *size[2:]), np.float32)
+    keys, values = drawn.astype(dtype).view(_BITS[dtype])
     return jnp.broadcast_to(keys, size), jnp.broadcast_to(values, size)
 
 
@@ -124,22 +150,28 @@ def _attend(
     """
     (lanes, width, _, depth), groups = q.shape, k.shape[2]
     place = (positions // _BLOCK, jnp.arange(lanes)[:, None], slice(None), positions % _BLOCK)
+    dtype = _FLOATS[cache[0].dtype]
     keys, values = (
-        old.at[place].set(new, unique_indices=True) for old, new in zip(cache, (k, v), strict=True)
+        old.at[place].set(new.astype(dtype).view(old.dtype), unique_indices=True)
+        for old, new in zip(cache, (k, v), strict=True)
     )
-    rows = (q * depth**-0.5).swapaxes(1, 2).reshape(lanes, groups, -1, depth)
+    rows = (q * depth**-0.5).swapaxes(1, 2).reshape(lanes, groups, -1, depth).astype(dtype)
+    product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
     own = jnp.tile(positions, rows.shape[2] // width)[:, None, :, None]
 
     def add(block: jax.Array, carry: _RunningSoftmax) -> _RunningSoftmax:
         total, weight, before = carry
         seen = block * _BLOCK + jnp.arange(_BLOCK)
         visible = seen <= own if reach is None else (seen <= own) & (seen > own - reach)
-        scores = jnp.where(visible, jnp.einsum("bgqd,bgkd->bgqk", rows, keys[block]), _MASKED)
+        scores = product("bgqd,bgkd->bgqk", rows, keys[block].view(dtype))
+        scores = jnp.where(visible, scores, _MASKED)
         top = jnp.maximum(before, scores.max(-1, keepdims=True))
         weights, kept = jnp.exp(scores - top), jnp.exp(before - top)
         # The lane's last prompt may have left a NaN, which a weight of zero would not hide.
         written = jnp.where(seen[:, None] <= positions[:, -1, None, None, None], values[block], 0)
-        total = kept * total + jnp.einsum("bgqk,bgkd->bgqd", weights, written)
+        total = kept * total + product(
+            "bgqk,bgkd->bgqd", weights.astype(dtype), written.view(dtype)
+        )
         return total, kept * weight + weights.sum(-1, keepdims=True), top
 
     zero = jnp.zeros((*rows.shape[:3], 1), jnp.float32)

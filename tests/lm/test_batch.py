@@ -19,7 +19,7 @@ from dpjax.lm.lanes import Lanes, lanes_within
 LENGTH = 120
 RNG = np.random.default_rng(0)
 # Few distinct tokens, so that guesses are often made, and are sometimes right.
-PROMPTS = [RNG.integers(1, 9, size) for size in [1, 2, 7, 8, 9, 100, *RNG.integers(1, 70, 40)]]
+PROMPTS = [RNG.integers(1, 9, size) for size in [1, 2, 7, 8, 9, 100, *RNG.integers(1, 70, 70)]]
 OPENINGS = [[3, 4], [], [5] * 9]
 
 
@@ -78,11 +78,27 @@ def test_guessing_ahead_changes_no_continuation(decoder, plain):
 def test_no_bit_of_a_prompts_logits_depends_on_the_other_prompts(decoder, convert):
     lanes = Lanes(convert(decoder), LENGTH)
     together = logits_seen(lanes, PROMPTS)
+    assert lanes.size < len(PROMPTS) - 1  # so the twin takes some, and none of the lone prompt
     assert logits_seen(lanes, PROMPTS[:5] + PROMPTS[6:]) == together[:5] + together[6:]
     assert logits_seen(lanes, PROMPTS[::-1]) == together[::-1]
     assert logits_seen(lanes, PROMPTS[20:21]) == together[20:21]
     for alone, last in zip(logits_seen(lanes, PROMPTS, OPENINGS[2:]), together, strict=True):
         assert alone == last[-len(alone) :]
+
+
+def test_bfloat16_scores_are_close_to_those_in_float32(decoder):
+    narrow, replies = in_bfloat16(decoder), [[3, 200, 7]] * len(PROMPTS)
+    wide = {name: x.astype(np.float32) for name, x in narrow.weights().items()}
+    expected = score(Lanes(Decoder(decoder.shape, wide, tied=False), LENGTH), PROMPTS, replies)
+    errors = np.subtract(score(Lanes(narrow, LENGTH), PROMPTS, replies), expected)
+    assert 0 < np.abs(errors).max() < 0.1 * np.std(expected)
+
+
+def test_a_second_set_of_lanes_is_made_only_where_it_fits(decoder):
+    for memory in (1.001, 1.003, 1.01):
+        lanes = Lanes(decoder, LENGTH, memory)
+        assert lanes.size * (2 if lanes.twin else 1) <= lanes_within(decoder, LENGTH, memory)
+    assert lanes.twin
 
 
 def test_a_prompt_that_gives_nan_spoils_no_later_one_in_its_lane(decoder):
@@ -133,7 +149,7 @@ def test_limits_are_refused_by_name(decoder):
     assert lanes_within(decoder, LENGTH, 1.001) < lanes_within(decoder, LENGTH, 1.002)
     with pytest.raises(InputError, match=r"needs memory=1\.1 or more"):
         Lanes(decoder, LENGTH, memory=0.5)
-    with pytest.raises(InputError, match="holds only 32 prompts"):
+    with pytest.raises(InputError, match=f"only {lanes_within(decoder, LENGTH, 1.001)} prompts"):
         Together(decoder, PROMPTS, LENGTH, memory=1.001)
     with pytest.raises(InputError, match="limited to 120 tokens"):
         score(Lanes(decoder, LENGTH), [[1] * 100], [[1] * 21])
