@@ -91,7 +91,7 @@ CASES = {
     "brace": (functools.partial(retrieval, 10**4, 2, "brace", kappa=1, per_query=True), 3000, 1),
     "slots": (functools.partial(attending, "slots", 10**5, 384, 77, keys=1, labels=True), 3000, 31),
     "sketch": (functools.partial(attending, "sketch", 2**20, 4, 4), 3000, 1),
-    "noisyhead": (functools.partial(in_context, "noisyhead", T=100), 2100, 100),
+    "noisyhead": (functools.partial(in_context, "noisyhead", T=100), 2100, 10),
     "exponential": (perturbing, 3000, 1),
     "dpsgd": (training, 5000, 100),
     "next_token": (next_token, 20, 0),

@@ -67,6 +67,10 @@ def test_both_kinds_of_key_give_the_same_error(strong_key, monkeypatch, name):
     assert built.noise == "exact"
     calls, add = [], privacy.discrete_noise.add
     monkeypatch.setattr(privacy.discrete_noise, "add", lambda *x: calls.append(x) or add(*x))
+    ahead = privacy.whole_noise.whole_numbers
+    monkeypatch.setattr(
+        privacy.whole_noise, "whole_numbers", lambda *x: calls.append(x) or ahead(*x)
+    )
     many = jax.jit(jax.vmap(lambda key: read(built(key, data)).ravel()))
     fresh, seeded = (
         np.asarray(many(jax.random.split(key, size)), float)

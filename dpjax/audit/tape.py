@@ -73,9 +73,8 @@ class Tape:
         kernel = mechanism.kernel if isinstance(mechanism, Mechanism) else mechanism
         listening = audit_keys.listening(self, name, self.variant)
         with listening as words, in_kernel(), np.errstate(all="ignore"):
-            self.output = np.array(
-                flatten(kernel(secure_keys.wrap(words), copy.deepcopy(data))), float
-            )
+            key = secure_keys.wrap(words, audited=True)
+            self.output = np.array(flatten(kernel(key, copy.deepcopy(data))), float)
         return self
 
     def noise(

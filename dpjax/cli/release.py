@@ -31,6 +31,7 @@ from dpjax.privacy import Family, Mechanism, Method, fresh_key, save
 from dpjax.privacy.accounting import check_budget
 from dpjax.privacy.ledger import Cost, Origin, charged, check_room, open_ledger, origin_of
 from dpjax.privacy.sampling import ADD_REMOVE
+from dpjax.sweep import devices
 from dpjax.sweep.experiment import own_options
 
 log = logging.getLogger("dpjax")
@@ -86,6 +87,7 @@ def release(family: str, arguments: Sequence[str]) -> str:
     """Save the release that `key=value` arguments ask for, and say what it promises."""
     given: Mapping[str, str] = settings.split_arguments(arguments)
     keep_budget(given)
+    devices.cache_compiled_code()
     if family == "notes":
         return release_notes(given)
     if family not in _FAMILIES:

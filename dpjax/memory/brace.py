@@ -27,7 +27,7 @@ from dpjax.memory.walk import clean_walk, mechanism_of, over_queries, walks
 from dpjax.privacy import Guarantee, Mechanism, clip_norm, gaussian_multiplier
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import certify
-from dpjax.privacy.noise import draws, with_noise
+from dpjax.privacy.noise_ahead import Draws, Sums, add_noise
 
 _MOST_EPSILON = 1e12
 _LEAST_COUNT = 1e-6  # so that the largest Δ fits float32
@@ -193,7 +193,7 @@ def endpoint(problem: Problem) -> Mechanism:
     epsilon, delta, queries = budget_of(problem)
     z = gaussian_multiplier(epsilon, delta, queries)
     noise, guarantee = certify(2 * (problem.T * problem.r), z, delta, unit=UNIT, steps=problem.M)
-    plan = plan_for(problem, method="endpoint", run=_run_endpoint, noise=noise)
+    plan = plan_for(problem, method="endpoint", run=_run_endpoint, noise=noise, sums=_journey)
     return mechanism_of(plan, guarantee, z=z)
 
 
@@ -201,13 +201,15 @@ def _run_clean(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) 
     return over_queries(clean_walk, plan, bank, queries), {}
 
 
-def _run_endpoint(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Walked:
-    each = draws(key, (len(queries),), plan.D, queries.dtype)
+def _journey(plan: Plan) -> Sums:
+    return Sums(jnp.full(plan.D, plan.noise), plan.T * plan.r, 1)
+
+
+def _run_endpoint(plan: Plan, each: Draws, bank: jax.Array, queries: jax.Array) -> Walked:
     return over_queries(_endpoint, plan, bank, queries, each), {}
 
 
-def _endpoint(plan: Plan, blocks: jax.Array, query: jax.Array, draw: jax.Array) -> jax.Array:
+def _endpoint(plan: Plan, blocks: jax.Array, query: jax.Array, draw: Draws) -> jax.Array:
     """Return z_T, which is within T·r of the query, with one draw of noise."""
-    journey = clip_norm(clean_walk(plan, blocks, query)[-1:] - query, plan.T * plan.r)
-    noisy = with_noise((jnp.zeros_like(journey), journey), draw, plan.noise)
-    return query + clip_norm(noisy, plan.T * plan.r)
+    journey = clip_norm(clean_walk(plan, blocks, query)[-1] - query, plan.T * plan.r)
+    return query + clip_norm(add_noise(draw, (journey,))[None], plan.T * plan.r)

@@ -14,6 +14,7 @@ from dpjax.limits import check_limit
 from dpjax.memory.gate import MOST_DIMENSIONS, MOST_MEMORIES
 from dpjax.privacy import Neighbours
 from dpjax.privacy.accounting import check_budget
+from dpjax.privacy.noise_ahead import Sums
 from dpjax.privacy.release import Arrays, Facts, Release, on_device
 from dpjax.privacy.release import load as load_release
 from dpjax.pytrees import static_field
@@ -30,13 +31,15 @@ class Plan:
     """The public values of a retrieval. Its numbers are traced, so that sweeps share code."""
 
     method: str = static_field()  # the name that its releases carry
-    run: Callable[..., Walked] = static_field()  # of (plan, key, bank, queries)
+    run: Callable[..., Walked] = static_field()  # of (plan, key or draws, bank, queries)
     N: int = static_field()
     D: int = static_field()
     M: int = static_field()
     T: int = static_field()
     r: np.float32
     noise: np.float32 = _ZERO  # z where Δ depends on the bank, and else the standard deviation
+    # Where the noise is drawn ahead: the sums of one query, as a function of the plan.
+    sums: Callable[..., Sums] | None = static_field(None)
 
     # For BRACE's walk alone.
     bound: Callable[..., jax.Array] | None = static_field(None)  # Δ, of (plan, gate count)

@@ -27,7 +27,7 @@ from dpjax.privacy import Mechanism, clip_norm, gaussian_multiplier
 from dpjax.privacy.exact_sum import from_grid
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import certify, low_signal_warning
-from dpjax.privacy.noise import draws, with_noise
+from dpjax.privacy.noise_ahead import Draws, Sums, add_noise
 
 _TARGETS = ("step", "path")
 
@@ -42,28 +42,31 @@ def ratio(problem: Problem) -> Mechanism:
     # With all the bank in its gate, a step's noise should still be shorter than the step.
     needed = float(noise) / problem.r * max(math.sqrt(problem.D), math.sqrt(3))
     advice = low_signal_warning(needed, problem.N, "fewer queries or steps, or a store")
-    plan = plan_for(problem, method="ratio", run=_run, noise=noise)
+    plan = plan_for(problem, method="ratio", run=_run, noise=noise, sums=_sums)
     return mechanism_of(plan, guarantee, z=z, **advice)
 
 
-def _run(plan: Plan, key: jax.Array, bank: jax.Array, queries: jax.Array) -> Walked:
-    each = draws(key, (len(queries), plan.T), plan.D + 1, queries.dtype)
+def _sums(plan: Plan) -> Sums:
+    """Return the noise on one query's sum and count at each step."""
+    # A memory that enters the gate then costs r² + 3r², as much as one swapped inside it.
+    stds = jnp.append(jnp.full(plan.D, plan.noise), plan.noise / (math.sqrt(3) * plan.r))
+    return Sums(jnp.tile(stds, (plan.T, 1)), jnp.append(jnp.full(plan.D, plan.r), 1), plan.N)
+
+
+def _run(plan: Plan, each: Draws, bank: jax.Array, queries: jax.Array) -> Walked:
     states, sums, counts = over_queries(_walk, plan, bank, queries, each)
     return states, {"sums": sums, "counts": counts, "std": jnp.asarray(plan.noise)}
 
 
-def _walk(plan: Plan, blocks: jax.Array, query: jax.Array, each: jax.Array) -> list[jax.Array]:
+def _walk(plan: Plan, blocks: jax.Array, query: jax.Array, each: Draws) -> list[jax.Array]:
     """Return one query's states, noisy sums and noisy counts. `each` has a draw for each step."""
-    # A memory that enters the gate then costs r² + 3r², as much as one swapped inside it.
-    count_std = plan.noise / (math.sqrt(3) * plan.r)
-    stds = jnp.append(jnp.full(plan.D, plan.noise), count_std)
 
-    def step(state: jax.Array, draw: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+    def step(state: jax.Array, draw: Draws) -> tuple[jax.Array, list[jax.Array]]:
         here = gate(blocks, state, plan.r)
         high, low = map(jnp.append, here.total, from_grid(here.size, 1))
-        noisy = with_noise((high, low), draw, stds)
+        noisy = add_noise(draw, (high, low))
         total, count = noisy[:-1], noisy[-1]
-        moves = (count >= 3 * count_std) & (count > 0)
+        moves = (count >= 3 * draw.std[-1]) & (count > 0)
         state += jnp.where(moves, clip_norm(total / jnp.where(moves, count, 1), plan.r), 0)
         return state, [state, total, count]
 

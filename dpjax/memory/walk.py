@@ -17,6 +17,7 @@ from dpjax.privacy.arrays import Sizes, as_float, as_pair, using
 from dpjax.privacy.discrete_noise import GAUSSIAN
 from dpjax.privacy.mechanism import key_for
 from dpjax.privacy.noise import draws, snap, with_exact_noise
+from dpjax.privacy.noise_ahead import Draws, Sums, with_draws
 from dpjax.privacy.release import EXACT
 from dpjax.privacy.secure_keys import is_strong, settled
 
@@ -49,11 +50,25 @@ class Diagnostics(NamedTuple):
     displacement: jax.Array
 
 
-@jax.jit
 def run_plan(plan: Plan, key: jax.Array, data: object) -> Retrieval:
     """Return the retrieval for `data`, which is the bank and the queries."""
+    if plan.sums is None:
+        return _retrieve(plan, data, key)
+    queries, sums = jax.eval_shape(_inputs, plan, data)[1], _sums(plan)
+    shape = (len(queries), *jnp.shape(sums.std))
+    return with_draws(Partial(_retrieve, plan, data), key, sums, shape, queries.dtype)
+
+
+@jax.jit
+def _sums(plan: Plan) -> Sums:
+    assert plan.sums is not None
+    return plan.sums(plan)
+
+
+@jax.jit
+def _retrieve(plan: Plan, data: object, noise: jax.Array | Draws) -> Retrieval:
     bank, queries = _inputs(plan, data)
-    states, extras = plan.run(plan, key, bank, queries)
+    states, extras = plan.run(plan, noise, bank, queries)
     return Retrieval(_path(queries, states), jnp.asarray(plan.r), method=plan.method, **extras)
 
 
@@ -147,7 +162,7 @@ def _inputs(plan: Plan, data: object) -> tuple[jax.Array, jax.Array]:
     return bank.astype(dtype), queries.astype(dtype)
 
 
-def over_queries(walk: Callable[..., Seen], plan: Plan, bank: jax.Array, *each: jax.Array) -> Seen:
+def over_queries(walk: Callable[..., Seen], plan: Plan, bank: jax.Array, *each: Any) -> Seen:
     """Return `walk(plan, blocks, query, ...)` for each query, running as many at once as fit."""
     size = max(1, _HELD // ((plan.K + 1) * working_size(plan.D)))
     blocks = in_blocks(bank, min(size, len(each[0])) * (plan.K + 1))
@@ -230,7 +245,7 @@ def walk(
         (reference, state), (t, draw) = carry, now
         reference, made = propose(plan, blocks, query, reference, state, t)
         std = plan.noise * made.sensitivity
-        if is_strong(draw):
+        if is_strong(draw):  # only now is its scale known, so it cannot be drawn ahead
             state += with_exact_noise(GAUSSIAN, draw, (made.move,), std, most)
         else:
             state += snap(made.move + std * draw, grid)

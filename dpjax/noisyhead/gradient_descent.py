@@ -1,8 +1,9 @@
 """Noisy projected gradient descent on the ridge objective: `noisyhead` and `published`."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,13 +36,25 @@ from dpjax.privacy.arrays import einsum, matmul, norm_margin
 from dpjax.privacy.exact_sum import in_blocks, rounding_allowance, sum_of_products
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import certify
-from dpjax.privacy.noise import noisy_sums
+from dpjax.privacy.noise import standard_normal
+from dpjax.privacy.noise_ahead import (
+    Draws,
+    Steps,
+    Sums,
+    add_noise,
+    draw_for,
+    from_normals,
+    in_rounds,
+)
 from dpjax.privacy.release import EXACT
+from dpjax.privacy.secure_keys import for_this_process, is_strong, sealed
 from dpjax.pytrees import static_field
 
 _MOST_DERIVED_STEPS = 1000
 
 _MOST_PAPER_STEPS = 100_000
+
+_RUN = 16  # steps that an accelerator takes while its host does not wait
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +70,7 @@ class Descent:
     step_size: ArrayLike  # η
     penalty: ArrayLike  # its gradient is penalty·Γ
     steps: ArrayLike
-    noise_std: ArrayLike  # on the sum of the gradients
+    noise: Sums  # on the sum of the gradients
     residual_bound: ArrayLike | None = None
     gradient_bound: ArrayLike | None = None
     as_published: bool = static_field(False)
@@ -86,36 +99,95 @@ def rounding_factor(shape: Shape, use_gram: bool) -> float:
     return rounding_allowance(shape.N, shape.D**2 + 1 if use_gram else 0)
 
 
-@jax.jit
 def descend(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> Head:
     """Return the head after T steps of Γ ← Proj_R(Γ − η[(Σ(⟨Γ,Z⟩ − y)Z + noise)/N + penalty·Γ])."""
+    return Head((_descend_exactly if is_strong(key) else _descend)(plan, key, prompts))
+
+
+@jax.jit
+def _descend(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> jax.Array:
+    """Return Γ, with a seeded key."""
+    key, start_key = jax.random.split(key)
+    total, start = _prepare(plan, start_key, prompts)
+    next_draws = Partial(_next_normals, plan.noise.std, start)
+    return _take_steps(plan, total, next_draws, plan.steps, key, start)
+
+
+def _descend_exactly(plan: Descent, key: jax.Array, prompts: Prompts | Features) -> jax.Array:
+    """Return Γ, with a fresh key."""
+    key, start_key, entries = for_this_process(key), None, plan.shape.D**2
+    if plan.as_published:  # the start need not be secret, so the device may draw it
+        words = jax.random.bits(key, (2,), jnp.uint32)
+        start_key = jax.random.wrap_key_data(words, impl="threefry2x32")
+    total, start = _prepare(plan, start_key, prompts)
+
+    def take_steps(steps: Steps, gamma: jax.Array) -> jax.Array:
+        next_draws = Partial(_next_rows, draw_for(key, steps, (entries,), plan.noise))
+        return _take_steps(plan, total, next_draws, steps.number, 0, gamma)
+
+    return sealed(key, in_rounds(take_steps, key, plan.steps, 2 * entries, start))
+
+
+@jax.jit
+def _prepare(plan: Descent, key: Any, prompts: Prompts | Features) -> tuple[Partial, jax.Array]:
+    """Return the sum of the gradients as a function of Γ, and the first Γ."""
     features = training_features(
         prompts, plan.shape, plan.label_bound if plan.as_published else None
     )
     features = clip_features(features, plan.label_bound, plan.feature_bound, not plan.as_published)
-    (N, D), dtype = features.query.shape, features.query.dtype
-    total = gradient_sum(plan, features)
-
-    def step(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        key, gamma = state
-        key, noise_key = jax.random.split(key)
-        noisy = noisy_sums(noise_key, total(gamma), plan.noise_std)
-        gradient = noisy / N + plan.penalty * gamma
-        moved = (gamma - plan.step_size * gradient).astype(dtype)
-        return key, clip_norm(moved, plan.radius, axis=None)
-
-    key, start_key = jax.random.split(key)
-    start = jnp.zeros((D, D), dtype)
+    shape, dtype = (plan.shape.D, plan.shape.D), features.query.dtype
+    start = jnp.zeros(shape, dtype)
     if plan.as_published:
-        start = clip_norm(0.1 * jax.random.normal(start_key, (D, D), dtype), plan.radius, axis=None)
-    return Head(jax.lax.fori_loop(0, plan.steps, step, (key, start))[1])
+        start = clip_norm(0.1 * jax.random.normal(key, shape, dtype), plan.radius, axis=None)
+    return gradient_sum(plan, features), start
 
 
-def gradient_sum(plan: Descent, clipped: Features) -> Callable[[jax.Array], jax.Array]:
+def _next_normals(
+    std: ArrayLike, like: jax.Array, key: jax.Array, number: int
+) -> tuple[jax.Array, Draws]:
+    """Return the next seeded key, and the draws for so many steps."""
+
+    def draw(key: jax.Array) -> jax.Array:
+        return standard_normal(jax.random.split(key, 1)[0], (like.size,), like.dtype)
+
+    key, keys = jax.lax.scan(lambda key, _: tuple(jax.random.split(key)), key, length=number)  # type: ignore[arg-type, return-value]
+    return key, from_normals(jax.vmap(draw)(keys), std)
+
+
+def _next_rows(draws: Draws, first: jax.Array, number: int) -> tuple[jax.Array, Draws]:
+    """Return the next row that is unused, and the draws for so many steps."""
+    return first + number, draws[first + jnp.arange(number)]
+
+
+@jax.jit
+def _take_steps(
+    plan: Descent, total: Partial, next_draws: Partial, steps: Any, place: Any, gamma: jax.Array
+) -> jax.Array:
+    """Return Γ after these steps. `next_draws` gives their noise, from `place` on."""
+
+    def step(gamma: jax.Array, draw: Draws) -> tuple[jax.Array, None]:
+        noisy = add_noise(draw, (total(gamma).ravel(),)).reshape(gamma.shape)
+        gradient = noisy / plan.shape.N + plan.penalty * gamma
+        moved = (gamma - plan.step_size * gradient).astype(gamma.dtype)
+        return clip_norm(moved, plan.radius, axis=None), None
+
+    def take_run(length: int, _: jax.Array, state: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+        place, draws = next_draws(state[0], length)
+        return place, jax.lax.scan(step, state[1], draws)[0]
+
+    # A GPU's host waits at each turn of a loop whose length was not compiled in.
+    one, run = (functools.partial(take_run, length) for length in (1, _RUN))
+    loop, start = functools.partial(jax.lax.fori_loop, 0), (place, gamma)
+    return jax.lax.platform_dependent(
+        cpu=lambda: loop(steps, one, start)[1],
+        default=lambda: loop(steps % _RUN, one, loop(steps // _RUN, run, start))[1],
+    )
+
+
+def gradient_sum(plan: Descent, clipped: Features) -> Partial:
     """Return the function Γ ↦ Σ(⟨Γ,Z⟩ − y)Z, with each term clipped as the plan says."""
     if plan.use_gram:
-        second, cross = second_moments(clipped)
-        return lambda gamma: matmul(second, gamma.ravel()).reshape(gamma.shape) - cross
+        return Partial(_sum_from_moments, *second_moments(clipped))
 
     # With the prompt index last, a step on a CPU is two to three times as fast.
     query, context, target = map(
@@ -126,15 +198,25 @@ def gradient_sum(plan: Descent, clipped: Features) -> Callable[[jax.Array], jax.
         norm = jnp.maximum(jnp.linalg.norm(context, axis=1, keepdims=True), 1e-15)  # ‖query‖ ≤ 1
         own = plan.gradient_bound * norm_margin(plan.shape.D, norm.dtype) / norm
         limit = own if limit is None else jnp.minimum(own, limit)
+    return Partial(_sum_over_blocks, query, context, target, limit)
 
-    def total(gamma: jax.Array) -> jax.Array:
-        moved = einsum("bij,bjn->bin", jnp.broadcast_to(gamma, (len(query), *gamma.shape)), context)
-        residual = jnp.sum(moved * query, axis=1, keepdims=True) - target
-        if limit is not None:
-            residual = clip_value(residual, limit)
-        return sum_of_products(query * residual, context)
 
-    return total
+def _sum_from_moments(second: jax.Array, cross: jax.Array, gamma: jax.Array) -> jax.Array:
+    return matmul(second, gamma.ravel()).reshape(gamma.shape) - cross
+
+
+def _sum_over_blocks(
+    query: jax.Array,
+    context: jax.Array,
+    target: jax.Array,
+    limit: ArrayLike | None,
+    gamma: jax.Array,
+) -> jax.Array:
+    moved = einsum("bij,bjn->bin", jnp.broadcast_to(gamma, (len(query), *gamma.shape)), context)
+    residual = jnp.sum(moved * query, axis=1, keepdims=True) - target
+    if limit is not None:
+        residual = clip_value(residual, limit)
+    return sum_of_products(query * residual, context)
 
 
 @with_neighbours(neighbours, "opposite targets", "clipped residuals")
@@ -187,8 +269,19 @@ def noisyhead(
     use_gram = residual_bound is None and gradient_bound is None and prefers_gram(problem.shape, T)
     bound = 2 * gradient * rounding_factor(problem.shape, use_gram)
     std, guarantee = calibrate(bound, problem.epsilon, problem.delta, unit=problem.unit, steps=T)
+    noise = Sums(std, gradient, problem.N)
     plan = Descent(
-        problem.shape, C, G, R, eta, lam, T, std, residual_bound, gradient_bound, use_gram=use_gram
+        problem.shape,
+        C,
+        G,
+        R,
+        eta,
+        lam,
+        T,
+        noise,
+        residual_bound,
+        gradient_bound,
+        use_gram=use_gram,
     )
     settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G, "radius": R}
     clips = {"residual_bound": residual_bound, "gradient_bound": gradient_bound}
@@ -270,8 +363,9 @@ def published(
         unit=problem.unit,
         steps=T,
     )
+    noise = Sums(std, sensitivity(C, G, R) / 2, N)
     plan = Descent(
-        problem.shape, C, G, R, eta, 2 * lam, T, std, as_published=True, use_gram=use_gram
+        problem.shape, C, G, R, eta, 2 * lam, T, noise, as_published=True, use_gram=use_gram
     )
     settings = {"lam": lam, "T": T, "label_bound": C, "feature_bound": G, "radius": R}
     settings |= {"step_size": eta, "step_factor": f}

@@ -6,13 +6,13 @@ at most 1. What it is scaled by is public, or was released before it.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from dpjax.noisyhead.problem import Problem, crowded_neighbours
 from dpjax.noisyhead.prompts import Features, Head, Prompts, Shape, training_features
@@ -21,9 +21,9 @@ from dpjax.privacy.arrays import matmul
 from dpjax.privacy.exact_sum import in_blocks, rounding_allowance, sum_of_products
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import certify
-from dpjax.privacy.noise import draws, with_noise
+from dpjax.privacy.noise_ahead import Draws, Sums, add_noise, with_draws
 from dpjax.privacy.release import EXACT
-from dpjax.privacy.secure_keys import for_one_run, is_strong
+from dpjax.privacy.secure_keys import for_one_run
 
 _HEADROOM = np.array([2, 3, 2.5, 2.5], np.float32)  # in usual sizes; longer tails need more
 
@@ -32,7 +32,6 @@ _BUMP = np.array([1, 2, 3, 2, 1])  # what a task adds to the octaves about its o
 _BUMPS = np.array([np.convolve(row, _BUMP, "same") for row in np.eye(_OCTAVES)], np.int32)
 
 STEPS = 4  # of Newton's method
-HEAD_DRAWS = 3 + STEPS  # the noisy sums in `fit_head`
 _TALLY = 0.3  # the weight of two counts, each in [0, 1] a prompt, released with each gradient
 _CUT = 0.3  # the mean share of a gradient that clipping aims to cut, where there is much noise
 
@@ -53,8 +52,10 @@ def scalar(
         feature_bound: G, twice the usual ‖Z‖; by default the problem's.
     """
     C, G = problem.bounds(label_bound, feature_bound)
-    (std,), guarantee = share_budget(problem, [(SQUARES, 1)])
-    kernel = Partial(_scalar, problem.shape, G / math.sqrt(problem.D), C / 1.5, std)
+    stds, guarantee = share_budget(problem, [(SQUARES, 1)])
+    kernel = Partial(
+        fit_with_noise, Partial(_scalar, G / math.sqrt(problem.D), C / 1.5), problem.shape, stds
+    )
     return Mechanism(kernel, guarantee, {"label_bound": C, "feature_bound": G}, noise=EXACT)
 
 
@@ -77,55 +78,47 @@ def shrunk(
     stds, guarantee = share_budget(problem, [first, *head_shares(problem, 1 - first[1])])
     norm = problem.input_norm
     units = np.float32([norm, G / 2 / norm, G / 2 / math.sqrt(problem.D), C / 3])  # type: ignore[arg-type]
-    kernel = Partial(_shrunk, problem.shape, units, stds)
+    kernel = Partial(fit_with_noise, Partial(_shrunk, units), problem.shape, stds)
     return Mechanism(kernel, guarantee, {"label_bound": C, "feature_bound": G}, noise=EXACT)
 
 
+def fit_with_noise(
+    fit: Partial, shape: Shape, stds: jax.Array, key: jax.Array, prompts: Prompts | Features
+) -> Any:
+    """Return `fit(shape, prompts, draws)`, with a draw for each of `share_budget`'s stds."""
+    dtype = jax.eval_shape(training_features, prompts, shape).target.dtype
+    longest = max(max(shape.D + 1, 4) * _OCTAVES, shape.D**2 + 2)
+    sums = Sums(stds[:, None], 1.0, shape.N)
+    return with_draws(Partial(_fit, fit, shape, prompts), key, sums, (len(stds), longest), dtype)
+
+
 @for_one_run
+def _fit(fit: Partial, shape: Shape, prompts: Prompts | Features, draws: Draws) -> Any:
+    return fit(shape, prompts, draws)
+
+
 def _scalar(
-    shape: Shape,
-    score_unit: ArrayLike,
-    unit: ArrayLike,
-    std: ArrayLike,
-    key: jax.Array,
-    prompts: Prompts | Features,
+    score_unit: ArrayLike, unit: ArrayLike, shape: Shape, prompts: Prompts | Features, draws: Draws
 ) -> Head:
     features = training_features(prompts, shape)
     score = jnp.sum(features.query * features.context, axis=1)
-    draw = draw_noise(key, 1, 1, score.dtype)[0]
-    c, _ = fit_scalar(draw, score / score_unit, features.target / unit, std)
+    c, _ = fit_scalar(draws[0], score / score_unit, features.target / unit)
     return Head(c * unit / score_unit * jnp.eye(shape.D, dtype=c.dtype))
 
 
-@for_one_run
-def _shrunk(
-    shape: Shape,
-    usual: ArrayLike,
-    stds: Sequence[ArrayLike],
-    key: jax.Array,
-    prompts: Prompts | Features,
-) -> Head:
+def _shrunk(usual: ArrayLike, shape: Shape, prompts: Prompts | Features, draws: Draws) -> Head:
     """Find the data's scale privately, and return the head that is fitted in those units."""
     features = training_features(prompts, shape)
     q, c, y = features.query, features.context, features.target
-    noise = draw_noise(key, 1 + HEAD_DRAWS, shape.D, y.dtype)
     squares = jnp.stack([jnp.sum(q * q, 1), jnp.sum(c * c, 1), jnp.sum(q * c, 1) ** 2, y * y], 1)
-    query, context, score, target = find_sizes(noise[0], squares, usual, stds[0]) * _HEADROOM
-    gamma = fit_head(
-        noise[1:], q / query, c / context, y / target, score / query / context, stds[1:]
-    )
+    query, context, score, target = find_sizes(draws[0], squares, usual) * _HEADROOM
+    gamma = fit_head(draws[1:], q / query, c / context, y / target, score / query / context)
     return Head(gamma * target / query / context)
 
 
-def draw_noise(key: jax.Array, uses: int, D: int, dtype: DTypeLike) -> jax.Array:
-    """Return a draw for each of `uses` noisy sums. Drawing them apart doubles the compile time."""
-    return draws(key, (uses,), max(max(D + 1, 4) * _OCTAVES, D * D + 2), dtype)
-
-
-def add_noise(draw: jax.Array, total: jax.Array, std: ArrayLike) -> jax.Array:
-    """Return a sum with Gaussian noise, from a row of `draw_noise` that has no other use."""
-    draw, flat = draw if is_strong(draw) else draw[: total.size], total.ravel()
-    return with_noise((jnp.zeros_like(flat), flat), draw, std).reshape(total.shape)
+def noisy_array(draw: Draws, total: jax.Array) -> jax.Array:
+    """Return a sum of any shape with Gaussian noise."""
+    return add_noise(draw, (total.ravel(),)).reshape(total.shape)
 
 
 def sizes_share(problem: Problem, columns: int) -> tuple[Part, float]:
@@ -136,24 +129,24 @@ def sizes_share(problem: Problem, columns: int) -> tuple[Part, float]:
     return (bound * float(np.linalg.norm(_BUMP)), 1), min(max((12 * noise) ** 2, 0.03), 0.3)
 
 
-def find_sizes(draw: jax.Array, squares: jax.Array, usual: ArrayLike, std: ArrayLike) -> jax.Array:
+def find_sizes(draw: Draws, squares: jax.Array, usual: ArrayLike) -> jax.Array:
     """Return each column's usual size, from a noisy histogram. Without a peak it is `usual`."""
     octave = jnp.round(jnp.log2(squares) / 2) - _LEAST
     octave = jnp.where((octave >= 0) & (octave < _OCTAVES), octave, _OCTAVES).astype(jnp.int32)
     counts = jax.vmap(lambda x: jnp.bincount(x, length=_OCTAVES), in_axes=1)(octave)
-    noisy = add_noise(draw, (counts @ _BUMPS).astype(squares.dtype), std)
+    noisy = noisy_array(draw, (counts @ _BUMPS).astype(squares.dtype))
     match = matmul(noisy, _BUMPS.astype(noisy.dtype)) / np.float32(np.linalg.norm(_BUMP))
     top, octaves = match.max(1, keepdims=True), jnp.arange(_OCTAVES, dtype=noisy.dtype)
     near = jnp.abs(octaves - match.argmax(1, keepdims=True)) <= 3
     weights = jnp.maximum(match - top / 2, 0) * near
     centre = matmul(weights, octaves) / weights.sum(1)
-    return jnp.where(top[:, 0] > 4 * std, 2 ** (centre + _LEAST), usual)
+    return jnp.where(top[:, 0] > 4 * draw.std, 2 ** (centre + _LEAST), usual)
 
 
 def share_budget(
     problem: Problem, shares: Sequence[tuple[Part, float]]
-) -> tuple[list[ArrayLike], Guarantee | None]:
-    """Return the noise for each part, given its share of the budget, and their joint guarantee."""
+) -> tuple[np.ndarray, Guarantee | None]:
+    """Return the noise for each sum, given its part's share of the budget, and the guarantee."""
     whole = gaussian_multiplier(problem.epsilon, problem.delta)
     total, allowance = sum(share for _, share in shares), rounding_allowance(problem.N) ** 1.5
     made = [
@@ -166,13 +159,14 @@ def share_budget(
         )
         for (bound, steps), share in shares
     ]
-    return [std for std, _ in made], compose(*(guarantee for _, guarantee in made))
+    stds = np.repeat([std for std, _ in made], [steps for (_, steps), _ in shares])
+    return stds, compose(*(guarantee for _, guarantee in made))
 
 
-def noisy_squares(draw: jax.Array, vectors: jax.Array, std: ArrayLike) -> jax.Array:
+def noisy_squares(draw: Draws, vectors: jax.Array) -> jax.Array:
     """Return the noisy mean of vvᵀ, with each v clipped to norm 1."""
     blocks = in_blocks(clip_norm(vectors, 1.0))
-    noisy = add_noise(draw, sum_of_products(blocks, blocks), std) / len(vectors)
+    noisy = noisy_array(draw, sum_of_products(blocks, blocks)) / len(vectors)
     return (noisy + noisy.T) / 2
 
 
@@ -202,12 +196,11 @@ class _State(NamedTuple):
 
 
 def newton_solve(
-    noise: jax.Array,
+    draws: Draws,
     descent: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
     groups: jax.Array,
     radius: jax.Array,
     most: ArrayLike,
-    std: ArrayLike,
 ) -> jax.Array:
     """Return the matrix θ at which the mean gradient vanishes, for a curvature of about I.
 
@@ -215,20 +208,19 @@ def newton_solve(
     θ is the average of those so far, shrunk to zero. So no step's share of the budget is lost.
 
     Args:
-        noise: A row of `draw_noise` for each of the `STEPS`.
+        draws: One for each of the `STEPS`, at the std for `GRADIENTS`.
         descent: From θ to two vectors a prompt, whose outer product is minus its gradient.
         groups: Booleans of θ's shape. The true entries are shrunk together, and so are the others.
         radius: The first bound on a gradient's norm. Later ones follow how much was clipped.
         most: About the most that ‖θ‖ can be: the size of what is left to explain.
-        std: For `GRADIENTS`.
     """
-
+    std = draws.std[0, 0]
     # Clipping biases the solution where residuals are skewed, so clip less where noise allows.
     N = len(descent(jnp.zeros(groups.shape, radius.dtype))[0])
     room = jnp.clip(0.2 * N / (std * math.sqrt(groups.size) + 1e-9), 1, 25) ** 0.5
     radius, cut = radius * room, _CUT / room**2
 
-    def step(state: _State, turn: tuple[jax.Array, jax.Array]) -> tuple[_State, None]:
+    def step(state: _State, turn: tuple[jax.Array, Draws]) -> tuple[_State, None]:
         (theta, radius, weight, total, scatter), (t, draw) = state, turn
         left, right = descent(theta)
         length = jnp.linalg.norm(right, axis=1, keepdims=True)
@@ -239,7 +231,7 @@ def newton_solve(
         left = jnp.concatenate([clip_norm(left, 1.0), counts.T * _TALLY], axis=1)
         right = jnp.pad(right, ((0, 0), (0, 1)), constant_values=1)
         both = sum_of_products(in_blocks(left), in_blocks(right))  # one sum compiles faster
-        noisy = add_noise(draw, jnp.append(both[:-2, :-1], both[-2:, -1]), std)
+        noisy = noisy_array(draw, jnp.append(both[:-2, :-1], both[-2:, -1]))
         gradient, (kept, active) = noisy[:-2].reshape(theta.shape), noisy[-2:]
         prior = 3 * std  # a ratio of two noisy counts needs some weight on the usual value
         kept = jnp.clip(
@@ -260,29 +252,21 @@ def newton_solve(
         return _State(theta, radius, weight, total, scatter), None
 
     zero, theta = jnp.zeros_like(radius), jnp.zeros(groups.shape, radius.dtype)
-    return jax.lax.scan(step, _State(theta, radius, zero, theta, zero), (jnp.arange(STEPS), noise))[
-        0
-    ].theta
+    start = _State(theta, radius, zero, theta, zero)
+    return jax.lax.scan(step, start, (jnp.arange(STEPS), draws))[0].theta
 
 
-def fit_scalar(
-    draw: jax.Array, score: jax.Array, target: jax.Array, std: ArrayLike
-) -> tuple[jax.Array, jax.Array]:
+def fit_scalar(draw: Draws, score: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return the c for target ≈ c·score, and the residuals' size, for inputs of about ½."""
-    (ss, st), (_, tt) = noisy_squares(draw, jnp.stack([score, target], axis=1), std)
-    noise = std / len(score)
+    (ss, st), (_, tt) = noisy_squares(draw, jnp.stack([score, target], axis=1))
+    noise = draw.std[0] / len(score)
     ss, tt = (jnp.hypot(jnp.maximum(x, 0), 2 * noise) + 1e-12 for x in (ss, tt))
     c = st / ss * shrinkage(st**2, 1, noise**2 / 2 + ss * tt / len(score))
     return c, jnp.sqrt(jnp.maximum(tt - 2 * c * st + c**2 * ss, tt / 20))
 
 
 def fit_head(
-    noise: jax.Array,
-    query: jax.Array,
-    context: jax.Array,
-    target: jax.Array,
-    unit: ArrayLike,
-    stds: Sequence[ArrayLike],
+    draws: Draws, query: jax.Array, context: jax.Array, target: jax.Array, unit: ArrayLike
 ) -> jax.Array:
     """Return Γ = cI plus a shrunk correction, for vectors and targets whose usual size is ½.
 
@@ -290,12 +274,12 @@ def fit_head(
     `unit` is twice the usual size of query·context.
     """
     N, D = query.shape
-    c, spread = fit_scalar(noise[0], jnp.sum(query * context, axis=1) / unit, target, stds[0])
+    c, spread = fit_scalar(draws[0], jnp.sum(query * context, axis=1) / unit, target)
     left = target - c / unit * jnp.sum(query * context, axis=1)
     # One loop over the two sides compiles once.
-    sides = noise[1:3], jnp.stack([query, context]), jnp.array(stds[1:3], query.dtype)
+    sides = draws[1:3], jnp.stack([query, context])
     (basis, other), (sizes, lengths) = jax.lax.map(
-        lambda side: whitening(noisy_squares(*side), side[2] / N), sides
+        lambda side: whitening(noisy_squares(*side), side[0].std[0] / N), sides
     )
     first, second = basis / sizes, matmul(matmul(other / lengths, other.T), basis)
     query, context = matmul(query, first), matmul(context, second)
@@ -305,9 +289,7 @@ def fit_head(
         return query * residual[:, None], context
 
     # In the queries' eigenvectors the best head is about diagonal.
-    theta = newton_solve(
-        noise[3:], descent, jnp.eye(D, dtype=bool), 0.5 * spread * D, spread, stds[3]
-    )
+    theta = newton_solve(draws[3:], descent, jnp.eye(D, dtype=bool), 0.5 * spread * D, spread)
     return c / unit * jnp.eye(D, dtype=c.dtype) + matmul(matmul(first, theta), second.T)
 
 

@@ -5,7 +5,6 @@ Both first release each column's usual size within a task, so they need no bound
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +15,13 @@ from jax.typing import ArrayLike
 from dpjax.errors import InputError
 from dpjax.noisyhead.least_squares import (
     GRADIENTS,
-    HEAD_DRAWS,
     STEPS,
-    add_noise,
-    draw_noise,
     find_sizes,
     fit_head,
+    fit_with_noise,
     head_shares,
     newton_solve,
+    noisy_array,
     share_budget,
     sizes_share,
     whitening,
@@ -44,8 +42,8 @@ from dpjax.privacy import Mechanism, clip_norm, clip_value, gaussian_multiplier
 from dpjax.privacy.arrays import matmul
 from dpjax.privacy.exact_sum import in_blocks, pairwise_sum
 from dpjax.privacy.family import with_neighbours
+from dpjax.privacy.noise_ahead import Draws
 from dpjax.privacy.release import EXACT, LAYOUT, Facts, Release
-from dpjax.privacy.secure_keys import for_one_run
 from dpjax.pytrees import static_field
 
 _REACH = 8.0  # usual sizes; a value beyond it is more often a slip than a trend
@@ -148,43 +146,30 @@ def _mechanism(problem: Problem, head: float) -> Mechanism:
     slope = 1 - shares[0][1] - head
     shares += [((2.0, 1), 0.15 * slope), (GRADIENTS, 0.85 * slope)]
     stds, guarantee = share_budget(problem, shares + (head_shares(problem, head) if head else []))
-    kernel = Partial(_release, problem.shape, np.array(problem.bounded or 0, np.float32), stds)
+    fit = Partial(_release, np.array(problem.bounded or 0, np.float32))
+    kernel = Partial(fit_with_noise, fit, problem.shape, stds)
     return Mechanism(kernel, guarantee, {"reads": UNSCALED}, noise=EXACT)
 
 
-@for_one_run
-def _release(
-    shape: Shape,
-    usual: ArrayLike,
-    stds: Sequence[ArrayLike],
-    key: jax.Array,
-    prompts: Prompts | Features,
-) -> Mixed:
+def _release(usual: ArrayLike, shape: Shape, prompts: Prompts | Features, draws: Draws) -> Mixed:
     """Return the columns' sizes, the shared slope and, if it has a budget, the head."""
     features = training_features(prompts, shape)
-    noise = draw_noise(key, 2 + STEPS + HEAD_DRAWS, shape.D, features.query.dtype)
     gram = gram_matrices(prompts).astype(features.query.dtype)
     # The query counts as one more example, or a task of two rows would teach nothing.
     last = jnp.concatenate([features.query, features.target[:, None]], axis=1)
     share = 1 / (1 + count_examples(prompts).astype(gram.dtype)[:, None, None])
     whole = (1 - share) * gram + share * last[:, :, None] * last[:, None]
-    sizes = find_sizes(noise[0], jnp.diagonal(whole, axis1=1, axis2=2), usual, stds[0])
-    slope = _fit_slope(noise[1:-HEAD_DRAWS], whole, sizes, *stds[1:3])
-    if not stds[3:]:
+    sizes = find_sizes(draws[0], jnp.diagonal(whole, axis1=1, axis2=2), usual)
+    slope, rest = _fit_slope(draws[1 : 2 + STEPS], whole, sizes), draws[2 + STEPS :]
+    if not len(rest.std):
         return Mixed(slope, jnp.zeros((shape.D, shape.D), slope.dtype), sizes)
     shared, query, context = head_inputs(slope, sizes, features.query, gram)
     left = (features.target * safe_inverse(sizes[-1]) - shared) / 2
-    gamma = fit_head(noise[-HEAD_DRAWS:], query, context, left, 0.5 / math.sqrt(shape.D), stds[3:])
+    gamma = fit_head(rest, query, context, left, 0.5 / math.sqrt(shape.D))
     return Mixed(slope, gamma, sizes)
 
 
-def _fit_slope(
-    noise: jax.Array,
-    gram: jax.Array,
-    sizes: jax.Array,
-    squares_std: ArrayLike,
-    std: ArrayLike,
-) -> jax.Array:
+def _fit_slope(draws: Draws, gram: jax.Array, sizes: jax.Array) -> jax.Array:
     """Return the slope that all prompts share, by private least squares on their Gram matrices."""
     N, scale = len(gram), safe_inverse(sizes[:-1])
     used = scale > 0
@@ -192,17 +177,15 @@ def _fit_slope(
     radius = 2 * jnp.sqrt(count)
     # A Gram matrix that a caller made may be indefinite, so the noise allows for opposite ones.
     squares = (gram[:, :-1, :-1] * scale * scale[:, None] / radius).reshape(N, -1)
-    total = add_noise(
-        noise[0], pairwise_sum(in_blocks(clip_norm(squares, 1.0)).sum(2)), squares_std
-    )
+    total = noisy_array(draws[0], pairwise_sum(in_blocks(clip_norm(squares, 1.0)).sum(2)))
     total = total.reshape(2 * scale.shape) * radius / N
     curvature = jnp.where(used & used[:, None], (total + total.T) / 2, jnp.eye(len(scale)) * 0.7)
-    basis, lengths = whitening(curvature.astype(gram.dtype), squares_std * radius / N)
+    basis, lengths = whitening(curvature.astype(gram.dtype), draws.std[0, 0] * radius / N)
     white = basis / lengths
 
     def descent(theta: jax.Array) -> tuple[jax.Array, jax.Array]:
         gradient = matmul(residual_context(matmul(white, theta[:, 0]), sizes, gram), white)
         return gradient, jnp.ones((N, 1), gram.dtype)
 
-    theta = newton_solve(noise[1:], descent, jnp.ones((len(scale), 1), bool), radius / 4, 1.0, std)
+    theta = newton_solve(draws[1:], descent, jnp.ones((len(scale), 1), bool), radius / 4, 1.0)
     return matmul(white, theta[:, 0]) * used

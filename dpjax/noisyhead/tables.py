@@ -24,7 +24,7 @@ from dpjax.privacy.arrays import check_key
 from dpjax.privacy.family import name_of
 from dpjax.privacy.ledger import Cost, check_delta, origin_of, record, set_budget
 from dpjax.privacy.mechanism import make_release
-from dpjax.privacy.secure_keys import for_one_run, is_strong
+from dpjax.privacy.secure_keys import is_strong
 
 log = logging.getLogger("dpjax")
 
@@ -143,7 +143,7 @@ def fit_tasks(
         columns = dataclasses.replace(tasks.columns, unscaled=reads == UNSCALED)
         # Float64 gives the noise a finer grid. What reads more than Z is too large for it.
         with jax.enable_x64(jax.default_backend() != "tpu" and not reads):
-            queries = np.asarray(pick_queries(query_key, jnp.asarray(tasks.sizes)))
+            queries = np.asarray(pick_queries(query_key, tasks.sizes))
             prompts = jax.device_put(scale_rows(columns, *tasks[1:], queries, L, reads).features)
             head = jax.tree.map(_as_float32, make_release(private, noise_key, prompts, FAMILY.name))
         return dataclasses.replace(head, columns=columns)
@@ -226,10 +226,13 @@ def table_problem(*, columns: Columns, **facts: Any) -> Problem:
     return Problem(D=D, unit="task", feature_bound=math.sqrt(D), input_norm=math.sqrt(D), **facts)
 
 
-@for_one_run
-def pick_queries(key: jax.Array, sizes: jax.Array) -> jax.Array:
+def pick_queries(key: jax.Array, sizes: Any) -> Any:
     """Return one random row of each task, for rows that are sorted by task."""
-    return jnp.cumsum(sizes) - sizes + jax.random.randint(key, sizes.shape, 0, sizes)
+    if not is_strong(key):
+        return jnp.cumsum(sizes) - sizes + jax.random.randint(key, sizes.shape, 0, sizes)
+    # In NumPy, since compiled code would call the host for its bits, and so never be cached.
+    words = np.array(jax.random.bits(key, (2 * len(sizes),), jnp.uint32)).view(np.uint64)
+    return np.cumsum(sizes) - sizes + (words % np.uint64(sizes)).astype(int)
 
 
 def _as_float32(leaf: jax.Array) -> jax.Array:

@@ -3,6 +3,8 @@
 It belongs to a key, and is no switch. An audit's key runs the same code as a fresh key, but ends
 with a mark of 128 bits, which the keys derived from it keep. A fresh key never has that mark, so
 its noise is never seen or changed. A marked key is refused once its audit has ended.
+
+It also has a type of its own, for which noise is not drawn ahead, but at each sum.
 """
 
 import contextlib
@@ -22,7 +24,7 @@ from dpjax.errors import InputError
 NAME_BYTES = 12
 _MARK = b"dpjax audit key."
 _DERIVES_KEYS = ("split", "fold", "leaf")
-_NOISE_MODULES = ("dpjax.privacy.noise", __name__)
+_NOISE_MODULES = ("dpjax.privacy.noise", "dpjax.privacy.noise_ahead", __name__)
 
 
 class Listener(Protocol):

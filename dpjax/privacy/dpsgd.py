@@ -25,17 +25,10 @@ from dpjax.privacy.gradient_clipping import (
 from dpjax.privacy.gradient_factors import Factors, factor_gradient
 from dpjax.privacy.mechanism import EXACT, Mechanism, calibrate
 from dpjax.privacy.noise import with_gaussian_noise
+from dpjax.privacy.noise_ahead import MOST_STEPS, Noise, Steps, draw_noise, in_rounds
 from dpjax.privacy.release import OwnRelease, first_axes, is_flax_model
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
-from dpjax.privacy.step_draws import (
-    Noise,
-    Sample,
-    Sizes,
-    Steps,
-    draw_noise,
-    draw_samples,
-    draw_step,
-)
+from dpjax.privacy.step_draws import Sample, Sizes, draw_samples, draw_step
 from dpjax.pytrees import Static, as_pytree, is_known, static_field
 
 if TYPE_CHECKING:
@@ -43,7 +36,6 @@ if TYPE_CHECKING:
 
 _MOST_BATCH = 2**28
 _MOST_STD = 2**24  # in clips, so that the noise fits a `Total`
-_STEPS_AHEAD, _WORDS_AHEAD = 64, 2**21  # the most that a fresh key draws in one call to the host
 
 
 @jax.tree_util.register_dataclass
@@ -143,8 +135,8 @@ def dpsgd(
     N, steps, batch_size = count("N", N), count("steps", steps), count("batch_size", batch_size)
     if batch_size > min(N, _MOST_BATCH):
         raise InputError(f"batch_size may be up to {min(N, _MOST_BATCH):,}, got {batch_size:,}")
-    if steps >= 2**31 - _STEPS_AHEAD:
-        raise InputError(f"steps must be below 2^31 - {_STEPS_AHEAD}, got {steps:,}")
+    if steps >= 2**31 - MOST_STEPS:
+        raise InputError(f"steps must be below 2^31 - {MOST_STEPS}, got {steps:,}")
     if not 1e-12 <= (clip := positive("clip", clip)) <= 1e12:
         raise InputError(f"clip must be from 1e-12 to 1e12, got {clip:g}")
     if not callable(loss):
@@ -236,33 +228,22 @@ def _descend(key: jax.Array, run: _Run) -> Any:
 
 
 def _descend_exactly(key: jax.Array, run: _Run) -> Any:
-    """Return the trained arrays after all the steps, with a fresh key.
-
-    The host draws for some steps, and then compiled code takes them. That code never calls the
-    host, so the compile cache can keep it.
-    """
+    """Return the trained arrays after all the steps, with a fresh key."""
     key, plan, sizes = secure_keys.for_this_process(key), run.plan, _sizes(run)
     state = _start(run)
     sample, _ = jax.eval_shape(lambda: draw_step(jax.random.key(0), sizes, np.uint32(0)))
     total, blocks = jax.eval_shape(_sum_gradients, run, sample, state[0])
     entries, scale = total.low.size, plan.std * blocks.value.steps_in_clip
     public = sizes._replace(rows=plan.N, shuffled=most_shuffled(plan.batch_size))
-    room = max(1, min(_STEPS_AHEAD, _WORDS_AHEAD // (public.words + 2 * entries)))
-
-    def take_steps(run: _Run, number: Any, state: _State) -> _State:
-        steps = Steps(number * room, jnp.minimum(room, plan.steps - number * room), room)
-        sample = draw_samples(key, steps, sizes, plan.threshold)
-        noise = draw_noise(key, steps, entries, scale)
-        # The host has drawn while the last steps ran. Waiting keeps it from running further ahead.
-        return _take_steps(run, sample, noise, steps.number, jax.block_until_ready(state))
-
-    rounds = (plan.steps + room - 1) // room
-    if is_known(key) and is_known(rounds):
+    if is_known(key) and is_known(plan.steps):
         run, state = on_devices((run, state), blocks.value)  # once, and not in every round
-        for number in range(rounds):
-            state = take_steps(run, number, state)
-    else:
-        state = jax.lax.fori_loop(0, rounds, Partial(take_steps, run), state)
+
+    def take_steps(steps: Steps, state: _State) -> _State:
+        sample = draw_samples(key, steps, sizes, plan.threshold)
+        noise = draw_noise(key, steps, (entries,), scale)
+        return _take_steps(run, sample, noise, steps.number, state)
+
+    state = in_rounds(take_steps, key, plan.steps, public.words + 2 * entries, state)
     return secure_keys.sealed(key, state[0])
 
 
@@ -336,16 +317,10 @@ def _add_noise(
     def in_clips(total: Total) -> tuple[jax.Array, ...]:
         return tuple(x * (1 / steps_in_clip) for x in exact_sum.as_floats(total, dtype))
 
-    def draw_now() -> jax.Array:
-        return with_gaussian_noise(noise.key, in_clips(total), std)
-
     if noise.whole is None:
-        return draw_now()
+        return with_gaussian_noise(noise.key, in_clips(total), std)
     large, middle, small = in_clips(exact_sum.add_totals(total, noise.whole))
-    noisy = large + middle + small
-    if noise.is_audited is not None:
-        noisy = jax.lax.cond(noise.is_audited, draw_now, lambda: noisy)
-    return mark_exact(noisy, noise.key, std, *total)
+    return mark_exact(large + middle + small, noise.key, std, *total)
 
 
 def _dtype_of(params: Any) -> np.dtype:

@@ -116,7 +116,12 @@ def seed_words(seed: int) -> np.ndarray:
 
 def is_strong(key: object) -> bool:
     """Say whether `key` comes from `fresh_key`, by any number of splits."""
-    return is_key(key) and key.dtype == key_dtype()
+    return is_key(key) and key.dtype in (key_dtype(), key_dtype(audited=True))
+
+
+def is_audited(key: jax.Array) -> bool:
+    """Say whether a strong key is an audit's. Its type tells, so this is known under jit too."""
+    return key.dtype == key_dtype(audited=True)
 
 
 def is_key(x: object) -> TypeGuard[jax.Array]:
@@ -124,9 +129,9 @@ def is_key(x: object) -> TypeGuard[jax.Array]:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def wrap(words: ArrayLike) -> jax.Array:
+def wrap(words: ArrayLike, *, audited: bool = False) -> jax.Array:
     """Return the strong key that has these words."""
-    return jax.random.wrap_key_data(jnp.asarray(words), impl=_IMPL)
+    return jax.random.wrap_key_data(jnp.asarray(words), impl=_AUDITED if audited else _FRESH)
 
 
 def stream(seed: bytes, purpose: object, size: int) -> bytes:
@@ -142,6 +147,11 @@ def stream(seed: bytes, purpose: object, size: int) -> bytes:
     if is_refused(seed) and isinstance(purpose, tuple) and purpose[0] in ("split", "fold"):
         return b"".join(drawn[i : i + 16] + _REFUSED for i in range(0, size, len(seed)))
     return drawn
+
+
+def random_words(seed: bytes, purpose: object, shape: tuple[int, ...]) -> np.ndarray:
+    """Return an array of random words of 32 bits."""
+    return np.frombuffer(stream(seed, purpose, 4 * math.prod(shape)), "<u4").reshape(shape)
 
 
 def seeds_of(words: np.ndarray) -> list[bytes]:
@@ -179,7 +189,7 @@ def bind(key: jax.Array, *values: object, label: str = "") -> jax.Array:
     arrays = [jax.random.key_data(x) if is_key(x) else x for x in arrays]
     words = jax.random.key_data(key)
     like = jax.ShapeDtypeStruct(words.shape, words.dtype)
-    return wrap(on_host(_bind, like, words, arrays, label=label))
+    return wrap(on_host(_bind, like, words, arrays, label=label), audited=is_audited(key))
 
 
 def for_this_process(key: jax.Array) -> jax.Array:
@@ -188,7 +198,8 @@ def for_this_process(key: jax.Array) -> jax.Array:
     That refuses a second use here. Another process cannot know of it, and gets other noise.
     """
     words = jax.random.key_data(key)
-    return wrap(on_host(_bind_to_process, jax.ShapeDtypeStruct(words.shape, words.dtype), words))
+    like = jax.ShapeDtypeStruct(words.shape, words.dtype)
+    return wrap(on_host(_bind_to_process, like, words), audited=is_audited(key))
 
 
 def sealed(key: jax.Array, release: T) -> T:
@@ -366,18 +377,22 @@ def _seed(seed: ArrayLike) -> NoReturn:
     raise InputError("a strong key has no seed; call privacy.fresh_key()")
 
 
-_IMPL = define_prng_impl(
-    key_shape=(WORDS,),
-    seed=_seed,
-    split=_split,
-    random_bits=_random_bits,
-    fold_in=_fold_in,
-    name="shake256",
-    tag="shake256",
+_FRESH, _AUDITED = (
+    define_prng_impl(
+        key_shape=(WORDS,),
+        seed=_seed,
+        split=_split,
+        random_bits=_random_bits,
+        fold_in=_fold_in,
+        name=name,
+        tag=name,
+    )
+    for name in ("shake256", "audited")
 )
 
 
 @functools.cache
-def key_dtype() -> Any:
-    """Return the dtype of a strong key."""
-    return jax.eval_shape(wrap, np.zeros(WORDS, np.uint32)).dtype
+def key_dtype(*, audited: bool = False) -> Any:
+    """Return the dtype of a fresh key, or of an audit's."""
+    words = np.zeros(WORDS, np.uint32)
+    return jax.eval_shape(functools.partial(wrap, audited=audited), words).dtype

@@ -1,10 +1,8 @@
 """The randomness of DP-SGD's steps: who is sampled, in what order, and the noise.
 
-A fresh key draws all of it on the host, for many steps at once and before they run. The sums are
-whole numbers, so the exact sampler's result for a sum is that sum plus its result for zero.
+A fresh key draws all of it on the host, for many steps at once and before they run.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -12,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from dpjax.privacy import audit_keys, exact_sum, secure_keys, whole_noise
-from dpjax.privacy.exact_sum import Total
-from dpjax.pytrees import is_known
+from dpjax.privacy import audit_keys, secure_keys
+from dpjax.privacy.noise_ahead import Noise, Steps
+from dpjax.privacy.secure_keys import random_words
 
 ORDER_WORDS = 4  # of 32 bits, for each place in the shuffle, so that no two tie
 
@@ -42,14 +40,6 @@ class Sample(NamedTuple):
     seeds: jax.Array
 
 
-class Noise(NamedTuple):
-    """The noise of one step. Without `whole`, it is drawn from `key` once the sum is known."""
-
-    key: jax.Array
-    whole: Total | None = None
-    is_audited: jax.Array | None = None  # only where tracing hides whose key it is
-
-
 def draw_step(key: jax.Array, sizes: Sizes, threshold: ArrayLike) -> tuple[Sample, Noise]:
     """Draw for one step on the device, with a seeded key."""
     keys = jax.random.split(key, 4)
@@ -59,14 +49,6 @@ def draw_step(key: jax.Array, sizes: Sizes, threshold: ArrayLike) -> tuple[Sampl
         jax.random.bits(keys[2], (sizes.rows, sizes.seed_words), jnp.uint32),
     )
     return sample, Noise(keys[3])
-
-
-class Steps(NamedTuple):
-    """The steps that a fresh key draws for at once. Its arrays have zeros for any other rows."""
-
-    first: ArrayLike
-    number: ArrayLike
-    rows: int
 
 
 def draw_samples(key: jax.Array, steps: Steps, sizes: Sizes, threshold: ArrayLike) -> Sample:
@@ -80,24 +62,6 @@ def draw_samples(key: jax.Array, steps: Steps, sizes: Sizes, threshold: ArrayLik
     return Sample(*secure_keys.on_host(_samples, like, *numbers, each=True, shapes=like))
 
 
-def draw_noise(key: jax.Array, steps: Steps, entries: int, scale: ArrayLike) -> Noise:
-    """Draw some steps' noise on the host, for sums of whole numbers that have so many entries."""
-    numbers = jax.random.key_data(key), steps.first, steps.number, scale
-    like = (
-        jax.ShapeDtypeStruct((steps.rows, secure_keys.WORDS), np.uint32),
-        jax.ShapeDtypeStruct((steps.rows, entries), np.int32),
-        jax.ShapeDtypeStruct((steps.rows, entries), np.int32),
-        jax.ShapeDtypeStruct((steps.rows,), bool),
-    )
-    words, high, low, is_audited = secure_keys.on_host(
-        _noise, like, *numbers, each=True, shapes=like
-    )
-    keys = secure_keys.wrap(words)
-    if not is_known(is_audited):
-        return Noise(keys, Total(high, low), is_audited)
-    return Noise(keys) if np.asarray(is_audited).any() else Noise(keys, Total(high, low))
-
-
 def _samples(
     words: np.ndarray, first: np.ndarray, number: np.ndarray, threshold: np.ndarray, shapes: _Shapes
 ) -> tuple[np.ndarray, ...]:
@@ -105,30 +69,9 @@ def _samples(
     taken, order, seeds = (np.zeros(like.shape, like.dtype) for like in shapes)
     (seed,), rate = secure_keys.seeds_of(words), np.array((int(threshold) + 1) / 2**32)
     for t in range(number):
-        key = _random_words(seed, ("fold", "sample", int(first) + t), words.shape)
-        drawn = _random_words(key.tobytes(), "taken", taken[t].shape) <= threshold
+        key = random_words(seed, ("fold", "sample", int(first) + t), words.shape)
+        drawn = random_words(key.tobytes(), "taken", taken[t].shape) <= threshold
         taken[t] = audit_keys.watched_samples(key, rate, drawn)
-        order[t] = _random_words(key.tobytes(), "order", order[t].shape)
-        seeds[t] = _random_words(key.tobytes(), "seeds", seeds[t].shape)
+        order[t] = random_words(key.tobytes(), "order", order[t].shape)
+        seeds[t] = random_words(key.tobytes(), "seeds", seeds[t].shape)
     return taken, order, seeds
-
-
-def _noise(
-    words: np.ndarray, first: np.ndarray, number: np.ndarray, scale: np.ndarray, shapes: _Shapes
-) -> tuple[np.ndarray, ...]:
-    """Return the arrays of a `Noise`, in NumPy."""
-    keys, high, low, is_audited = (np.zeros(like.shape, like.dtype) for like in shapes)
-    (seed,) = secure_keys.seeds_of(words)
-    keys[:] = _random_words(seed, ("split", "noise", int(first)), keys.shape)
-    if audit_keys.listener_of(seed):  # an audit must see each sum, so it gets the keys alone
-        is_audited[:] = True
-    else:
-        own = secure_keys.stream(seed, ("whole noise", int(first)), len(seed))
-        noise = whole_noise.whole_numbers(own, low[:number].shape, float(scale))
-        high[:number], low[:number] = exact_sum.from_int64(noise)
-    return keys, high, low, is_audited
-
-
-def _random_words(seed: bytes, purpose: object, shape: tuple[int, ...]) -> np.ndarray:
-    size = 4 * math.prod(shape)
-    return np.frombuffer(secure_keys.stream(seed, purpose, size), "<u4").reshape(shape)

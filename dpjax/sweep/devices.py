@@ -35,6 +35,11 @@ def configure(cpu_devices: int | None = None) -> None:
     if not chosen:
         with contextlib.suppress(RuntimeError):  # JAX has started, and keeps its devices
             jax.config.update("jax_num_cpu_devices", cpu_devices or cores)
+    cache_compiled_code()
+
+
+def cache_compiled_code() -> None:
+    """Keep compiled code on disk, unless the user has chosen a folder for that."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / processor()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -318,9 +318,9 @@ def test_a_small_leak_beside_many_noisy_numbers():
 
 
 def test_a_sampler_that_takes_more_than_it_says(monkeypatch):
-    words = step_draws._random_words
+    words = step_draws.random_words
     monkeypatch.setattr(
-        step_draws, "_random_words", lambda *args: words(*args) // (1 + (args[1] == "taken"))
+        step_draws, "random_words", lambda *args: words(*args) // (1 + (args[1] == "taken"))
     )
     assert "its samples hold 0.2" in str(inside(*training(N=41, batch_size=5)))
 
