@@ -147,11 +147,13 @@ def _next_normals(
 ) -> tuple[jax.Array, Draws]:
     """Return the next seeded key, and the draws for so many steps."""
 
-    def draw(key: jax.Array) -> jax.Array:
-        return standard_normal(jax.random.split(key, 1)[0], (like.size,), like.dtype)
+    def split(key: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        key, own = jax.random.split(key)
+        return key, jax.random.split(own, 1)[0]
 
-    key, keys = jax.lax.scan(lambda key, _: tuple(jax.random.split(key)), key, length=number)  # type: ignore[arg-type, return-value]
-    return key, from_normals(jax.vmap(draw)(keys), std)
+    key, keys = jax.lax.scan(split, key, length=number)
+    normals = jax.vmap(lambda own: standard_normal(own, (like.size,), like.dtype))(keys)
+    return key, from_normals(normals, std)
 
 
 def _next_rows(draws: Draws, first: jax.Array, number: int) -> tuple[jax.Array, Draws]:

@@ -167,7 +167,8 @@ def noisy_squares(draw: Draws, vectors: jax.Array) -> jax.Array:
     """Return the noisy mean of vvᵀ, with each v clipped to norm 1."""
     blocks = in_blocks(clip_norm(vectors, 1.0))
     noisy = noisy_array(draw, sum_of_products(blocks, blocks)) / len(vectors)
-    return (noisy + noisy.T) / 2
+    # A CPU's compiler would copy a plain sum, and all before it, into each of its readers.
+    return jnp.stack([noisy, noisy.T]).mean(0)
 
 
 def shrinkage(square: jax.Array, size: ArrayLike, variance: ArrayLike) -> jax.Array:
@@ -198,7 +199,7 @@ class _State(NamedTuple):
 def newton_solve(
     draws: Draws,
     descent: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
-    groups: jax.Array,
+    groups: np.ndarray,
     radius: jax.Array,
     most: ArrayLike,
 ) -> jax.Array:
@@ -219,6 +220,7 @@ def newton_solve(
     N = len(descent(jnp.zeros(groups.shape, radius.dtype))[0])
     room = jnp.clip(0.2 * N / (std * math.sqrt(groups.size) + 1e-9), 1, 25) ** 0.5
     radius, cut = radius * room, _CUT / room**2
+    members = np.where(groups, groups.sum(), (~groups).sum()).astype(radius.dtype)
 
     def step(state: _State, turn: tuple[jax.Array, Draws]) -> tuple[_State, None]:
         (theta, radius, weight, total, scatter), (t, draw) = state, turn
@@ -244,10 +246,10 @@ def newton_solve(
         scatter += (now * scale * std) ** 2
         estimate = total / weight
         variance = scatter / weight**2 + 0.5 * N * scale**2 / theta.size
-        for group in (groups, ~groups):
-            factor = shrinkage(jnp.sum(estimate**2, where=group), group.sum(), variance)
-            factor = jnp.minimum(factor, most**2 / (most**2 + group.sum() * scatter / weight**2))
-            theta = jnp.where(group, factor * estimate, theta)
+        inside, outside = (jnp.sum(estimate**2, where=group) for group in (groups, ~groups))
+        squares = jnp.where(groups, inside, outside)
+        trust = most**2 / (most**2 + members * (scatter / weight**2))
+        theta = jnp.minimum(shrinkage(squares, members, variance), trust) * estimate
         radius *= jnp.clip(((1.03 - kept) / (0.03 + cut)) ** 0.7, 0.4, 4)
         return _State(theta, radius, weight, total, scatter), None
 
@@ -258,9 +260,10 @@ def newton_solve(
 
 def fit_scalar(draw: Draws, score: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return the c for target ≈ c·score, and the residuals' size, for inputs of about ½."""
-    (ss, st), (_, tt) = noisy_squares(draw, jnp.stack([score, target], axis=1))
+    second = noisy_squares(draw, jnp.stack([score, target], axis=1))
     noise = draw.std[0] / len(score)
-    ss, tt = (jnp.hypot(jnp.maximum(x, 0), 2 * noise) + 1e-12 for x in (ss, tt))
+    (ss, _), (_, tt) = jnp.hypot(jnp.maximum(second, 0), 2 * noise) + 1e-12
+    st = second[0, 1]
     c = st / ss * shrinkage(st**2, 1, noise**2 / 2 + ss * tt / len(score))
     return c, jnp.sqrt(jnp.maximum(tt - 2 * c * st + c**2 * ss, tt / 20))
 
@@ -289,7 +292,7 @@ def fit_head(
         return query * residual[:, None], context
 
     # In the queries' eigenvectors the best head is about diagonal.
-    theta = newton_solve(draws[3:], descent, jnp.eye(D, dtype=bool), 0.5 * spread * D, spread)
+    theta = newton_solve(draws[3:], descent, np.eye(D, dtype=bool), 0.5 * spread * D, spread)
     return c / unit * jnp.eye(D, dtype=c.dtype) + matmul(matmul(first, theta), second.T)
 
 

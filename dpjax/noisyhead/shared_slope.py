@@ -187,5 +187,5 @@ def _fit_slope(draws: Draws, gram: jax.Array, sizes: jax.Array) -> jax.Array:
         gradient = matmul(residual_context(matmul(white, theta[:, 0]), sizes, gram), white)
         return gradient, jnp.ones((N, 1), gram.dtype)
 
-    theta = newton_solve(draws[1:], descent, jnp.ones((len(scale), 1), bool), radius / 4, 1.0)
+    theta = newton_solve(draws[1:], descent, np.ones((len(scale), 1), bool), radius / 4, 1.0)
     return matmul(white, theta[:, 0]) * used

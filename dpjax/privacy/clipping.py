@@ -61,7 +61,7 @@ def clip_norm(x: ArrayLike, bound: ArrayLike, axis: int | tuple[int, ...] | None
     limit = jnp.maximum(as_scale("bound", bound, x), 0)
     # A zero norm stands for a non-finite vector too, so that one takes its zero direction.
     inside = (norm > 0) & (norm <= limit * norm_margin(x.size // max(norm.size, 1), x.dtype))
-    inside |= (x == 0).all(axis, keepdims=True)  # so that the gradient there is the identity
+    inside |= _largest(x, axis) == 0  # so that the gradient there is the identity
     return jnp.where(inside, x, direction * jnp.where(norm > 0, limit, 0))
 
 
@@ -70,15 +70,21 @@ def polar(x: jax.Array, axis: int | tuple[int, ...] | None = -1) -> tuple[jax.Ar
 
     Both are zero for a vector that is not finite.
     """
-    x = jnp.where(jnp.isfinite(x).all(axis, keepdims=True), x, 0)
+    largest = _largest(x, axis)
+    x = jnp.where(largest < jnp.inf, x, 0)
     # Rescale so that the squares neither overflow nor vanish. The scale's own limits keep its
     # reciprocal a normal number: compilers multiply by that, and processors flush subnormals.
     reach = 2.0 ** (jnp.finfo(x.dtype).maxexp - 28)
-    scale = jnp.clip(jnp.abs(x).max(axis, keepdims=True, initial=0), 1 / reach, reach)
-    scale = jax.lax.stop_gradient(scale)  # neither result depends on it
+    scale = jnp.clip(largest, 1 / reach, reach)
     scaled = x / scale
     square = jnp.sum(scaled * scaled, axis, keepdims=True)
     length = jnp.sqrt(jnp.where(square > 0, square, 1))  # the root has no gradient at zero
     margin = norm_margin(x.size // max(length.size, 1), x.dtype)
     direction = scaled * jnp.where(square > 0, margin / length, 0)
     return direction, jnp.where(square > 0, length, 0) * scale
+
+
+def _largest(x: jax.Array, axis: int | tuple[int, ...] | None) -> jax.Array:
+    """Return the size of each vector's largest entry, in which NaN counts as infinite."""
+    sizes = jnp.abs(jax.lax.stop_gradient(x))  # no direction or norm depends on it
+    return jnp.where(jnp.isnan(x), jnp.inf, sizes).max(axis, keepdims=True, initial=0)

@@ -322,34 +322,46 @@ def snap(noisy: jax.Array, scale: ArrayLike) -> jax.Array:
     return jnp.where((scale > 0) & jnp.isfinite(rounded), rounded, noisy)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _exponential_and_uniform(
+    key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int, apart: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Draw E = −ln U. Whenever U < 2^−k, add k·ln 2 and draw again, as E has no memory.
+
+    The first round's bits also give a uniform. With `apart`, they serve that alone. One loop for
+    both halves the time to compile a normal.
+    """
+    kind = jnp.finfo(dtype)
+    word = jnp.dtype(f"uint{kind.bits}")
+    edge = word.type(2 ** (kind.bits - tail_bits))
+
+    def draw(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        key, done, first, bits, tails = state
+        key, now = jax.random.split(key)
+        new, in_tail = jax.random.bits(now, shape, word), bits < edge
+        bits = jnp.where(in_tail & (done >= apart), new, bits)
+        return key, done + 1, jnp.where(done == 0, new, first), bits, tails + in_tail
+
+    zeros = jnp.zeros(shape, word)
+    start: tuple[Any, ...] = (key, 0, zeros, zeros, jnp.full(shape, -1 - apart, dtype))
+    *_, first, bits, tails = jax.lax.while_loop(lambda state: (state[3] < edge).any(), draw, start)
+    size = tails * (tail_bits * math.log(2)) - jnp.log((bits.astype(dtype) + 0.5) * 2.0**-kind.bits)
+    return size, (first >> (kind.bits - kind.nmant)).astype(dtype) * 2.0**-kind.nmant
+
+
 def exponential(
     key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
 ) -> jax.Array:
-    """Draw E = −ln U. Whenever U < 2^−k, add k·ln 2 and draw again, as E has no memory."""
-    width = jnp.finfo(dtype).bits
-    word = jnp.dtype(f"uint{width}")
-
-    def draw(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        key, total, unfinished = state
-        key, now = jax.random.split(key)
-        bits = jax.random.bits(now, shape, word)
-        in_tail = bits < word.type(2 ** (width - tail_bits))
-        uniform = (bits.astype(dtype) + 0.5) * 2.0**-width
-        step = jnp.where(in_tail, tail_bits * math.log(2), -jnp.log(uniform))
-        return key, total + jnp.where(unfinished, step, 0), unfinished & in_tail
-
-    start: tuple[jax.Array, ...] = (key, jnp.zeros(shape, dtype), jnp.ones(shape, bool))
-    return jax.lax.while_loop(lambda state: state[2].any(), draw, start)[1]
+    """Draw exponential variables of mean 1, whose tail has no end."""
+    return _exponential_and_uniform(key, shape, dtype, tail_bits, False)[0]
 
 
 def standard_normal(
     key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, tail_bits: int = _TAIL_BITS
 ) -> jax.Array:
     """Draw standard normals, as √(2E)·cos θ."""
-    radius_key, angle_key = jax.random.split(key)
-    angle = jax.random.uniform(angle_key, shape, dtype, maxval=math.pi)
-    return jnp.sqrt(2 * exponential(radius_key, shape, dtype, tail_bits)) * jnp.cos(angle)
+    size, turn = _exponential_and_uniform(key, shape, dtype, tail_bits, True)
+    return jnp.sqrt(2 * size) * jnp.cos(turn * math.pi)
 
 
 def standard_laplace(
