@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from jax.typing import ArrayLike
 
 from dpjax.attention.labels import label_numbers, labels_as_strings, public_label_set
@@ -181,14 +182,16 @@ class Store(store.Store):
         for first in range(0, len(books.ids), BLOCK):
             rows, accounts = (x[first : first + BLOCK] for x in (books.rows, books.accounts))
             wishes = rows[:, :D] @ Q.T
-            np.maximum(wishes, np.float32(least * _KEY**2), out=wishes)
+            np.clip(wishes, least * _KEY**2, _KEY**2, out=wishes)
             wishes -= np.float32(least * _KEY**2)
             wishes *= np.float32(1 / ((1 - least) * _KEY**2))
             np.square(np.square(wishes, out=wishes), out=wishes)
-            weights = store.charge(accounts, wishes, clock)
+            # Not by BLAS, which may round a record's sum differently at another place.
+            wished = np.einsum("nq,nq->n", wishes, wishes)
+            wishes *= store.charge(accounts, wished, clock)[:, None]
+            weights = np.floor(wishes, out=wishes)
             if self.labels:
-                votes = (np.arange(Dv)[:, None] == rows[:, D]).astype(np.float32)
-                total += (votes @ weights).astype(np.int64) * UNIT
+                total += (_votes(rows[:, D], Dv) @ weights).astype(np.int64) * UNIT
             else:
                 values = np.pad(rows[:, D:].astype(float), [(0, 0), (0, 1)], constant_values=_COUNT)
                 total += (values.T @ weights).astype(np.int64)
@@ -220,6 +223,12 @@ def _terms(
         values = [bound.low, bound.high] if isinstance(bound, Box) else bound.radius
     terms = {"D": count("D", D), "labels": labels, "Dv": count("Dv", Dv), "values": values}
     return terms | {"threshold": float(threshold)} | store.budget_terms(**budget)
+
+
+def _votes(labels: np.ndarray, Dv: int) -> scipy.sparse.csc_array:
+    """Return a one-hot column for each record. The label −1 has no vote."""
+    places, starts = np.maximum(labels, 0).astype(int), np.arange(len(labels) + 1)
+    return scipy.sparse.csc_array((labels >= 0, places, starts), (Dv, len(labels)), np.float32)
 
 
 def _directions(rows: np.ndarray) -> np.ndarray:

@@ -135,14 +135,17 @@ class Store(store.Store):
         books.asked += share * len(states)
         clock = store.Clock(books.asked, self.settings["queries"], _RESERVE)
         total = np.zeros((len(states), states.shape[1] + 1), np.int64)
+        doubled, own = -2 * centres, np.square(centres).sum(1, keepdims=True) + _COUNT**2
         for first in range(0, len(books.ids), BLOCK):
             rows, accounts = (x[first : first + BLOCK] for x in (books.rows, books.accounts))
-            squares = -2 * rows @ centres.T
-            squares += np.square(rows).sum(1)[:, None]
-            squares += np.square(centres).sum(1)
-            wishes = (squares <= UNIT**2) * np.float32(math.sqrt(share))
-            sizes = (squares.astype(np.float32) + _COUNT**2) / UNIT**2
-            weights = store.charge(accounts, wishes, clock, sizes).astype(float).T
+            # Each term's squared length, with its count. Whole numbers, so nothing rounds.
+            squares = doubled @ rows.T
+            squares += np.vecdot(rows, rows)
+            squares += own
+            inside = (squares <= UNIT**2 + _COUNT**2).astype(float)
+            wished = np.einsum("qn,qn->n", inside, squares) * (share / UNIT**2)
+            gains = store.charge(accounts, wished, clock)
+            weights = np.multiply(inside, np.floor(gains * math.sqrt(share)), out=inside)
             mass = weights.sum(1, keepdims=True)
             total += np.hstack([weights @ rows - mass * centres, mass * _COUNT]).astype(np.int64)
         sums = store.noisy(self._seed(), total, self._std)

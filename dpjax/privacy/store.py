@@ -341,17 +341,14 @@ def noise_for(
     return float(std), guarantee
 
 
-def charge(
-    accounts: np.ndarray, wishes: np.ndarray, clock: Clock, sizes: np.ndarray | None = None
-) -> np.ndarray:
-    """Return whole weights for `wishes`, (records, queries), and charge them to `accounts`.
+def charge(accounts: np.ndarray, wished: np.ndarray, clock: Clock) -> np.ndarray:
+    """Charge each record for a round, and return its gain. A weight is floor(gain·wish).
 
-    `sizes` are at least ‖u‖²/UNIT², and by default 1. A record shares what it has left between
-    this round's wishes and those it expects, at the rate that it has seen. So it never runs dry,
-    and fades slowly once the expected queries are past.
+    `wished` is each record's Σ wish²·‖u‖²/UNIT² over the round. A record shares what it has left
+    between this round's wishes and those it expects, at the rate that it has seen. So it never runs
+    dry, and fades slowly once the expected queries are past.
     """
-    squares = np.square(wishes)
-    now = (squares if sizes is None else squares * sizes).sum(1).astype(float) * _MARGIN
+    now = wished.astype(float) * _MARGIN
     accounts["wished"] += now
     ahead = max(clock.expected - clock.asked, clock.asked / 3)
     later = accounts["wished"] * ahead / (clock.asked + 0.3 * clock.expected)
@@ -361,8 +358,7 @@ def charge(
     cost = np.ceil(np.square(gain, dtype=float) * now * UNIT**2).astype(np.int64)
     affords = cost <= left  # the guarantee rests on this alone, and not on the pace
     accounts["spent"] += np.where(affords, cost, 0)
-    weights = np.multiply(wishes, np.where(affords, gain, 0)[:, None], out=squares)
-    return np.floor(weights, out=weights)
+    return np.where(affords, gain, 0)
 
 
 def noisy(seed: bytes, totals: np.ndarray, std: float) -> np.ndarray:

@@ -87,6 +87,13 @@ def test_a_record_changes_no_other_records_term(totals):
     np.testing.assert_array_equal(whole, rest + first)
 
 
+def test_a_record_votes_for_its_own_label_or_for_none(totals):
+    store = attention.Store(None, D=3, labels=["a", "b"], **BUDGET)
+    store.insert(range(3), np.eye(3), ["b", "other", "a"])
+    store.query(np.eye(3))
+    np.testing.assert_array_equal(totals[0] > 0, [[0, 1], [0, 0], [1, 0]])
+
+
 def test_an_answer_is_the_mean_value_of_the_records_that_point_its_way():
     rng, group = np.random.default_rng(0), np.arange(6000) % 3
     keys, V = np.eye(12)[group] + rng.normal(0, 0.03, (6000, 12)), rng.uniform(0, 2, (6000, 2))
@@ -290,8 +297,9 @@ def transcripts(family, size, present, games=128):
 
 
 def uncharged_count(monkeypatch, family):
-    def charge(accounts, wishes, clock, sizes=None):
-        return real(accounts, wishes, clock, (sizes - 1 / 16) if family is memory else 0 * wishes)
+    def charge(accounts, wished, clock):
+        # In these games a memory is in one gate at most.
+        return real(accounts, (wished - 1 / 16).clip(0) if family is memory else 0 * wished, clock)
 
     real = base.charge
     monkeypatch.setattr(base, "charge", charge)
