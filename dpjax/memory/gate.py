@@ -63,7 +63,8 @@ def in_blocks(bank: jax.Array, centres: int = 1) -> jax.Array:
     blocks = passes * -(-needed // passes)
     rows = -(-N // (8 * blocks)) * 8
     padded = jnp.pad(bank, ((0, blocks * rows - N), (0, 0)), constant_values=jnp.nan)
-    return padded.reshape(passes, -1, rows, D).swapaxes(2, 3)
+    # With the passes split off first, a CPU would copy the bank twice.
+    return padded.reshape(blocks, rows, D).swapaxes(1, 2).reshape(passes, -1, D, rows)
 
 
 def working_size(D: int) -> int:
@@ -99,9 +100,9 @@ def tally_by_pass(
         counts = jnp.stack([jnp.sum(squares <= limit, dtype=jnp.int32) for limit in limits])
         steps = jnp.where(squares[:, None] <= limits[0], _nearest_whole(offsets * scale), 0)
         each = exact_sum.add(exact_sum.zeros(steps.shape[:2]), steps.sum(2, dtype=jnp.int32))
-        low = exact_sum.exact_sum(each.low)
-        high = tally[1].high + low.high + each.high.sum(0, dtype=jnp.int32)
-        return (tally[0] + counts, exact_sum.add(Total(high, tally[1].low), low.low)), None
+        high, low = exact_sum.exact_sum(each.low)
+        total = Total(high + each.high.sum(0, dtype=jnp.int32), low)
+        return (tally[0] + counts, exact_sum.add_totals(tally[1], total)), None
 
     empty = jnp.zeros(len(limits), jnp.int32), exact_sum.zeros(centre.shape)
     return jax.lax.scan(add, empty, blocks)[0]
