@@ -56,9 +56,8 @@ def relative_error(reach: float, degree: int) -> float:
 
     That share is ∫₀ᵗ u^degree e^{−u} du / degree!, which is largest in size at t = −reach.
     """
-    terms = range(degree + 1, degree + 100)
-    tail = math.fsum(math.prod(-reach / i for i in range(1, j + 1)) for j in terms)
-    return abs(tail) * math.exp(reach)
+    terms = np.cumprod(-reach / np.arange(1, degree + 100))
+    return abs(math.fsum(terms[degree:])) * math.exp(reach)
 
 
 def rounding_error(reach: float) -> float:
