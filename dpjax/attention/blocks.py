@@ -43,18 +43,6 @@ def fold_rows(
     return jax.lax.fori_loop(0, -(-N // size), body, start)
 
 
-def step_for_sum(N: int) -> float:
-    """Return the step of the finest grid on which N numbers within ±1 add up in an int32."""
-    if N >= 2**30:
-        raise InputError(f"at most {2**30 - 1:,} rows are supported, got {N:,}")
-    return 2.0 ** -min(23, 30 - math.ceil(math.log2(N)))
-
-
-def to_grid(x: jax.Array, step: float) -> jax.Array:
-    """Return numbers within ±1 as whole steps."""
-    return jnp.round(jnp.clip(x, -1, 1) / step).astype(jnp.int32)
-
-
 def check_size(what: str, numbers: int, advice: str) -> None:
     """Refuse a release of so many numbers that building it, with six such arrays, cannot fit."""
     if 24 * numbers > memory_limit() or numbers >= 2**31:

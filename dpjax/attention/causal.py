@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import check_size, step_for_sum, to_grid
+from dpjax.attention.blocks import check_size
 from dpjax.attention.problem import (
     Problem,
     Spec,
@@ -32,7 +32,7 @@ from dpjax.attention.sketch import (
 from dpjax.errors import InputError
 from dpjax.privacy import Guarantee, Mechanism, calibrate
 from dpjax.privacy.arrays import as_pair, check_key
-from dpjax.privacy.exact_sum import from_grid
+from dpjax.privacy.exact_sum import from_grid, step_for_sum, to_grid
 from dpjax.privacy.exactness import mark_exact
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import bind_key

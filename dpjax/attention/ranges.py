@@ -10,13 +10,13 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import check_size, step_for_sum, to_grid
+from dpjax.attention.blocks import check_size
 from dpjax.attention.problem import Budget, checked_budget
 from dpjax.errors import InputError, check_type, count, positive, unknown
 from dpjax.privacy import Guarantee, Mechanism, calibrate, clip_value, discrete_noise, secure_keys
 from dpjax.privacy.arrays import Sizes, as_array, as_float, as_pair
 from dpjax.privacy.discrete_noise import LAPLACE
-from dpjax.privacy.exact_sum import from_grid
+from dpjax.privacy.exact_sum import from_grid, step_for_sum, to_grid
 from dpjax.privacy.exactness import mark_exact
 from dpjax.privacy.noise import (
     standard_normal,

@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import Pair, check_size, fold_rows, step_for_sum, to_grid
+from dpjax.attention.blocks import Pair, check_size, fold_rows
 from dpjax.attention.problem import Box, as_domain, checked_budget
 from dpjax.attention.ranges import (
     SumNoise,
@@ -24,6 +24,7 @@ from dpjax.attention.ranges import (
 from dpjax.errors import InputError, check_type, count, positive
 from dpjax.privacy import Family, Mechanism, Neighbours, clip_value
 from dpjax.privacy.arrays import Sizes, as_float, as_pair
+from dpjax.privacy.exact_sum import step_for_sum, to_grid
 from dpjax.privacy.release import EXACT, Release
 from dpjax.pytrees import Static, static_field
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import Pair, check_size, fold_rows, step_for_sum, to_grid
+from dpjax.attention.blocks import Pair, check_size, fold_rows
 from dpjax.attention.problem import (
     Problem,
     Spec,
@@ -43,6 +43,7 @@ from dpjax.attention.sums import distance_sums, moment_importance, moment_trees
 from dpjax.errors import InputError
 from dpjax.privacy import Mechanism, Method
 from dpjax.privacy.arrays import as_pair
+from dpjax.privacy.exact_sum import step_for_sum, to_grid
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.release import EXACT, Release
 from dpjax.pytrees import Static, static_field

@@ -1,15 +1,18 @@
 """Sums over records whose rounding cannot pass the sensitivity, on any device and without x64.
 
 In a running float32 sum one record can change how every later one rounds: at N = 10⁵, a sum of
-sensitivity 2 can move by 25. There are three ways round that:
+sensitivity 2 can move by 25. There are four ways round that:
 
 - A `Total` adds whole numbers. It does not depend on their order, so one record moves it by its
   own term alone. Prefer it.
+- `to_grid` makes whole numbers so coarse that all N add up in one int32. It serves trees and
+  running sums, since a scatter or a cumulative sum cannot carry into a second word.
 - A `Split` keeps a sum as two floats, so that the noise is added before they are rounded to one.
 - `pairwise_sum` of `in_blocks` rounds, but a record shares a running sum with its block alone, so
-  `rounding_allowance` covers it.
+  `rounding_allowance` covers it. It serves matrix products, which never form a record's own term.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from dpjax.errors import InputError
 from dpjax.privacy.arrays import einsum
 
 _LOW_BITS = 24  # float32 holds whole numbers up to 2²⁴
@@ -96,6 +100,18 @@ def grid_step(size: jax.Array, bits: int) -> jax.Array:
     word = jax.lax.bitcast_convert_type(size, jnp.dtype(f"uint{kind.bits}"))
     power = jax.lax.bitcast_convert_type(word >> kind.nmant << kind.nmant, size.dtype)
     return power * 2.0 ** (1 - bits)
+
+
+def step_for_sum(N: int) -> float:
+    """Return the step of the finest grid on which N numbers within ±1 add up in an int32."""
+    if N >= 2**30:
+        raise InputError(f"at most {2**30 - 1:,} rows are supported, got {N:,}")
+    return 2.0 ** -min(23, 30 - math.ceil(math.log2(N)))
+
+
+def to_grid(x: jax.Array, step: float) -> jax.Array:
+    """Return numbers within ±1 as whole steps."""
+    return jnp.round(jnp.clip(x, -1, 1) / step).astype(jnp.int32)
 
 
 def from_grid(steps: jax.Array, step: float) -> Split:
