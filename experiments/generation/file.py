@@ -25,10 +25,15 @@ from dpjax.io.tables.table import ReadingKeys, fold
 from dpjax.privacy import Mechanism
 from dpjax.privacy.sampling import ADD_REMOVE
 from dpjax.privacy.secure_keys import numpy_generator
+from dpjax.sweep import style
+from dpjax.sweep.charts import privacy_caveat
+from dpjax.sweep.grid import is_option
 
 _FILE_KEYS = tuple(field.name for field in dataclasses.fields(FileKeys))
 # The metrics for questions whose answer stands in this many records, or more up to the next.
 _SUPPORT = {f"right_from_{least}": least for least in (0, 10, 20, 50, 100)}
+_BANDS = ["0–9", "10–19", "20–49", "50–99", "≥ 100"]
+_BASELINES = ("retrieval", "no_records")
 
 Answers = list[Sequence[str | None]]  # for each question, of the first fields. None is withheld
 
@@ -196,17 +201,31 @@ def trial(key: jax.Array, order: np.ndarray, args: tuple[Config, Any]) -> dict[s
 
 def summary(results: sweep.Results) -> dict[str, object]:
     """Draw accuracy against the number of supporting records, at the most questions."""
-    points = results.points.assign(method=results.variants)
-    points = points[points.groupby("method").M.transform("max") == points.M]
-    nearest = (np.log(points.epsilon) - np.log(Config.epsilon)).abs()
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    for _, point in points.loc[nearest.groupby(points.method).idxmin()].iterrows():
-        shares = point.reindex(list(_SUPPORT)).astype(float)
-        name = f"{point.method}, ε={point.epsilon:g}, M={point.M}"
-        axes.plot([f"{least}+" for least in _SUPPORT.values()], shares, marker="o", label=name)
-    axes.set(xlabel="records that hold the answer", ylabel="right", ylim=(-0.03, 1.03))
-    axes.legend()
+    points = results.points.assign(variant=results.variants)
+    points = points[points.M.eq(points.M.max())]
+    distances = (np.log(points.epsilon) - np.log(Config.epsilon)).abs()
+    points = points[points.epsilon == points.epsilon[distances.idxmin()]]
+    looks = style.method_looks(
+        (point.variant, point.method, point.method in _BASELINES) for point in points.itertuples()
+    )
+    others = [key for key in results.axes if key != "method" and not is_option(key)]
+    panels = points.groupby(list(dict.fromkeys(["epsilon", "M", *others])), dropna=False)
+    figure = Figure(figsize=(max(6, 4.5 * len(panels)), 3.8), layout="constrained")
+    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (values, panel) in zip(grid, panels, strict=True):
+        for place, point in panel.iterrows():
+            name = style.method_label(point.method) + point.variant.removeprefix(point.method)
+            caveat = privacy_caveat(panel.loc[[place]])
+            label = style.SCREEN.literal(f"{name} ({caveat})" if caveat else name)
+            shares = point.reindex(list(_SUPPORT)).astype(float)
+            axes.plot(_BANDS, shares, label=label, clip_on=False, **looks[point.variant])
+        title = style.describe(dict(zip(panels.keys, values, strict=True)), style.SCREEN)
+        axes.set_title(style.SCREEN.literal(title), fontsize=10)
+        axes.set(xlabel="Records that hold the answer", ylim=(0, 1))
+        axes.grid(alpha=0.25)
+    grid[0].set_ylabel(style.label("right"))
+    entries = grid[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside lower center", ncols=3, frameon=False)
     return {"Right answers against supporting records": figure}
 
 
