@@ -10,6 +10,7 @@ from dpjax.cli.budget import summary
 from dpjax.errors import InputError
 from dpjax.generation.files import FileKeys
 from dpjax.generation.notes import plan_notes
+from dpjax.generation.reader import DEFAULT_READER
 from dpjax.io.atomic import check_writable, refuse_existing
 from dpjax.privacy import fresh_key, save
 from dpjax.privacy.ledger import Cost, charged, check_room, open_ledger, origin_of
@@ -23,7 +24,7 @@ class _Keys(FileKeys):
     delta: float
     out: Path
     adjacency: str = REPLACE
-    model: str = lm.DEFAULT_MODEL
+    model: str = DEFAULT_READER
     encoder: str = lm.DEFAULT_ENCODER
     record_tokens: int = 512
     answer_tokens: int = 32

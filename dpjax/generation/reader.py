@@ -20,7 +20,7 @@ from dpjax.errors import InputError, count, positive
 from dpjax.io.cache import embedding_folder
 from dpjax.io.progress import progress_bar
 from dpjax.lm.embedding import PrivateCache, checked_strings
-from dpjax.lm.hub import DEFAULT_MODEL, Files
+from dpjax.lm.hub import Files
 from dpjax.lm.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from dpjax.lm.lanes import Lanes
 
 log = logging.getLogger("dpjax")
+
+# The 135M model is much faster, but it needs an opening in the records' very words.
+DEFAULT_READER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 # A small model that is asked to quote copies rare words faithfully, so that records agree on them.
 _BEFORE, _AFTER = 'Text: "', '"\n\nA sentence quoted from the text: "'
@@ -62,7 +65,7 @@ class Reader:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        model: str | os.PathLike[str] = DEFAULT_READER,
         *,
         record_tokens: int = 512,
         answer_tokens: int = 32,

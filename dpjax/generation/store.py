@@ -11,7 +11,7 @@ import numpy as np
 
 from dpjax import lm
 from dpjax.errors import InputError, count
-from dpjax.generation.reader import Reader, check_encoder
+from dpjax.generation.reader import DEFAULT_READER, Reader, check_encoder
 from dpjax.generation.votes import Budget, split_budget, tally
 from dpjax.lm.embedding import checked_strings
 from dpjax.privacy import store
@@ -185,7 +185,7 @@ def _budget(terms: Mapping[str, Any]) -> Budget:
 
 def _terms(
     votes: int | None = None,
-    model: str | os.PathLike[str] = lm.DEFAULT_MODEL,
+    model: str | os.PathLike[str] = DEFAULT_READER,
     encoder: str | os.PathLike[str] = lm.DEFAULT_ENCODER,
     **budget: Any,
 ) -> dict[str, Any]:

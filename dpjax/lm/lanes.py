@@ -23,7 +23,7 @@ MEMORY = 6.0  # gigabytes
 TILE = 8  # tokens of each lane in one pass
 _MOST_LANES = 64  # more would gain little on a long job, and waste more on a short one
 _BLOCK = 64  # positions of the cache that attention reads at a time
-_RESERVED = 1e9  # bytes, for the program itself and a pass's activations
+_RESERVED = 2e9  # bytes, for the program, a pass's activations, and the caller's own work
 _MASKED = -1e30
 _checked: set[object] = set()  # the shapes at which all lanes are known to be computed alike
 

@@ -18,6 +18,7 @@ from dpjax.experiments.common import seeded, with_baselines
 from dpjax.generation.answers import write
 from dpjax.generation.files import FileKeys, column, text_table
 from dpjax.generation.notes import notes_from, plan_notes
+from dpjax.generation.reader import DEFAULT_READER
 from dpjax.generation.rules import Problem
 from dpjax.generation.votes import split_budget
 from dpjax.io.cache import until_edited
@@ -50,7 +51,7 @@ class Config(FileKeys, sweep.Config):
     M: int | None = None  # questions, at most
     crowd: int = 50  # records that a token rule is given
     tokens: int = 12  # of a token rule's answer, at most
-    model: str = lm.DEFAULT_MODEL
+    model: str = DEFAULT_READER
     encoder: str = lm.DEFAULT_ENCODER
     options: str | None = None
 

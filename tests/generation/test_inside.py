@@ -69,7 +69,7 @@ def test_a_record_spends_its_budget_and_no_more_with_tiny_models(tiny, encoder):
 
 @pytest.mark.slow
 def test_with_the_real_models_and_records_of_very_different_lengths(smol):
-    reader, texts = generation.Reader(cache=False), records(ASIDES)
+    reader, texts = generation.Reader(lm.DEFAULT_MODEL, cache=False), records(ASIDES)
     long = "We talked. " * 140 + texts[0]
     for added in ("The diagnosis is Snurflitis.", long):
         assert 0.99 < spent(notes_by(reader, lm.DEFAULT_ENCODER), texts, [added, *texts]) <= 1

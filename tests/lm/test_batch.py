@@ -95,7 +95,7 @@ def test_bfloat16_scores_are_close_to_those_in_float32(decoder):
 
 
 def test_a_second_set_of_lanes_is_made_only_where_it_fits(decoder):
-    for memory in (1.001, 1.003, 1.01):
+    for memory in (2.001, 2.003, 2.01):
         lanes = Lanes(decoder, LENGTH, memory)
         assert lanes.size * (2 if lanes.twin else 1) <= lanes_within(decoder, LENGTH, memory)
     assert lanes.twin
@@ -146,11 +146,11 @@ def test_a_machine_that_rounds_one_lane_differently_is_refused(decoder, monkeypa
 
 
 def test_limits_are_refused_by_name(decoder):
-    assert lanes_within(decoder, LENGTH, 1.001) < lanes_within(decoder, LENGTH, 1.002)
-    with pytest.raises(InputError, match=r"needs memory=1\.1 or more"):
+    assert lanes_within(decoder, LENGTH, 2.001) < lanes_within(decoder, LENGTH, 2.002)
+    with pytest.raises(InputError, match=r"needs memory=2\.1 or more"):
         Lanes(decoder, LENGTH, memory=0.5)
-    with pytest.raises(InputError, match=f"only {lanes_within(decoder, LENGTH, 1.001)} prompts"):
-        Together(decoder, PROMPTS, LENGTH, memory=1.001)
+    with pytest.raises(InputError, match=f"only {lanes_within(decoder, LENGTH, 2.001)} prompts"):
+        Together(decoder, PROMPTS, LENGTH, memory=2.001)
     with pytest.raises(InputError, match="limited to 120 tokens"):
         score(Lanes(decoder, LENGTH), [[1] * 100], [[1] * 21])
 
