@@ -318,8 +318,18 @@ def snap(noisy: jax.Array, scale: ArrayLike) -> jax.Array:
     """
     scale = jnp.asarray(scale, noisy.dtype)
     step = grid_step(scale, jnp.finfo(noisy.dtype).nmant // 2 + 2)
-    rounded = jnp.round(noisy / step) * step
-    return jnp.where((scale > 0) & jnp.isfinite(rounded), rounded, noisy)
+    rounded = jnp.round(noisy * inverse_of_power(step)) * step
+    return jnp.where((step > 0) & jnp.isfinite(rounded), rounded, noisy)
+
+
+def inverse_of_power(power: jax.Array) -> jax.Array:
+    """Return one over a power of two, from its bits. A GPU's division may round."""
+    kind = jnp.finfo(power.dtype)
+    word = jnp.dtype(f"uint{kind.bits}")
+    bits = word.type(2 * (kind.maxexp - 1) << kind.nmant) - jax.lax.bitcast_convert_type(
+        power, word
+    )
+    return jax.lax.bitcast_convert_type(bits, power.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -338,15 +348,16 @@ def _exponential_and_uniform(
     def draw(state: tuple[Any, ...]) -> tuple[Any, ...]:
         key, done, first, bits, tails = state
         key, now = jax.random.split(key)
-        new, in_tail = jax.random.bits(now, shape, word), bits < edge
+        new, in_tail = jax.random.bits(now, bits.shape, word), bits < edge
         bits = jnp.where(in_tail & (done >= apart), new, bits)
         return key, done + 1, jnp.where(done == 0, new, first), bits, tails + in_tail
 
-    zeros = jnp.zeros(shape, word)
-    start: tuple[Any, ...] = (key, 0, zeros, zeros, jnp.full(shape, -1 - apart, dtype))
+    zeros = jnp.zeros(math.prod(shape), word)  # a CPU's compiler would unroll a short last axis
+    start: tuple[Any, ...] = (key, 0, zeros, zeros, jnp.full_like(zeros, -1 - apart, dtype))
     *_, first, bits, tails = jax.lax.while_loop(lambda state: (state[3] < edge).any(), draw, start)
     size = tails * (tail_bits * math.log(2)) - jnp.log((bits.astype(dtype) + 0.5) * 2.0**-kind.bits)
-    return size, (first >> (kind.bits - kind.nmant)).astype(dtype) * 2.0**-kind.nmant
+    uniform = (first >> (kind.bits - kind.nmant)).astype(dtype) * 2.0**-kind.nmant
+    return size.reshape(shape), uniform.reshape(shape)
 
 
 def exponential(

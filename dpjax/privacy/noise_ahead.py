@@ -23,7 +23,8 @@ from jax.typing import ArrayLike, DTypeLike
 from dpjax.privacy import exact_sum, secure_keys, whole_noise
 from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.exactness import mark_exact
-from dpjax.privacy.noise import Parts, standard_normal, with_noise
+from dpjax.privacy.gradient_clipping import in_a_branch
+from dpjax.privacy.noise import Parts, inverse_of_power, standard_normal, with_noise
 from dpjax.pytrees import is_known
 
 T = TypeVar("T")
@@ -147,20 +148,23 @@ def add_noise(draw: Draws, total: Parts) -> jax.Array:
         return with_noise(total, noise.key, draw.std[:size])
     assert draw.step is not None
     assert len(total) <= 2, "the noise covers the rounding of two parts"
-    step, noisy = draw.step[:size], Total(*map(first, noise.whole))
-    for part in total:
-        noisy = exact_sum.add_totals(noisy, _in_steps(part, step))
+    step, whole = draw.step[:size], Total(*map(first, noise.whole))
+
+    def add(parts: Parts) -> Total:
+        return functools.reduce(exact_sum.add_totals, (_in_steps(x, step) for x in parts), whole)
+
+    # Two roundings of one sum must never meet the same noise. A GPU's host would wait at a branch.
+    noisy = jax.lax.platform_dependent(
+        cpu=lambda: in_a_branch(step[0] > 0, add, total),
+        default=lambda: add(jax.lax.optimization_barrier(total)),
+    )
     large, middle, small = exact_sum.as_floats(noisy, dtype)
     return mark_exact((large + middle + small) * step, noise.key, step, *total)
 
 
 def _in_steps(value: jax.Array, step: jax.Array) -> Total:
     """Round to the nearest number of steps within ±2⁵³. No other operation here rounds."""
-    # The step is a power of two, whose inverse is made from its bits: a GPU's division may round.
-    bits = (254 << 23) - jax.lax.bitcast_convert_type(step, jnp.int32)
-    inverse = jax.lax.bitcast_convert_type(bits, jnp.float32)
-    # The barrier makes the compiler take both words from the very same number.
-    high = jax.lax.optimization_barrier(value) * (inverse * (1 / _HIGH))
+    high = value * (inverse_of_power(step) * (1 / _HIGH))
     high = jnp.clip(jnp.where(jnp.isnan(high), 0, high), -(2.0**29), 2.0**29)
     whole = jnp.round(high)
     return Total(whole.astype(jnp.int32), jnp.round((high - whole) * _HIGH).astype(jnp.int32))
