@@ -18,6 +18,7 @@ from dpjax.noisyhead.problem import Problem, crowded_neighbours
 from dpjax.noisyhead.prompts import Features, Head, Prompts, Shape, training_features
 from dpjax.privacy import Guarantee, Mechanism, clip_norm, compose, gaussian_multiplier
 from dpjax.privacy.arrays import matmul
+from dpjax.privacy.clipping import polar
 from dpjax.privacy.exact_sum import in_blocks, rounding_allowance, sum_of_products
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import certify
@@ -111,9 +112,9 @@ def _shrunk(usual: ArrayLike, shape: Shape, prompts: Prompts | Features, draws: 
     features = training_features(prompts, shape)
     q, c, y = features.query, features.context, features.target
     squares = jnp.stack([jnp.sum(q * q, 1), jnp.sum(c * c, 1), jnp.sum(q * c, 1) ** 2, y * y], 1)
-    query, context, score, target = find_sizes(draws[0], squares, usual) * _HEADROOM
-    gamma = fit_head(draws[1:], q / query, c / context, y / target, score / query / context)
-    return Head(gamma * target / query / context)
+    query, context, score, target = 1 / (find_sizes(draws[0], squares, usual) * _HEADROOM)
+    gamma = fit_head(draws[1:], q * query, c * context, y * target, score / (query * context))
+    return Head(gamma * (query * context / target))
 
 
 def noisy_array(draw: Draws, total: jax.Array) -> jax.Array:
@@ -167,8 +168,7 @@ def noisy_squares(draw: Draws, vectors: jax.Array) -> jax.Array:
     """Return the noisy mean of vvᵀ, with each v clipped to norm 1."""
     blocks = in_blocks(clip_norm(vectors, 1.0))
     noisy = noisy_array(draw, sum_of_products(blocks, blocks)) / len(vectors)
-    # A CPU's compiler would copy a plain sum, and all before it, into each of its readers.
-    return jnp.stack([noisy, noisy.T]).mean(0)
+    return (noisy + noisy.T) / 2
 
 
 def shrinkage(square: jax.Array, size: ArrayLike, variance: ArrayLike) -> jax.Array:
@@ -177,13 +177,13 @@ def shrinkage(square: jax.Array, size: ArrayLike, variance: ArrayLike) -> jax.Ar
 
 
 def whitening(second: jax.Array, std: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """Return a noisy second moment's eigenvectors, and the size along each, erring high."""
+    """Return a noisy second moment's eigenvectors, and each over its size, erring high."""
     D = len(second)
     level = jnp.trace(second) / D * jnp.eye(D, dtype=second.dtype)
     factor = shrinkage(jnp.sum((second - level) ** 2), D * (D + 1) / 2 - 1, std**2)
     values, vectors = jnp.linalg.eigh(level + factor * (second - level))
     floor = std * math.sqrt(D / 2) + 1e-5 * jnp.abs(values).max() + 1e-12
-    return vectors, jnp.sqrt(jnp.maximum(values, 0) + floor)
+    return vectors, vectors / jnp.sqrt(jnp.maximum(values, 0) + floor)
 
 
 class _State(NamedTuple):
@@ -225,12 +225,12 @@ def newton_solve(
     def step(state: _State, turn: tuple[jax.Array, Draws]) -> tuple[_State, None]:
         (theta, radius, weight, total, scatter), (t, draw) = state, turn
         left, right = descent(theta)
-        length = jnp.linalg.norm(right, axis=1, keepdims=True)
-        left, right = left * length / radius, clip_norm(right / jnp.maximum(length, 1e-15), 1.0)
-        size = jnp.linalg.norm(left, axis=1)
-        counts = jnp.where(size > 0, jnp.stack([1 / jnp.maximum(size, 1), jnp.ones_like(size)]), 0)
-        counts = jnp.clip(jnp.nan_to_num(counts), 0, 1)
-        left = jnp.concatenate([clip_norm(left, 1.0), counts.T * _TALLY], axis=1)
+        right, length = polar(right)
+        left, size = polar(left * (length / radius))
+        counts = jnp.concatenate([1 / jnp.maximum(size, 1), jnp.ones_like(size)], axis=1)
+        left = jnp.concatenate(
+            [left * jnp.minimum(size, 1), jnp.minimum(counts, size > 0) * _TALLY], axis=1
+        )
         right = jnp.pad(right, ((0, 0), (0, 1)), constant_values=1)
         both = sum_of_products(in_blocks(left), in_blocks(right))  # one sum compiles faster
         noisy = noisy_array(draw, jnp.append(both[:-2, :-1], both[-2:, -1]))
@@ -269,22 +269,23 @@ def fit_scalar(draw: Draws, score: jax.Array, target: jax.Array) -> tuple[jax.Ar
 
 
 def fit_head(
-    draws: Draws, query: jax.Array, context: jax.Array, target: jax.Array, unit: ArrayLike
+    draws: Draws, query: jax.Array, context: jax.Array, target: jax.Array, gain: ArrayLike
 ) -> jax.Array:
     """Return Γ = cI plus a shrunk correction, for vectors and targets whose usual size is ½.
 
     A query is independent of its context, so ZᵀZ is the Kronecker product of two D×D matrices.
-    `unit` is twice the usual size of query·context.
+    `gain` brings query·context to that size too.
     """
     N, D = query.shape
-    c, spread = fit_scalar(draws[0], jnp.sum(query * context, axis=1) / unit, target)
-    left = target - c / unit * jnp.sum(query * context, axis=1)
+    score = gain * jnp.sum(query * context, axis=1)
+    c, spread = fit_scalar(draws[0], score, target)
+    left = target - c * score
     # One loop over the two sides compiles once.
     sides = draws[1:3], jnp.stack([query, context])
-    (basis, other), (sizes, lengths) = jax.lax.map(
+    (basis, other), (first, white) = jax.lax.map(
         lambda side: whitening(noisy_squares(*side), side[0].std[0] / N), sides
     )
-    first, second = basis / sizes, matmul(matmul(other / lengths, other.T), basis)
+    second = matmul(matmul(white, other.T), basis)
     query, context = matmul(query, first), matmul(context, second)
 
     def descent(theta: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -293,7 +294,7 @@ def fit_head(
 
     # In the queries' eigenvectors the best head is about diagonal.
     theta = newton_solve(draws[3:], descent, np.eye(D, dtype=bool), 0.5 * spread * D, spread)
-    return c / unit * jnp.eye(D, dtype=c.dtype) + matmul(matmul(first, theta), second.T)
+    return c * gain * np.eye(D, dtype=c.dtype) + matmul(matmul(first, theta), second.T)
 
 
 def head_shares(problem: Problem, share: float = 1.0) -> list[tuple[Part, float]]:

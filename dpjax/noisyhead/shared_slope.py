@@ -165,7 +165,7 @@ def _release(usual: ArrayLike, shape: Shape, prompts: Prompts | Features, draws:
         return Mixed(slope, jnp.zeros((shape.D, shape.D), slope.dtype), sizes)
     shared, query, context = head_inputs(slope, sizes, features.query, gram)
     left = (features.target * safe_inverse(sizes[-1]) - shared) / 2
-    gamma = fit_head(rest, query, context, left, 0.5 / math.sqrt(shape.D))
+    gamma = fit_head(rest, query, context, left, 2 * math.sqrt(shape.D))
     return Mixed(slope, gamma, sizes)
 
 
@@ -180,8 +180,7 @@ def _fit_slope(draws: Draws, gram: jax.Array, sizes: jax.Array) -> jax.Array:
     total = noisy_array(draws[0], pairwise_sum(in_blocks(clip_norm(squares, 1.0)).sum(2)))
     total = total.reshape(2 * scale.shape) * radius / N
     curvature = jnp.where(used & used[:, None], (total + total.T) / 2, jnp.eye(len(scale)) * 0.7)
-    basis, lengths = whitening(curvature.astype(gram.dtype), draws.std[0, 0] * radius / N)
-    white = basis / lengths
+    _, white = whitening(curvature.astype(gram.dtype), draws.std[0, 0] * radius / N)
 
     def descent(theta: jax.Array) -> tuple[jax.Array, jax.Array]:
         gradient = matmul(residual_context(matmul(white, theta[:, 0]), sizes, gram), white)
