@@ -157,13 +157,12 @@ length_stability = falsify.Claim(
     ),
     limits=(
         "That reader ranks passages by BM25, which length hardly troubles. With a server, "
-        "reader=model tests a language model. The control reads the first 512 tokens alone. At "
-        "full size it finds so few needles in the shortest context that it has little room to "
-        "fall, and it fails to flip the claim; on the quick grid it does flip it."
+        "reader=model tests a language model. The control reads only the first 4,096 tokens, "
+        "which are all of the shortest context, so it starts level with the memory."
     ),
     trials=8,
-    grid={"L": [4096, 32768, 131072]},
-    quick={"trials": 4, "L": [512, 4096], "haystack": "filler", "epsilon": 9},
+    grid={"L": [4096, 32768, 131072], "window": 4096},
+    quick={"trials": 4, "L": [512, 4096], "window": 512, "haystack": "filler", "epsilon": 9},
     control={"method": "truncated"},
     judge=judge_length_stability,
     draw=draw_length_stability,
