@@ -24,7 +24,7 @@ _ATTENTION = "sketch per_query causal tree published centroids range_tree range_
 CALLERS = {
     **{f"attention.{method}": ONCE for method in _ATTENTION.split()},
     **{f"generation.{method}": ONCE for method in ("vote", "dp_rag", "invisible_ink")},
-    "attention.slots": EACH_STEP,
+    "attention.slots": EACH_STEP,  # once for up to 64 steps, and in each round of clustering
     # In BRACE's walk the noise's scale may depend on the step's own gate.
     **{f"memory.{method}": EACH_STEP for method in ("brace", "published", "global", "naive")},
 }

@@ -14,7 +14,7 @@ from dpjax.privacy import exact_sum
 from dpjax.privacy.arrays import as_float, einsum, matmul
 from dpjax.privacy.clipping import polar
 from dpjax.privacy.exact_sum import Total
-from dpjax.privacy.noise import with_gaussian_noise
+from dpjax.privacy.noise_ahead import Noise, add_to_whole
 
 Carry = TypeVar("Carry")
 Block = TypeVar("Block")  # a pytree of arrays with the same rows
@@ -106,12 +106,17 @@ def encode_directions(
 
 
 def noisy_sum(
-    key: jax.Array, factors: Callable[[Block], Pair], rows: Block, std: ArrayLike, pass_size: int
+    key: jax.Array | Noise,
+    factors: Callable[[Block], Pair],
+    rows: Block,
+    std: ArrayLike,
+    pass_size: int,
 ) -> jax.Array:
     """Return Σ left ⊗ right with Gaussian noise, where one row's term has a norm of at most 1.
 
     `factors(block)` gives left and right, each of norm up to 1. Right may be in bytes already.
     A CPU takes one block at a time, which stays in its cache, and an accelerator `pass_size` rows.
+    In place of a key there may be noise that was drawn at the scale `in_steps(std)`.
     """
     N = len(jax.tree.leaves(rows)[0])
     first = jax.tree.map(lambda x: x[:BLOCK], rows)
@@ -139,8 +144,13 @@ def noisy_sum(
     total = jax.lax.platform_dependent(
         cpu=lambda: fold_rows(add, zero, rows, BLOCK), default=by_pass
     )
-    unit = LEFT_RADIUS * RIGHT_RADIUS
-    return with_gaussian_noise(key, exact_sum.as_floats(total), jnp.float32(std) * unit) / unit
+    noise = key if isinstance(key, Noise) else Noise(key)
+    return add_to_whole(total, noise, in_steps(std), 1, jnp.float32) / (LEFT_RADIUS * RIGHT_RADIUS)
+
+
+def in_steps(size: ArrayLike) -> jax.Array:
+    """Return a size in the whole numbers that `noisy_sum` adds."""
+    return jnp.float32(size) * (LEFT_RADIUS * RIGHT_RADIUS)
 
 
 def _pad_to(rows: jax.Array, least: int) -> jax.Array:

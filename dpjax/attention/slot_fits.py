@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dpjax.attention.blocks import RIGHT_RADIUS, Pair, noisy_sum
+from dpjax.attention.blocks import RIGHT_RADIUS, Pair, in_steps, noisy_sum
 from dpjax.attention.problem import Spec
+from dpjax.privacy import secure_keys
 from dpjax.privacy.arrays import as_float, matmul
 from dpjax.privacy.clipping import polar
+from dpjax.privacy.noise_ahead import Noise, Steps, draw_noise, in_rounds
 from dpjax.pytrees import Static
 
 _LONGEST_STEP, _MOST_MOMENTUM = 8, 0.9
@@ -33,7 +35,7 @@ class Rows(NamedTuple):
     pass_size: Static  # how many an accelerator takes at once
 
     def noisy_sum(
-        self, key: jax.Array, factors: Callable[["Rows"], Pair], std: ArrayLike
+        self, key: jax.Array | Noise, factors: Callable[["Rows"], Pair], std: ArrayLike
     ) -> jax.Array:
         """Return the sum of left ⊗ right over the rows, with Gaussian noise."""
         return noisy_sum(key, factors, self, std, self.pass_size.value)
@@ -56,6 +58,9 @@ class Schedule(NamedTuple):
     sharpness: float  # the most, for keys over their bound
 
 
+_State = tuple[jax.Array, ...]  # the weights, their speed, the last gradient and the step size
+
+
 def descend(
     key: jax.Array,
     residual: Callable[[jax.Array, Rows, jax.Array], jax.Array],
@@ -74,24 +79,38 @@ def descend(
     std, first = std * math.sqrt(steps), jnp.minimum(total / steps, _LONGEST_STEP * safe)
     momentum = jnp.minimum(1 - first * steps / total, _MOST_MOMENTUM)
 
-    def step(state: tuple[jax.Array, ...], each: Pair) -> tuple[tuple[jax.Array, ...], None]:
-        (W, speed, before, size), (key, done) = state, each
+    def step(state: _State, noise: Noise, done: jax.Array) -> _State:
+        W, speed, before, size = state
 
         def factors(block: Rows) -> Pair:
             left = residual(W + momentum * speed, block, done) * block.present
             norm = jnp.linalg.norm(left, axis=1, keepdims=True)
             return left / jnp.maximum(norm, clip), block.code
 
-        now, last = rows.noisy_sum(key, factors, std), jnp.linalg.norm(before)
+        now, last = rows.noisy_sum(noise, factors, std), jnp.linalg.norm(before)
         # A gradient that turns back, by more than noise can, shows a step too long for these keys.
         size = jnp.where(-jnp.vdot(now, before) > (0.3 * last + 4 * std) * last, size / 2, size)
         speed = momentum * speed + size * now
-        return (W + speed, speed, now, size), None
+        return W + speed, speed, now, size
 
     zero = jnp.zeros(shape, jnp.float32)
-    start: tuple[jax.Array, ...] = zero, zero, zero, jnp.float32(first)
-    each = jax.random.split(key, steps), jnp.linspace(0, 1, steps, dtype=jnp.float32)
-    return jax.lax.scan(step, start, each)[0][0]
+    start: _State = zero, zero, zero, jnp.float32(first)
+    done = jnp.linspace(0, 1, steps, dtype=jnp.float32)
+    if not secure_keys.is_strong(key):
+        each = Noise(jax.random.split(key, steps)), done
+        return jax.lax.scan(lambda state, x: (step(state, *x), None), start, each)[0][0]
+    key, entries = secure_keys.for_this_process(key), math.prod(shape)
+
+    def take_steps(some: Steps, state: _State) -> _State:
+        keys, whole = draw_noise(key, some, (entries,), in_steps(std))
+        drawn = Noise(keys, jax.tree.map(lambda x: x.reshape(-1, *shape), whole))
+
+        def take_step(t: jax.Array, state: _State) -> _State:
+            return step(state, jax.tree.map(lambda x: x[t], drawn), done[some.first + t])
+
+        return jax.lax.fori_loop(0, some.number, take_step, state)
+
+    return secure_keys.sealed(key, in_rounds(take_steps, key, steps, 2 * entries, start)[0])
 
 
 def fit_labels(

@@ -48,6 +48,7 @@ from dpjax.pytrees import Static, static_field
 CENTRING = 0.02  # the share of μ² for the keys' mean and their number
 _COUNT = 0.4  # the length of a row's count, beside its direction
 _MOST_WIDTH = 2**16
+_MOST_STD = 2**30  # in rows, so that a step's noise fits a `Total`
 
 
 @jax.tree_util.register_dataclass
@@ -144,6 +145,10 @@ def _slots_mechanism(problem: Problem, fit: Fit, adjacency: str, **settings: Any
     bound = (1 if adjacency == ADD_REMOVE else 2) * budget.group * (1 + 2.0**-18)
     how: dict[str, Any] = {"unit": budget.unit, "steps": problem.heads or 1, "adjacency": adjacency}
     std, guarantee = calibrate(bound, *budget[:2], **how)
+    if std * math.sqrt(settings.get("steps", 1)) > _MOST_STD:
+        raise InputError(
+            f"epsilon={budget.epsilon:g} is too small: it needs noise of {std:.2g} rows"
+        )
     settings |= {"adjacency": adjacency, "noise_std": float(std), "scale": spec.scale}
     if problem.N:
         # Each slot rests on about N/Dv rows, and needs a few times its noise.

@@ -11,10 +11,9 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dpjax.errors import InputError, count, positive
-from dpjax.privacy import exact_sum, secure_keys
+from dpjax.privacy import secure_keys
 from dpjax.privacy.arrays import as_array, check_key
 from dpjax.privacy.exact_sum import Total
-from dpjax.privacy.exactness import mark_exact
 from dpjax.privacy.gradient_clipping import (
     clipped_sum,
     in_a_branch,
@@ -24,8 +23,7 @@ from dpjax.privacy.gradient_clipping import (
 )
 from dpjax.privacy.gradient_factors import Factors, factor_gradient
 from dpjax.privacy.mechanism import EXACT, Mechanism, calibrate
-from dpjax.privacy.noise import with_gaussian_noise
-from dpjax.privacy.noise_ahead import MOST_STEPS, Noise, Steps, draw_noise, in_rounds
+from dpjax.privacy.noise_ahead import MOST_STEPS, Noise, Steps, add_to_whole, draw_noise, in_rounds
 from dpjax.privacy.release import OwnRelease, first_axes, is_flax_model
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.privacy.step_draws import Sample, Sizes, draw_samples, draw_step
@@ -278,7 +276,7 @@ def _take_step(run: _Run, sample: Sample, noise: Noise, state: _State) -> _State
     total, blocks = _sum_gradients(run, sample, params)
 
     def noisy_mean(total: Total) -> jax.Array:
-        noisy = _add_noise(total, noise, plan.std, blocks.value.steps_in_clip, _dtype_of(params))
+        noisy = add_to_whole(total, noise, plan.std, blocks.value.steps_in_clip, _dtype_of(params))
         return noisy * (plan.clip / plan.batch_size)
 
     # Or a CPU would work the noise out again for each of the optimiser's uses of it.
@@ -307,20 +305,6 @@ def _factors_at(compute: Partial, params: Any, records: Any, position: jax.Array
 
 def _record_at(records: Any, position: ArrayLike) -> Any:
     return jax.tree.map(lambda x: x[position], records)
-
-
-def _add_noise(
-    total: Total, noise: Noise, std: ArrayLike, steps_in_clip: int, dtype: np.dtype
-) -> jax.Array:
-    """Return the noisy sum in clips. It becomes one float only once the noise is in."""
-
-    def in_clips(total: Total) -> tuple[jax.Array, ...]:
-        return tuple(x * (1 / steps_in_clip) for x in exact_sum.as_floats(total, dtype))
-
-    if noise.whole is None:
-        return with_gaussian_noise(noise.key, in_clips(total), std)
-    large, middle, small = in_clips(exact_sum.add_totals(total, noise.whole))
-    return mark_exact(large + middle + small, noise.key, std, *total)
 
 
 def _dtype_of(params: Any) -> np.dtype:

@@ -24,7 +24,13 @@ from dpjax.privacy import exact_sum, secure_keys, whole_noise
 from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.exactness import mark_exact
 from dpjax.privacy.gradient_clipping import in_a_branch
-from dpjax.privacy.noise import Parts, inverse_of_power, standard_normal, with_noise
+from dpjax.privacy.noise import (
+    Parts,
+    inverse_of_power,
+    standard_normal,
+    with_gaussian_noise,
+    with_noise,
+)
 from dpjax.pytrees import is_known
 
 T = TypeVar("T")
@@ -136,6 +142,23 @@ def draw_for(key: jax.Array, steps: Steps, shape: tuple[int, ...], sums: Sums) -
         _grid, like, *sums, each=True, shape=each, entries=shape[-1]
     )
     return Draws(std, draw_noise(key, steps, shape, scale), step)
+
+
+def add_to_whole(
+    total: Total, noise: Noise, std: ArrayLike, steps_in_unit: int, dtype: DTypeLike
+) -> jax.Array:
+    """Return a sum of whole steps with its noise, in units. It is rounded once the noise is in.
+
+    `std` is in units too, and a unit is a power of two of steps.
+    """
+
+    def in_units(total: Total) -> Parts:
+        return tuple(x * (1 / steps_in_unit) for x in exact_sum.as_floats(total, dtype))
+
+    if noise.whole is None:
+        return with_gaussian_noise(noise.key, in_units(total), std)
+    large, middle, small = in_units(exact_sum.add_totals(total, noise.whole))
+    return mark_exact(large + middle + small, noise.key, std, *total)
 
 
 def add_noise(draw: Draws, total: Parts) -> jax.Array:

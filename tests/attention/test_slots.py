@@ -10,9 +10,11 @@ from flax import nnx
 from support import labelled_keys
 
 from dpjax import InputError, attention, privacy
-from dpjax.attention import blocks
+from dpjax.attention import blocks, slot_fits
 from dpjax.attention.labels import release_label_set
 from dpjax.attention.layer import PrivateCrossAttention
+from dpjax.privacy import noise_ahead
+from dpjax.pytrees import Static
 
 KEY, BUDGET = privacy.seeded_key(0), {"epsilon": 4, "delta": 1e-5}
 NAMES = list("abcdef")
@@ -104,13 +106,34 @@ def test_the_steps_together_spend_the_budget_and_no_more(monkeypatch, method, la
         jax.debug.callback(lambda x: spent.append((2 * 255 * 127 / float(x)) ** 2), std)
         return total[0] + total[1]
 
-    monkeypatch.setattr(blocks, "with_gaussian_noise", record)
+    monkeypatch.setattr(noise_ahead, "with_gaussian_noise", record)
     options = {"steps": 3} if method == "slots" else {}
     built = attention.mechanism(method, D=D, Dv=2, labels=bool(labels), **options, **BUDGET)
     build, *settings = built.kernel.func.__wrapped__, *built.kernel.args
     jax.block_until_ready(jax.jit(lambda *x: build(*x))(*settings, KEY, (np.eye(2, D), np.eye(2))))
     jax.effects_barrier()
     assert built.guarantee.mu**2 * 0.9999 < sum(spent) <= built.guarantee.mu**2
+
+
+def test_noise_that_is_drawn_ahead_is_new_at_each_step_and_serves_one_fit(strong_key):
+    @jax.jit
+    def fitted(key, pull):
+        def residual(W, block, done):
+            return jnp.full((1, 20), pull)
+
+        rows = slot_fits.Rows(jnp.ones((1, 100), jnp.int8), None, None, jnp.ones((1, 1)), Static(1))
+        return slot_fits.descend(key, residual, (20, 100), rows, 3.0, 130, 1.0, 1.0, 1.0)
+
+    # With no gradient the weights are the mean of 130 draws, each of 3·√130. That takes 3 rounds.
+    weights = fitted(key := strong_key(), 0.0)
+    assert weights.std() == pytest.approx(3, rel=0.05)
+    np.testing.assert_array_equal(fitted(key, 0.0), weights)
+    assert np.isnan(fitted(key, 0.1)).all()
+
+
+def test_noise_too_wide_to_draw_is_refused():
+    with pytest.raises(InputError, match="too small"):
+        fit(epsilon=1e-8, delta=1e-14)
 
 
 def test_add_remove_halves_the_noise():
