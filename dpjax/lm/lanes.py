@@ -6,9 +6,10 @@ position 0 in tiles that its own tokens decide. Other prompts can only move it t
 `Lanes` checks that this machine computes all lanes alike.
 """
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ _MOST_LANES = 64  # more would gain little on a long job, and waste more on a sh
 _BLOCK = 64  # positions of the cache that attention reads at a time
 _RESERVED = 2e9  # bytes, for the program, a pass's activations, and the caller's own work
 _MASKED = -1e30
+_SETTINGS = (jax.default_device, jax.default_matmul_precision, jax.enable_x64)  # of each thread
 _checked: set[object] = set()  # the shapes at which all lanes are known to be computed alike
 
 # Keys and values, (blocks, lanes, kv_heads, _BLOCK, depth). They are kept as bits, because XLA on a
@@ -63,14 +65,14 @@ class Lanes:
         self.size = min(_MOST_LANES, room)
         self._has_room_for_twin = room >= 2 * self.size
         self.length, self.vocabulary = length, shape.vocabulary
-        # Other threads feed the lanes, and they would not see a precision that this one has set.
-        self._precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        # Other threads feed the lanes. They must run what is checked here, with these settings.
+        self._settings = tuple(setting.value for setting in _SETTINGS)
         narrow = nnx.clone(decoder)
         narrow.set_attributes(narrow=True, raise_if_not_found=False)
         self._ends, self._layers = flatten(narrow.ends), [flatten(x) for x in narrow.layers]
         size = (_blocks(length), self.size, shape.kv_heads, _BLOCK, shape.depth)
         self._caches = [_random_cache(size, _cached_as(decoder)) for _ in self._layers]
-        if (programs := (shape, size, decoder.ends.table.dtype, self._precision)) not in _checked:
+        if (programs := (shape, size, decoder.ends.table.dtype, self._settings)) not in _checked:
             for width in (1, TILE):
                 self._check_alike(width)
             _checked.add(programs)
@@ -91,8 +93,9 @@ class Lanes:
         """
         if not 0 <= tokens.min() <= tokens.max() < self.vocabulary:
             raise InputError(f"tokens must be from 0 to {self.vocabulary - 1}")
-        x, turns, positions = _embed(*self._ends, tokens.astype(np.int32), starts.astype(np.int32))
-        with jax.default_matmul_precision(self._precision):
+        tokens, starts = tokens.astype(np.int32), starts.astype(np.int32)
+        with self._as_checked():
+            x, turns, positions = _embed(*self._ends, tokens, starts)
             for i, layer in enumerate(self._layers):
                 x, self._caches[i] = _extend(*layer, self._caches[i], x, turns, positions)
         return np.asarray(x)
@@ -103,9 +106,17 @@ class Lanes:
         for first in range(0, len(states), rows):
             part = states[first : first + rows]
             padded = np.pad(part, [(0, rows - len(part)), (0, 0)])
-            with jax.default_matmul_precision(self._precision):
+            with self._as_checked():
                 found += list(np.asarray(_logits(*self._ends, padded))[: len(part)])
         return found
+
+    @contextlib.contextmanager
+    def _as_checked(self) -> Iterator[None]:
+        """Give this thread the settings of the one that made the lanes."""
+        with contextlib.ExitStack() as stack:
+            for setting, value in zip(_SETTINGS, self._settings, strict=True):
+                stack.enter_context(setting(value))
+            yield
 
     def _check_alike(self, width: int) -> None:
         """Refuse a machine whose kernels round one lane in another way than the next."""

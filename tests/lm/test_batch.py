@@ -145,6 +145,25 @@ def test_a_machine_that_rounds_one_lane_differently_is_refused(decoder, monkeypa
         Lanes(decoder, LENGTH)
 
 
+def test_prompts_run_on_the_device_whose_lanes_were_checked(decoder, monkeypatch):
+    """Other threads feed the lanes, and JAX's settings belong to a thread."""
+    extend, places = lanes_module._extend, []
+
+    def watched(*arguments):
+        x, cache = extend(*arguments)
+        places.append((x.device, jax.enable_x64.value))
+        return x, cache
+
+    Lanes(decoder, LENGTH)  # a check on the usual device says nothing of another
+    monkeypatch.setattr(lanes_module, "_extend", watched)
+    with jax.default_device(other := jax.devices("cpu")[-1]), jax.enable_x64(True):
+        lanes = Lanes(decoder, LENGTH)
+        checked = len(places)
+        score(lanes, PROMPTS[:1], [[1]])
+    assert 0 < checked < len(places)
+    assert set(places) == {(other, True)}
+
+
 def test_limits_are_refused_by_name(decoder):
     assert lanes_within(decoder, LENGTH, 2.001) < lanes_within(decoder, LENGTH, 2.002)
     with pytest.raises(InputError, match=r"needs memory=2\.1 or more"):
