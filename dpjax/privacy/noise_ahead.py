@@ -177,8 +177,9 @@ def add_noise(draw: Draws, total: Parts) -> jax.Array:
         return functools.reduce(exact_sum.add_totals, (_in_steps(x, step) for x in parts), whole)
 
     # Two roundings of one sum must never meet the same noise. A GPU's host would wait at a branch.
+    # The condition always holds. It reads the noise, since a known one would remove the branch.
     noisy = jax.lax.platform_dependent(
-        cpu=lambda: in_a_branch(step[0] > 0, add, total),
+        cpu=lambda: in_a_branch(whole.low[0] < _HIGH, add, total),
         default=lambda: add(jax.lax.optimization_barrier(total)),
     )
     large, middle, small = exact_sum.as_floats(noisy, dtype)

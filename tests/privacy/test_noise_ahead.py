@@ -69,6 +69,18 @@ def test_the_result_depends_on_the_noisy_sum_alone(strong_key):
     np.testing.assert_array_equal(add_noise(other, (value,)), add_noise(draw, (0 * value,)))
 
 
+def test_a_sum_is_rounded_once_where_the_grid_is_compiled_in(strong_key):
+    """Or the seal and the release would each work the sum out, and meet the same noise."""
+
+    def release(key, value):
+        noisy = Partial(lambda draws: add_noise(draws[0], (jnp.abs(value),)))
+        return with_draws(noisy, key, Sums(1.0, 1.0, 1), (1, 100), value.dtype)
+
+    key, value = jax.device_put((strong_key(), np.ones(100, np.float32)), jax.devices("cpu")[0])
+    compiled = jax.jit(release).lower(key, value).compile().as_text()
+    assert compiled.count(" abs(") == 1
+
+
 def test_noise_that_is_too_wide_is_refused(strong_key):
     values, sums = np.ones((1, 100), np.float32), Sums(1e15, 1.0, 1)
     with pytest.raises(InputError, match="epsilon is too small"):
