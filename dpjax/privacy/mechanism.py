@@ -89,8 +89,9 @@ class Mechanism:
     def __call__(self, key: jax.Array, data: Any) -> Any:
         """Make one release. Each call spends the budget again.
 
-        To use a fresh key again, on other data or with another mechanism, is an error. A seeded
-        key that vmap shares between data sets gives releases with the guarantee None.
+        To use a fresh key again, on other data or with another mechanism, is an error, unless it
+        gives the very same release. A seeded key that vmap shares between data sets gives releases
+        with the guarantee None.
 
         Args:
             key: A JAX key, used once. Take `fresh_key()` for a release that will be published.
