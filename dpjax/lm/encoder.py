@@ -34,7 +34,7 @@ _RENAMED = {
     r"\.output_layer_norm\.": ".output.LayerNorm.",
 }
 # Tokens. A multiple of 48, as a CPU's product rounds the rows of a part-filled tile differently.
-_BLOCK = 1056
+_BLOCK, _SMALL_BLOCK = 1056, 144
 # Each padded length, which costs a compilation, and about how many such texts fill a block.
 _ROWS = {16: 96, 32: 48, 64: 24, 96: 13, 128: 9, 192: 6, 256: 4, 384: 3, 512: 2}
 _LENGTHS = [*_ROWS, *(_BLOCK << doublings for doublings in range(8))]
@@ -182,33 +182,41 @@ class _Layout(NamedTuple):
 
 
 def hidden_states(
-    encoder: Encoder, texts: Sequence[np.ndarray]
+    encoder: Encoder, texts: Sequence[np.ndarray], *, isolated: bool = True
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yield each text's index and (length, width) states, in any order. No text may be empty.
 
     Texts lie end to end in blocks of one size, so the large products see little padding and compile
     once. Only attention pads a text, to a length that its own length decides. A neighbour can move
     a text within a block, but never changes the shape of anything that is computed. So it changes
-    no bit where a kernel treats all rows alike, and elsewhere only the rounding.
+    no bit where a kernel treats all rows alike, and elsewhere only the rounding. Unless they
+    must be so `isolated`, a few short texts get a small block, which is several times quicker.
     """
+    sizes = [len(text) for text in texts]
+    room = _BLOCK if isolated or sum(sizes) > _SMALL_BLOCK else _SMALL_BLOCK
     # A second block keeps the cores busy during the steps that XLA does not share out.
     pool = concurrent.futures.ThreadPoolExecutor(2)
     try:
-        blocks = _pack([len(text) for text in texts])
-        for states in pool.map(functools.partial(_run_block, encoder, texts), blocks):
+        run = functools.partial(_run_block, encoder, texts, room)
+        for states in pool.map(run, _pack(sizes, room)):
             yield from states
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _pack(sizes: Sequence[int]) -> Iterator[_Block]:
+def _rows(length: int, room: int) -> int:
+    """Return how many texts of a padded length a block of `room` tokens may hold."""
+    return max(1, _ROWS.get(length, 1) * room // _BLOCK)
+
+
+def _pack(sizes: Sequence[int], room: int) -> Iterator[_Block]:
     """Yield blocks that together hold every text once, with similar lengths together."""
     lengths = [_LENGTHS[bisect.bisect_left(_LENGTHS, size)] for size in sizes]
     block: _Block = {}
     used = 0
     for i in sorted(range(len(sizes)), key=lengths.__getitem__):
-        full = len(block.get(lengths[i], ())) == _ROWS.get(lengths[i], 1)
-        if block and (full or used + sizes[i] > _BLOCK):
+        full = len(block.get(lengths[i], ())) == _rows(lengths[i], room)
+        if block and (full or used + sizes[i] > room):
             yield block
             block, used = {}, 0
         block.setdefault(lengths[i], []).append(i)
@@ -217,26 +225,27 @@ def _pack(sizes: Sequence[int]) -> Iterator[_Block]:
         yield block
 
 
-def _layout(sizes: Sequence[int], length: int, start: int) -> _Layout:
+def _layout(sizes: Sequence[int], length: int, start: int, room: int) -> _Layout:
     """Return the layout of texts of these sizes that lie end to end from `start`."""
-    rows = np.zeros((_ROWS.get(length, 1), 1), np.int32)
+    rows = np.zeros((_rows(length, room), 1), np.int32)
     rows[: len(sizes), 0] = sizes
     mask = np.arange(length) < rows
     # Padding repeats its own text's first token, so attention never reads a neighbour's.
     spread = (start + rows.cumsum(0) - rows + np.arange(length) * mask) * (rows > 0)
-    packed = np.full(max(_BLOCK, length), -1, np.int32)
+    packed = np.full(room, -1, np.int32)
     packed[spread[mask]] = np.flatnonzero(mask)
     return _Layout(*jax.device_put((spread.astype(np.int32), mask, packed)))
 
 
 def _run_block(
-    encoder: Encoder, texts: Sequence[np.ndarray], block: _Block
+    encoder: Encoder, texts: Sequence[np.ndarray], room: int, block: _Block
 ) -> list[tuple[int, np.ndarray]]:
     """Return the index and the hidden states of each text in a block."""
-    tokens, positions = np.zeros((2, max(_BLOCK, *block)), np.int32)
+    room = max(room, *block)
+    tokens, positions = np.zeros((2, room), np.int32)
     layouts, places, end = [], {}, 0
     for length, chosen in block.items():
-        layouts.append(_layout([len(texts[i]) for i in chosen], length, end))
+        layouts.append(_layout([len(texts[i]) for i in chosen], length, end, room))
         for i in chosen:
             start, end = end, end + len(texts[i])
             places[i] = slice(start, end)

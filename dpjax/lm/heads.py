@@ -62,7 +62,8 @@ class Headed:
         """Return the head's (length, outputs) scores for each framed text."""
         from dpjax.lm.encoder import hidden_states
 
-        found = {i: x @ self.weight.T + self.bias for i, x in hidden_states(self.encoder, texts)}
+        states = hidden_states(self.encoder, texts, isolated=False)
+        found = {i: x @ self.weight.T + self.bias for i, x in states}
         return [found[i] for i in range(len(texts))]
 
     def windows(

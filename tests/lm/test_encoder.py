@@ -118,6 +118,9 @@ def test_packed_texts_get_the_states_of_padded_ones(kind, tmp_path):
     found = dict(encoder.hidden_states(load_encoder(tmp_path), rows * 60))  # one block is mixed
     for i in range(180):
         np.testing.assert_allclose(found[i], expected[i % 3], atol=2e-5)
+    few = dict(encoder.hidden_states(load_encoder(tmp_path), rows * 4, isolated=False))
+    for i in range(12):
+        np.testing.assert_allclose(few[i], expected[i % 3], atol=2e-5)
 
 
 def test_a_vector_is_the_mean_over_the_framed_text(bert):
