@@ -75,7 +75,7 @@ TABLES: dict[str, Grid | Callable[[str], Rows]] = {
     "hard_heads": Grid(
         "Tasks",
         "y=test_risk",
-        {"Slopes that share a direction": "out=shifted", "Loose bounds": "out=loose"},
+        {"Slopes on one line": "out=aligned", "Loose bounds": "out=loose"},
         methods("`shrunk`", "`dpsgd`", "`noisyhead`") | {"Predicting zero": "method=zero"},
     ),
     "depth": Grid(

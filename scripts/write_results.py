@@ -98,7 +98,7 @@ def show(cell: Cell) -> str:
     mean, half = cell
     if mean == 0:
         return "0"
-    size = math.floor(math.log10(mean))
+    size = math.floor(math.log10(max(mean, half)))
     power = size if size < -3 else 0
     last = min(math.floor(math.log10(float(f"{half:.0e}"))), size - 1) if half else size - 2
     places = max(power - max(last, size - 3), 0)

@@ -167,6 +167,12 @@ def shifted(key: jax.Array, N: int, L: int, D: int) -> Prompts:
     return _linear_prompts(x, 0.8 + 0.6 * w)
 
 
+def aligned(key: jax.Array, N: int, L: int, D: int) -> Prompts:
+    """Draw slopes that all lie on one line: every entry of w is the same normal."""
+    x, w, _ = _inputs_and_slopes(key, N, L, D)
+    return _linear_prompts(x, jnp.broadcast_to(w[:, :1], w.shape))
+
+
 def sparse(key: jax.Array, N: int, L: int, D: int) -> Prompts:
     """Draw slopes with a fifth of their entries not zero, rounded up and chosen for each task."""
     x, w, key = _inputs_and_slopes(key, N, L, D)
@@ -188,7 +194,7 @@ def relu(key: jax.Array, N: int, L: int, D: int) -> Prompts:
 
 
 TASKS: Mapping[str, Distribution] = {
-    each.__name__: each for each in (isotropic, anisotropic, shifted, sparse, noisy, relu)
+    each.__name__: each for each in (isotropic, anisotropic, shifted, aligned, sparse, noisy, relu)
 }
 """Our distributions of tasks by name. Each is a function `(key, N, L, D) -> Prompts`."""
 
