@@ -93,6 +93,7 @@ class PromptsConfig(Config):
 
 def prompts_problem(config: PromptsConfig, epsilon: float) -> noisyhead.Problem:
     """Return the problem of one prompt for each canary."""
+    count("D", config.D, least=2)
     return noisyhead.Problem(
         N=config.canaries, L=1, D=config.D, epsilon=epsilon, delta=config.delta
     )
@@ -101,6 +102,9 @@ def prompts_problem(config: PromptsConfig, epsilon: float) -> noisyhead.Problem:
 def plant_prompts(rng: np.random.Generator, config: PromptsConfig) -> Planted:
     """Draw the canary prompts and their decoys."""
     x, query = directions(rng, config), directions(rng, config)
+    # At right angles, a canary is blind to a head's gain, which all the others would set.
+    query -= np.sum(query * x, 1, keepdims=True) * x
+    query /= np.linalg.norm(query, axis=1, keepdims=True)
     ones = np.ones(len(x), np.float32)
     canaries, decoys = (
         noisyhead.Prompts(x[:, None], ones[:, None], query, target * ones) for target in (1e3, -1e3)
