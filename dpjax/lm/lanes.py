@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,8 @@ _MOST_LANES = 64  # more would gain little on a long job, and waste more on a sh
 _BLOCK = 64  # positions of the cache that attention reads at a time
 _RESERVED = 2e9  # bytes, for the program, a pass's activations, and the caller's own work
 _MASKED = -1e30
-_SETTINGS = (jax.default_device, jax.default_matmul_precision, jax.enable_x64)  # of each thread
+# Each thread has its own.
+_SETTINGS: tuple[Any, ...] = (jax.default_device, jax.default_matmul_precision, jax.enable_x64)
 _checked: set[object] = set()  # the shapes at which all lanes are known to be computed alike
 
 # Keys and values, (blocks, lanes, kv_heads, _BLOCK, depth). They are kept as bits, because XLA on a

@@ -277,7 +277,7 @@ def fit_head(
     `gain` brings query·context to that size too.
     """
     N, D = query.shape
-    score = gain * jnp.sum(query * context, axis=1)
+    score = jnp.sum(query * context, axis=1) * gain
     c, spread = fit_scalar(draws[0], score, target)
     left = target - c * score
     # One loop over the two sides compiles once.
