@@ -66,20 +66,21 @@ def test_corners_come_close_to_the_sensitivity():
 @pytest.fixture
 def noise_log(monkeypatch):
     """The scale of every noise that a run adds, step by step."""
-    from dpjax.privacy import noise
+    from dpjax.privacy import noise, noise_ahead
 
     scales, add, with_noise = [], noise._add, noise.with_noise
 
     def recording(law, key, value, name, scale, refuse):
-        jax.debug.callback(lambda s: scales.append(float(s)), scale)
+        jax.debug.callback(lambda s: scales.append(s.item()), scale)
         return add(law, key, value, name, scale, refuse)
 
     def recording_parts(total, draw, scale):
-        jax.debug.callback(lambda s: scales.append(float(s)), scale)
+        jax.debug.callback(lambda s: scales.append(s.item()), scale)
         return with_noise(total, draw, scale)
 
     monkeypatch.setattr(noise, "_add", recording)
     monkeypatch.setattr(noise, "with_noise", recording_parts)
+    monkeypatch.setattr(noise_ahead, "with_noise", recording_parts)
     jax.clear_caches()
     yield scales
     jax.clear_caches()
