@@ -71,15 +71,16 @@ def next_token(length=8192):
     return attend, (*floats(*heads, *cache), jax.ShapeDtypeStruct((1,), np.int32))
 
 
-def voting(size=32, blocks=9):
+def voting(size=64, blocks=9):
     """The same attention for the records that vote, each in its own lane."""
 
     def attend(key, data):
         *heads, keys, values, positions = data
         return lanes._attend(*heads, (keys, values), positions, None)
 
-    heads, cache = [(size, 8, n, 64) for n in (9, 3, 3)], [(blocks, size, 3, 32, 64)] * 2
-    return attend, (*floats(*heads, *cache), jax.ShapeDtypeStruct((size, 8), np.int32))
+    heads = floats(*[(size, 8, n, 64) for n in (9, 3, 3)])
+    cache = [jax.ShapeDtypeStruct((blocks, size, 3, 64, 64), np.uint16)] * 2  # bfloat16's bits
+    return attend, (*heads, *cache, jax.ShapeDtypeStruct((size, 8), np.int32))
 
 
 # Each has a function of nothing, which returns a function of (key, data) and the data's shapes,
