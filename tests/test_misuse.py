@@ -60,7 +60,13 @@ ENTRIES = {
     "sample_features": (lambda key: noisyhead.sample_features(key, 2, 2, 2), KEY),
     "fit_table": (
         lambda key: noisyhead.fit_table(
-            key, {"t": [0, 0, 1, 1], "x": VECTOR, "y": VECTOR}, task="t", target="y", T=1, **BUDGET
+            key,
+            {"t": [0, 0, 1, 1], "x": VECTOR, "y": VECTOR},
+            task="t",
+            target="y",
+            T=1,
+            method="noisyhead",
+            **BUDGET,
         ),
         KEY,
     ),
