@@ -17,7 +17,7 @@ SMALL = {
     "noisyhead_transformer": "N=100 layers=1 attention=linear T=5",
     "noisyhead_utility": "N=100",
     "attention_file": "data=qkv.npz",
-    "attention_intents": "data=labelled.csv text=null N=null M=null degree=1 scale=1",
+    "attention_intents": "data=labelled.csv text=null N=null M=null scale=1",
     "attention_llm": "L=128 layer=0 M=2",
     "attention_rates": "N=256 D=2",
     "attention_tree": "N=64",

@@ -58,8 +58,7 @@ def test_a_mechanism(name):
 def test_an_experiments_trials(dpjax, name):
     """Those of `rates` and `utility` with every method of the family, the rest with their own."""
     write_inputs()
-    small = SMALL[name].replace(" degree=1", "")  # which only the family's other methods have
-    words = [f"experiment={name}", *small.split(), "epsilon=2"]
+    words = [f"experiment={name}", *SMALL[name].split(), "epsilon=2"]
     experiment = read_request(words, None).experiment
     if not experiment.jit:
         pytest.skip("it calls mechanisms from plain Python")

@@ -48,6 +48,8 @@ def test_in_an_experiment(mine, name, tiny, request):
         "epsilon=2",
         "trials=2",
     ]
+    if name == "attention_intents":
+        words.append("degree=1")  # for the sketch, which is not among its own methods
     outcome = mine("run", f"experiment={name}", *words)
     assert outcome.status == 0, outcome.err
 

@@ -39,8 +39,7 @@ def test_a_familys_methods(dpjax, tiny, name):
 @pytest.mark.parametrize("name", OF_THEIR_OWN)
 def test_stores_and_labels(dpjax, name):
     write_inputs()
-    small = SMALL[name].replace(" degree=1", "")  # none of these methods has a degree
-    words = [*small.split(), OF_THEIR_OWN[name], "trials=8"]
+    words = [*SMALL[name].split(), OF_THEIR_OWN[name], "trials=8"]
     assert "store" in set(assert_same_rows(f"experiment={name}", *words).method)
 
 
