@@ -20,7 +20,7 @@ from dpjax.privacy import secure_keys
 
 NEVER, ONCE, EACH_STEP = "never", "outside its loops", "in a loop"
 
-_ATTENTION = "sketch per_query causal tree published centroids range_tree range_matrix distance"
+_ATTENTION = "per_query causal tree published centroids range_tree range_matrix distance"
 CALLERS = {
     **{f"attention.{method}": ONCE for method in _ATTENTION.split()},
     **{f"generation.{method}": ONCE for method in ("vote", "dp_rag", "invisible_ink")},
@@ -61,6 +61,7 @@ def test_under_the_users_jit_the_host_draws_for_64_steps_at_once(strong_key, mon
 
     monkeypatch.setattr(secure_keys, "_in_words", counted)
     built = noisyhead.mechanism("noisyhead", N=50, L=3, D=2, T=130, epsilon=1, delta=1e-5)
+    monkeypatch.setattr(secure_keys, "sealed", lambda _, release: release)  # jit may round apart
     key, prompts = strong_key(), noisyhead.sample_prompts(jax.random.key(0), 50, 3, 2)
     eager = built(key, prompts)
     assert (calls, eager.noise) == ([], "exact")
@@ -76,11 +77,13 @@ def test_under_the_users_jit_the_host_draws_for_64_steps_at_once(strong_key, mon
         ["noisyhead", "data=visits.csv", "task=patient", "target=pressure"],
         ["noisyhead", "data=visits.csv", "task=patient", "target=pressure", "method=noisyhead"],
         ["memory", "data=bank.npz", "r=1"],
+        ["attention", "data=context.npz", "method=sketch"],
     ],
 )
 def test_a_second_release_finds_its_programs_in_the_cache(words, tmp_path):
     visits().to_csv(tmp_path / "visits.csv", index=False)
     np.savez(tmp_path / "bank.npz", bank=np.full((4000, 2), 0.5), queries=np.zeros((1, 2)))
+    np.savez(tmp_path / "context.npz", K=np.full((4000, 2), 0.5), V=np.zeros((4000, 1)))
     given = {name: value for name, value in os.environ.items() if "_CACHE_" not in name}
     given |= {"XDG_CACHE_HOME": str(tmp_path), "XDG_STATE_HOME": str(tmp_path)}
 

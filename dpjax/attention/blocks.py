@@ -106,7 +106,7 @@ def encode_directions(
 
 
 def noisy_sum(
-    key: jax.Array | Noise,
+    noise: Noise,
     factors: Callable[[Block], Pair],
     rows: Block,
     std: ArrayLike,
@@ -116,7 +116,7 @@ def noisy_sum(
 
     `factors(block)` gives left and right, each of norm up to 1. Right may be in bytes already.
     A CPU takes one block at a time, which stays in its cache, and an accelerator `pass_size` rows.
-    In place of a key there may be noise that was drawn at the scale `in_steps(std)`.
+    Noise that was drawn ahead must have the scale `in_steps(std)`.
     """
     N = len(jax.tree.leaves(rows)[0])
     first = jax.tree.map(lambda x: x[:BLOCK], rows)
@@ -144,7 +144,6 @@ def noisy_sum(
     total = jax.lax.platform_dependent(
         cpu=lambda: fold_rows(add, zero, rows, BLOCK), default=by_pass
     )
-    noise = key if isinstance(key, Noise) else Noise(key)
     return add_to_whole(total, noise, in_steps(std), 1, jnp.float32) / (LEFT_RADIUS * RIGHT_RADIUS)
 
 
@@ -161,6 +160,8 @@ def _pad_to(rows: jax.Array, least: int) -> jax.Array:
 @jax.jit
 def exact_attention(Q: jax.Array, K: jax.Array, V: jax.Array, scale: ArrayLike) -> jax.Array:
     """Return softmax(scale·QKᵀ)V, with a running maximum so that no M×N matrix is formed."""
+    # A CPU's block stays in its cache, and an accelerator's is worth a launch.
+    most_queries, rows = (256, 512) if jax.default_backend() == "cpu" else (4096, 8192)
 
     def some(Q: jax.Array) -> jax.Array:
         def step(state: Pair, block: Pair, is_new: jax.Array) -> Pair:
@@ -171,10 +172,10 @@ def exact_attention(Q: jax.Array, K: jax.Array, V: jax.Array, scale: ArrayLike) 
             return higher, total * jnp.exp(peak - higher) + matmul(values, jnp.exp(scores - higher))
 
         start = jnp.full(len(Q), -jnp.inf, Q.dtype), jnp.zeros((V.shape[1] + 1, len(Q)), Q.dtype)
-        total = fold_rows(step, start, (K, V), 512)[1]
+        total = fold_rows(step, start, (K, V), rows)[1]
         return (total[:-1] / total[-1]).T
 
-    size = min(len(Q), 256)
+    size = min(len(Q), most_queries)
     padded = jnp.pad(Q, ((0, -len(Q) % size), (0, 0)))
     answers = jax.lax.map(some, padded.reshape(-1, size, Q.shape[1]))
     return answers.reshape(len(padded), -1)[: len(Q)]

@@ -39,6 +39,7 @@ from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import low_signal_warning
 from dpjax.privacy.noise import with_gaussian_noise
 from dpjax.privacy.release import EXACT, Release
+from dpjax.privacy.secure_keys import is_strong
 from dpjax.pytrees import Static, static_field
 
 MOST_FEATURES = 100_000
@@ -270,9 +271,21 @@ def attend_sketch(release: Sketch, queries: jax.Array) -> jax.Array:
     return answers_from_sums(spec, einsum("...qhf,...hfv->...qhv", features, sums), rows, queries)
 
 
-@jax.jit
 def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: object) -> Sketch:
     """Release the noisy sketch of `(K, V)` or `(K, V, mask)`."""
+    (heads, _), (total, least_rows) = how.value, _add_up(spec, how, data)
+    # Exact noise is drawn outside compiled code, which the compile cache can then keep.
+    add_noise = with_gaussian_noise if is_strong(key) else _with_seeded_noise
+    layout = "single" if heads is None else "heads"
+    return Sketch(add_noise(key, total, std), least_rows, spec, layout)
+
+
+_with_seeded_noise = jax.jit(with_gaussian_noise)
+
+
+@jax.jit
+def _add_up(spec: Spec, how: Static, data: object) -> tuple[Split, jax.Array]:
+    """Return each head's S before its noise, and the public number of rows in it."""
     heads, labelled = how.value
     K, V, *rest = as_pair(data, "(K, V) or (K, V, mask)", or_more=True)
     mask = as_array("mask", rest[0]) if rest and rest[0] is not None else None
@@ -292,8 +305,7 @@ def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: object
         total = jax.vmap(total, (1, 1, None))
         for _ in rows[:-1]:
             total = jax.vmap(total)
-    sums = with_gaussian_noise(key, total(K, V, mask), std)
-    return Sketch(sums, least_rows, spec, "single" if heads is None else "heads")
+    return total(K, V, mask), least_rows
 
 
 def _total(spec: Spec, K: jax.Array, V: jax.Array, mask: jax.Array | None, labelled: bool) -> Split:

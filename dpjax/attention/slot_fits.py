@@ -35,10 +35,10 @@ class Rows(NamedTuple):
     pass_size: Static  # how many an accelerator takes at once
 
     def noisy_sum(
-        self, key: jax.Array | Noise, factors: Callable[["Rows"], Pair], std: ArrayLike
+        self, noise: Noise, factors: Callable[["Rows"], Pair], std: ArrayLike
     ) -> jax.Array:
         """Return the sum of left ⊗ right over the rows, with Gaussian noise."""
-        return noisy_sum(key, factors, self, std, self.pass_size.value)
+        return noisy_sum(noise, factors, self, std, self.pass_size.value)
 
     def cosines(self, keys: jax.Array) -> jax.Array:
         """Return each row's direction times each key, in whole numbers, which no kernel rounds."""
@@ -240,7 +240,7 @@ def _at_clusters(
 
     def lloyd(state: _Candidate, key: jax.Array) -> tuple[_Candidate, None]:
         keys = jax.random.split(key, 3)
-        total = rows.noisy_sum(keys[0], lambda x: (members(state[0], x), x.code), noise)
+        total = rows.noisy_sum(Noise(keys[0]), lambda x: (members(state[0], x), x.code), noise)
         centres, mass = polar(total)
         mass = jnp.where(mass > noise * (math.sqrt(D) + 3), mass, 0)
         # A centre that is only noise starts again beside a heavy one, and splits it.
@@ -256,7 +256,7 @@ def _at_clusters(
         away /= jnp.maximum(jnp.linalg.norm(away, axis=1, keepdims=True), 1.5 * sizes.spread)
         return members(centres, block), with_constant(0.9 * away, math.sqrt(0.19))
 
-    total = rows.noisy_sum(last, factors, std)
+    total = rows.noisy_sum(Noise(last), factors, std)
     count = jnp.maximum(total[:, -1:] / math.sqrt(0.19), 1)
     trust = count / (count**2 + 3 * (total.shape[1] - 1) * std**2)
     # As sharp as it takes to tell a centre from the nearest other.
@@ -280,7 +280,7 @@ def _best(
         norm = jnp.linalg.norm(losses, axis=1, keepdims=True)
         return losses / jnp.maximum(norm, 1), block.present.astype("f")
 
-    best = rows.noisy_sum(key, factors, std)[:, 0].argmin()
+    best = rows.noisy_sum(Noise(key), factors, std)[:, 0].argmin()
     return K[best], V[best]
 
 
@@ -291,6 +291,6 @@ def _mean(key: jax.Array, part: Callable[[Rows], jax.Array], rows: Rows, std: ja
     def factors(block: Rows) -> Pair:
         return with_constant(0.8 * part(block), 0.6), block.present.astype("f")
 
-    total = rows.noisy_sum(key, factors, std)[:, 0]
+    total = rows.noisy_sum(Noise(key), factors, std)[:, 0]
     count = 0.8 * jnp.maximum(total[-1], std + 0.5) / 0.6
     return total[:-1] / count, std / count

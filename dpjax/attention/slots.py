@@ -41,6 +41,7 @@ from dpjax.privacy.arrays import as_array, as_float, as_pair, einsum, matmul
 from dpjax.privacy.clipping import polar
 from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import low_signal_warning
+from dpjax.privacy.noise_ahead import Noise
 from dpjax.privacy.release import EXACT, LAYOUT, UNSTATED, Facts, Release
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.pytrees import Static, static_field
@@ -216,7 +217,7 @@ def _one_head(
         return block[1].astype(jnp.float32), with_constant(direction, _COUNT)
 
     noise = std / math.sqrt(CENTRING)
-    total = noisy_sum(first, factors, (K, present), noise, pass_size)[0]
+    total = noisy_sum(Noise(first), factors, (K, present), noise, pass_size)[0]
     count = jnp.maximum(total[-1] / _COUNT, jnp.maximum(noise / _COUNT, 1))
     axis, length = polar(total[:-1])
     square = jnp.maximum(length**2 - spec.D * noise**2, 0) / (rest * count) ** 2
@@ -297,5 +298,5 @@ def _fit_means(spec: Spec, key: jax.Array, rows: Rows, count: jax.Array, std: ja
     def factors(block: Rows) -> Pair:
         return jax.nn.one_hot(block.value, spec.Dv, dtype=jnp.float32) * block.present, block.code
 
-    means = polar(rows.noisy_sum(key, factors, std))[0]
+    means = polar(rows.noisy_sum(Noise(key), factors, std))[0]
     return _SHARPNESS * means, jnp.eye(spec.Dv, dtype=jnp.float32)

@@ -112,9 +112,9 @@ def _shrunk(usual: ArrayLike, shape: Shape, prompts: Prompts | Features, draws: 
     features = training_features(prompts, shape)
     q, c, y = features.query, features.context, features.target
     squares = jnp.stack([jnp.sum(q * q, 1), jnp.sum(c * c, 1), jnp.sum(q * c, 1) ** 2, y * y], 1)
-    query, context, score, target = 1 / (find_sizes(draws[0], squares, usual) * _HEADROOM)
-    gamma = fit_head(draws[1:], q * query, c * context, y * target, score / (query * context))
-    return Head(gamma * (query * context / target))
+    per_q, per_c, per_score, per_y = 1 / (find_sizes(draws[0], squares, usual) * _HEADROOM)
+    gamma = fit_head(draws[1:], q * per_q, c * per_c, y * per_y, per_score / (per_q * per_c))
+    return Head(gamma * (per_q * per_c / per_y))
 
 
 def noisy_array(draw: Draws, total: jax.Array) -> jax.Array:

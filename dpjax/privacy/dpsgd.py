@@ -13,14 +13,9 @@ from jax.typing import ArrayLike
 from dpjax.errors import InputError, count, positive
 from dpjax.privacy import secure_keys
 from dpjax.privacy.arrays import as_array, check_key
+from dpjax.privacy.branches import in_a_branch
 from dpjax.privacy.exact_sum import Total
-from dpjax.privacy.gradient_clipping import (
-    clipped_sum,
-    in_a_branch,
-    most_shuffled,
-    on_devices,
-    plan_blocks,
-)
+from dpjax.privacy.gradient_clipping import clipped_sum, most_shuffled, on_devices, plan_blocks
 from dpjax.privacy.gradient_factors import Factors, factor_gradient
 from dpjax.privacy.mechanism import EXACT, Mechanism, calibrate
 from dpjax.privacy.noise_ahead import MOST_STEPS, Noise, Steps, add_to_whole, draw_noise, in_rounds

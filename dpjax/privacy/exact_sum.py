@@ -102,6 +102,14 @@ def grid_step(size: jax.Array, bits: int) -> jax.Array:
     return power * 2.0 ** (1 - bits)
 
 
+def inverse_of_power(power: jax.Array) -> jax.Array:
+    """Return one over a power of two, from its bits. A GPU's division may round."""
+    kind = jnp.finfo(power.dtype)
+    word = jax.lax.bitcast_convert_type(power, jnp.dtype(f"uint{kind.bits}"))
+    twice_the_bias = word.dtype.type(2 * (kind.maxexp - 1) << kind.nmant)
+    return jax.lax.bitcast_convert_type(twice_the_bias - word, power.dtype)
+
+
 def step_for_sum(N: int) -> float:
     """Return the step of the finest grid on which N numbers within ±1 add up in an int32."""
     if N >= 2**30:

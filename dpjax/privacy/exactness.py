@@ -8,6 +8,7 @@ then judges the sources of the release.
 
 import dataclasses
 import enum
+import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -195,7 +196,7 @@ class Flow:
             if any(_is_same(value, array) for array in self._private):
                 sources.add(DATA)
         if self._constants and is_known(value) and not secure_keys.is_key(value):
-            sources.add(np.asarray(value).tobytes())
+            sources.add(hashlib.sha256(np.asarray(value).tobytes()).digest())
         return frozenset(sources)
 
     def _equation(self, equation: JaxprEqn, inputs: list[Sources]) -> list[Sources]:

@@ -7,7 +7,6 @@ the clip is lowered by the most that this can round. docs/private-training.md ha
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -19,11 +18,11 @@ from jax.typing import ArrayLike
 
 from dpjax.privacy import exact_sum
 from dpjax.privacy.arrays import einsum
+from dpjax.privacy.branches import in_a_branch
 from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.gradient_factors import FactoredGradient, Factors, Product, Rows, Whole
 
 A = TypeVar("A")
-B = TypeVar("B")
 
 _ROUNDOFF = 2.0**-24
 _ALLOWANCE = 0.01  # the most of the clip that is given up to rounding in groups
@@ -150,32 +149,6 @@ def _queue_sample(sampled: jax.Array, order: jax.Array) -> tuple[jax.Array, jax.
     keys = (places[:length] >= count, *order[:, :length])
     shuffled = jax.lax.sort((*keys, queue[:length]), num_keys=len(keys))[-1]
     return queue.at[:length].set(shuffled), count
-
-
-def in_a_branch(is_needed: ArrayLike, function: Callable[[A], B], operand: A) -> B:
-    """Return `function(operand)` if it is needed, with the operand and result computed only once.
-
-    A compiler may compute a value again for each reader, and round it differently each time. On
-    a CPU it ignores a barrier, and only a branch stops it.
-    """
-    function = jax.jit(function)  # so that it is traced once
-
-    def zeros(operand: A) -> B:
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, operand))
-
-    operand = jax.lax.optimization_barrier(operand)
-    return jax.lax.cond(_for_any(is_needed), function, zeros, operand)
-
-
-@jax.custom_batching.custom_vmap
-def _for_any(condition: ArrayLike) -> ArrayLike:
-    """Return one condition for all the runs of a vmap, which would otherwise remove the branch."""
-    return condition
-
-
-@_for_any.def_vmap
-def _for_any_run(_: int, __: list[bool], conditions: jax.Array) -> tuple[jax.Array, bool]:
-    return _for_any(conditions.any()), False
 
 
 def _sum_block(

@@ -18,7 +18,7 @@ from dpjax.errors import InputError
 from dpjax.privacy import audit_keys, discrete_noise, secure_keys
 from dpjax.privacy.arrays import as_array, as_float, as_scale, check_key, using
 from dpjax.privacy.clipping import clip_norm
-from dpjax.privacy.exact_sum import Total, as_floats, exact_sum, grid_step
+from dpjax.privacy.exact_sum import Total, as_floats, exact_sum, grid_step, inverse_of_power
 from dpjax.privacy.exactness import mark_exact
 from dpjax.pytrees import is_known
 
@@ -320,16 +320,6 @@ def snap(noisy: jax.Array, scale: ArrayLike) -> jax.Array:
     step = grid_step(scale, jnp.finfo(noisy.dtype).nmant // 2 + 2)
     rounded = jnp.round(noisy * inverse_of_power(step)) * step
     return jnp.where((step > 0) & jnp.isfinite(rounded), rounded, noisy)
-
-
-def inverse_of_power(power: jax.Array) -> jax.Array:
-    """Return one over a power of two, from its bits. A GPU's division may round."""
-    kind = jnp.finfo(power.dtype)
-    word = jnp.dtype(f"uint{kind.bits}")
-    bits = word.type(2 * (kind.maxexp - 1) << kind.nmant) - jax.lax.bitcast_convert_type(
-        power, word
-    )
-    return jax.lax.bitcast_convert_type(bits, power.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

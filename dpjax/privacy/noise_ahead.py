@@ -21,16 +21,10 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from dpjax.privacy import exact_sum, secure_keys, whole_noise
-from dpjax.privacy.exact_sum import Total
+from dpjax.privacy.branches import in_a_branch
+from dpjax.privacy.exact_sum import Total, inverse_of_power
 from dpjax.privacy.exactness import mark_exact
-from dpjax.privacy.gradient_clipping import in_a_branch
-from dpjax.privacy.noise import (
-    Parts,
-    inverse_of_power,
-    standard_normal,
-    with_gaussian_noise,
-    with_noise,
-)
+from dpjax.privacy.noise import Parts, standard_normal, with_gaussian_noise, with_noise
 from dpjax.pytrees import is_known
 
 T = TypeVar("T")

@@ -268,7 +268,9 @@ def settled(function: Callable[..., T], key: jax.Array, *args: Any) -> T:
         return function(key, *args)
     _waiting[call := object()] = []
     try:
-        result: T = jax.block_until_ready(function(key, *args))
+        result = function(key, *args)
+        # Asked to wait, a tracer searches its whole trace for the words of an error.
+        jax.block_until_ready(list(filter(is_known, jax.tree.leaves(result))))
     finally:
         # It comes first, since any other error may only follow from the NaN.
         if refusals := _waiting.pop(call):

@@ -1,5 +1,6 @@
 """Batches of trials: their keys, their stages under jit and sharding, and how many fit at once."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -209,6 +210,8 @@ def _needs(stage: Any, tree: Any, shapes: Sequence[jax.ShapeDtypeStruct]) -> Nee
     largest = max(intermediate_bytes(jaxpr), default=0)
     need = 1 + held + 4 * largest
     if limit / 8 < need < 64 * limit:  # near enough to ask the compiler, which knows what it fuses
-        usage = traced.lower().compile().memory_analysis()
-        need = held + usage.temp_size_in_bytes if usage else need
+        # A GPU's compiler tries kernels on arrays of full size, and fails if those do not fit.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            usage = traced.lower().compile().memory_analysis()
+            need = held + usage.temp_size_in_bytes if usage else need
     return Needs(need, traced.out_info)

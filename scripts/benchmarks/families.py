@@ -82,8 +82,9 @@ def slots(_: Settings, N: int = 10_000, D: int = 384, labels: int = 77, steps: i
     def loss(W: jax.Array, row: tuple[jax.Array, jax.Array]) -> jax.Array:
         return -jax.nn.log_softmax(W @ row[0])[row[1]]
 
+    microbatch = 1000 if jax.default_backend() == "cpu" else None
     clipped = jax_privacy.clipped_grad(
-        loss, l2_clip_norm=0.35, keep_batch_dim=False, microbatch_size=1000
+        loss, l2_clip_norm=0.35, keep_batch_dim=False, microbatch_size=microbatch
     )
 
     @jax.jit
@@ -101,19 +102,25 @@ def slots(_: Settings, N: int = 10_000, D: int = 384, labels: int = 77, steps: i
 
 
 def retrieval(_: Settings, N: int = 10**5, D: int = 64, M: int = 100) -> Work:
-    """Time the default method, beside the same steps in NumPy with no noise and float sums."""
+    """Time the default method, beside the same steps with no noise and float sums."""
     bank, r, steps = np.random.default_rng(0).standard_normal((N, D), np.float32), 10, 3
     queries = bank[:M] / 2
 
-    def plain() -> np.ndarray:
-        states, squares = queries, np.einsum("nd,nd->n", bank, bank)
+    def plain(xp: Any, bank: Any, states: Any) -> Any:
+        squares = xp.einsum("nd,nd->n", bank, bank)
         for _ in range(steps):
             near = 2 * states @ bank.T - squares >= (states**2).sum(1, keepdims=True) - r * r
-            states = near.astype(np.float32) @ bank / np.float32(near.sum(1, keepdims=True).clip(1))
+            states = near.astype("f4") @ bank / near.sum(1, keepdims=True).clip(1).astype("f4")
         return states
 
-    ours = timed(lambda: memory.retrieve(fixed_key(), bank, queries, r=r, T=steps, **BUDGET))
-    return Work(ours, {"NumPy, without privacy": timed(plain)})
+    data, compiled = jax.device_put((bank, queries)), jax.jit(functools.partial(plain, jnp))
+    return Work(
+        timed(lambda: memory.retrieve(fixed_key(), *data, r=r, T=steps, **BUDGET)),
+        {
+            "NumPy, without privacy": timed(lambda: plain(np, bank, queries)),
+            "JAX, without privacy": timed(lambda: compiled(*data)),
+        },
+    )
 
 
 def noisy_text(settings: Settings, L: int = 10**6, sample: int = 300, epsilon: float = 7) -> Work:

@@ -88,9 +88,9 @@ def test_sums_are_exact_and_each_term_is_bounded(monkeypatch, pass_size):
     )
     assert (np.square(a).sum(1) <= 255**2).all()
     assert (np.square(b).sum(1) <= 127**2).all()
-    found = jax.jit(lambda *rows: blocks.noisy_sum(KEY, lambda x: x, rows, 0, pass_size or 512))(
-        left, right
-    )
+    found = jax.jit(
+        lambda *rows: blocks.noisy_sum(blocks.Noise(KEY), lambda x: x, rows, 0, pass_size or 512)
+    )(left, right)
     np.testing.assert_allclose(found, a.T @ b / (255 * 127), rtol=2e-7)
 
 

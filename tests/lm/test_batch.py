@@ -52,6 +52,7 @@ def logits_seen(lanes, prompts, openings=OPENINGS):
     return seen
 
 
+@pytest.mark.usefixtures("float32_products")
 def test_scores_are_those_of_the_plain_decoder(decoder, plain):
     replies = [RNG.integers(0, 256, i % 12) for i in range(len(PROMPTS))]
     found = score(Lanes(decoder, LENGTH), PROMPTS, replies)
@@ -60,6 +61,7 @@ def test_scores_are_those_of_the_plain_decoder(decoder, plain):
         np.testing.assert_allclose(scores, expected[range(len(reply)), reply], atol=2e-4)
 
 
+@pytest.mark.usefixtures("float32_products")
 def test_guessing_ahead_changes_no_continuation(decoder, plain):
     def choose(_, logits):
         return int(logits[1:9].argmax()) + 1
@@ -111,6 +113,7 @@ def test_a_prompt_that_gives_nan_spoils_no_later_one_in_its_lane(decoder):
     assert np.array_equal(score(lanes, PROMPTS[:4], [[1]] * 4), before)
 
 
+@pytest.mark.usefixtures("float32_products")
 def test_prompts_step_together_and_each_as_if_alone(decoder, plain):
     many, one = (Together(decoder, prompts, LENGTH) for prompts in (PROMPTS, PROMPTS[40:41]))
     for more in ([], [7], [7, 30]):
@@ -122,6 +125,7 @@ def test_prompts_step_together_and_each_as_if_alone(decoder, plain):
     assert Together(decoder, [], LENGTH).logits.shape == (0, 260)
 
 
+@pytest.mark.usefixtures("float32_products")
 def test_sliding_windows_give_the_logits_of_transformers(tmp_path):
     reference = np.load(Path(__file__).with_name("decoder_reference.npz"))["gemma3"]
     decoder, prompts = (

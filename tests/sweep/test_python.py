@@ -15,6 +15,7 @@ from support import rows_of
 
 from dpjax import InputError, noisyhead, privacy, sweep
 from dpjax.io.code import looking_in
+from dpjax.limits import memory_limit
 
 OFF = {"wandb": {"mode": "disabled"}}
 CELL = """
@@ -225,3 +226,13 @@ def test_an_experiment_as_a_value():
     experiment = sweep.Experiment(config=Config, metrics=["error"], prepare=prepare, trial=trial)
     point = sweep.run(experiment, trials=2000, out="out", **OFF).points.iloc[0]
     assert point.error_low < privacy.gaussian_multiplier(1, 1e-5) ** 2 < point.error_high
+
+
+def test_a_trial_that_is_too_large_to_compile_is_refused(tmp_path, monkeypatch):
+    def fail(*_):  # as a GPU's compiler does
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", fail)
+    shape = 2**16, memory_limit() // 2**16
+    with pytest.raises(InputError, match="cannot fit in memory"):
+        sweep.run(lambda key: jax.random.normal(key, shape).sum(), jit=True, out=tmp_path / "out")
