@@ -78,7 +78,8 @@ def drafts(model: str) -> None:
         for first in range(0, len(prompts), size):
             _continue(decoder, prompts[first : first + size], job["openings"], stop)
 
-    for decoder, sizes in zip(in_each_precision(model), [(32,), (16, 32, 64, 128)], strict=True):
+    tried = [(32,), (16, 32, 64, 128)] if DEVICE == "cpu" else [(256,), (128, 256)]
+    for decoder, sizes in zip(in_each_precision(model), tried, strict=True):
         _continue(decoder, prompts[:16], job["openings"][:1], stop)
         times += [seconds(continue_all, decoder, size) for size in sizes]
     print(min(times))
@@ -111,7 +112,8 @@ def embedding(model: str) -> None:
             torch.nn.functional.normalize((states * batch["attention_mask"][..., None]).sum(1))
 
     encoders = in_each_precision(model, transformers.AutoModel)
-    print(min(seconds(embed, each, size) for each in encoders for size in (128, 32, 128)))
+    sizes = (128, 32, 128) if DEVICE == "cpu" else (128, 512, 2048) * 2
+    print(min(seconds(embed, each, size) for each in encoders for size in sizes))
 
 
 if __name__ == "__main__":
