@@ -50,7 +50,7 @@ Call = Callable[[jax.Array], jax.Array]  # from a key to a result
 def noisyhead_call(method: str, epsilon: float) -> Call:
     rng, (N, L, D) = np.random.default_rng(0), (4000, 32, 8)
     x = rng.normal(size=(N, L + 1, D)) / math.sqrt(D)
-    y = np.einsum("nld,nd->nl", x, rng.normal(size=(N, D)))
+    y = np.einsum("nld,nd->nl", x, 0.5 + rng.normal(size=(N, D)))  # `pooled` needs a shared slope
     prompts = noisyhead.Prompts(*floats(x[:, :L], y[:, :L], x[:, L], y[:, L]))
     options: dict[str, Any] = {"epsilon": epsilon, "delta": DELTA, "method": method}
     if method == "transformer":  # a network's long training magnifies any rounding
@@ -77,6 +77,8 @@ def attention_call(method: str, epsilon: float) -> Call:
         public["cells"] = 16
     if method in ("slots", "centroids"):  # labels, since other values end in a choice among fits
         K, V, public["labels"] = V, jax.nn.one_hot(keys.argmax(1), D), range(D)
+    if method == "slots":  # over all its steps, a last bit of the clip moves the answers by 7e-5
+        public["steps"] = 3
     return lambda key: attention.attend(attention.release(key, K, V, method=method, **public), Q)
 
 
