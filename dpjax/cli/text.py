@@ -263,8 +263,8 @@ def _with_stand_ins(
     kinds = collections.Counter(span.kind for span in hidden.spans).most_common()
     counts = ", ".join(f"{number} {kind}" for kind, number in kinds)
     log.info(
-        "Stand-ins replace %d spans%s. What was not found is not replaced, and %d suspicious "
-        "words are left%s.",
+        "Spans with stand-ins: %d%s. What was not found is not replaced. "
+        "Suspicious words left: %d%s.",
         len(hidden.spans),
         f" ({counts})" if counts else "",
         len(hidden.suspicious),
