@@ -6,7 +6,10 @@ RUNS=0 audits only from inside, and SECONDS=0 makes no search.
 The exit status is 1 if a method breaks its guarantee.
 """
 
+import os
 import sys
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # or XLA logs false alarms about its cache
 
 from dpjax.audit.methods import SEARCHED, audit_pairs, hardest
 from dpjax.experiments import audits

@@ -69,7 +69,7 @@ def main() -> int:
     for name in args.names or CASES:
         command = [sys.executable, __file__, *sys.argv[1:], "--child", name]
         with tempfile.TemporaryDirectory() as state:  # so that the user's ledger is not charged
-            environment = os.environ | {"XDG_STATE_HOME": state}
+            environment = os.environ | {"XDG_STATE_HOME": state, "TF_CPP_MIN_LOG_LEVEL": "3"}
             done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment)
         if done.returncode:
             print(f"{name} failed, and keeps its old row", file=sys.stderr)

@@ -15,6 +15,7 @@ from dpjax.privacy.arrays import as_float, einsum, matmul
 from dpjax.privacy.clipping import polar
 from dpjax.privacy.exact_sum import Total
 from dpjax.privacy.noise_ahead import Noise, add_to_whole
+from dpjax.privacy.row_blocks import pad_rows
 
 Carry = TypeVar("Carry")
 Block = TypeVar("Block")  # a pytree of arrays with the same rows
@@ -99,7 +100,7 @@ def encode_directions(
         return fold_rows(write, start, (rows, jnp.arange(len(rows))), size)
 
     def by_pass() -> Pair:
-        code, length = encode_all(_pad_to(rows, pass_size), pass_size)
+        code, length = encode_all(pad_rows(rows, pass_size), pass_size)
         return code[: len(rows)], length[: len(rows)]
 
     return jax.lax.platform_dependent(cpu=lambda: encode_all(rows, BLOCK), default=by_pass)
@@ -136,7 +137,7 @@ def noisy_sum(
         return exact_sum.add(total, sums.sum(0, dtype=jnp.int32))
 
     def by_pass() -> Total:
-        padded = jax.tree.map(lambda x: _pad_to(x, pass_size), (rows, jnp.ones(N, bool)))
+        padded = pad_rows((rows, jnp.ones(N, bool)), pass_size)
         return fold_rows(
             lambda total, x, new: add(total, x[0], x[1] & new), zero, padded, pass_size
         )
@@ -150,11 +151,6 @@ def noisy_sum(
 def in_steps(size: ArrayLike) -> jax.Array:
     """Return a size in the whole numbers that `noisy_sum` adds."""
     return jnp.float32(size) * (LEFT_RADIUS * RIGHT_RADIUS)
-
-
-def _pad_to(rows: jax.Array, least: int) -> jax.Array:
-    """Add rows of zeros until there are `least`."""
-    return jnp.pad(rows, [(0, max(least - len(rows), 0))] + [(0, 0)] * (rows.ndim - 1))
 
 
 @jax.jit

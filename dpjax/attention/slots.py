@@ -43,6 +43,7 @@ from dpjax.privacy.family import with_neighbours
 from dpjax.privacy.mechanism import low_signal_warning
 from dpjax.privacy.noise_ahead import Noise
 from dpjax.privacy.release import EXACT, LAYOUT, UNSTATED, Facts, Release
+from dpjax.privacy.row_blocks import pad_rows
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.pytrees import Static, static_field
 
@@ -157,7 +158,7 @@ def _slots_mechanism(problem: Problem, fit: Fit, adjacency: str, **settings: Any
         helps += "" if adjacency == ADD_REMOVE else ", or adjacency=add_remove"
         least = 4 * spec.Dv if problem.labels else 4 * math.sqrt(spec.Dv * spec.D)
         settings |= low_signal_warning(least * float(std), problem.N, helps)
-    kernel = Partial(_build, spec, Static((fit, problem.labels, problem.heads)), std)
+    kernel = Partial(_build, spec, Static((fit, problem.labels, problem.heads, adjacency)), std)
     # With a batch the rows are not on the first axis, where the check of a hidden count looks.
     expected = UNSTATED if problem.heads and adjacency == ADD_REMOVE else EXACT
     return Mechanism(kernel, guarantee, settings, noise=expected)
@@ -166,7 +167,8 @@ def _slots_mechanism(problem: Problem, fit: Fit, adjacency: str, **settings: Any
 @jax.jit
 def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: object) -> Slots:
     """Release the slots of `(K, V)` or `(K, V, mask)`."""
-    (fit, labels, heads), (K, V, *rest) = how.value, as_pair(data, "(K, V)", or_more=True)
+    fit, labels, heads, adjacency = how.value
+    K, V, *rest = as_pair(data, "(K, V)", or_more=True)
     K, V = check_context(spec, K, V, heads)
     V = jnp.where(V.max(1) > 0.5, V.argmax(1), -1) if labels else V
     shape = K.shape[:-2] if heads else K.shape[:1]
@@ -181,6 +183,9 @@ def _build(spec: Spec, how: Static, std: ArrayLike, key: jax.Array, data: object
     pass_size = BLOCK if heads else rows_per_pass(spec.D, spec.Dv)
 
     def one(key: jax.Array, K: jax.Array, V: jax.Array, mask: jax.Array) -> tuple[jax.Array, ...]:
+        if adjacency == ADD_REMOVE:  # every loop over rows needs two turns; `row_blocks` says why
+            turn = BLOCK if jax.default_backend() == "cpu" else pass_size
+            K, V, mask = pad_rows((K, V, mask), turn + 1)
         usable = jnp.isfinite(K).all(-1) & jnp.isfinite(V.reshape(len(V), -1)).all(-1)
         return _one_head(spec, fit, pass_size, std, key, K, V, (mask & usable)[:, None])
 

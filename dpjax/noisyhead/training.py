@@ -25,6 +25,7 @@ from dpjax.noisyhead.prompts import (
 from dpjax.privacy import Mechanism
 from dpjax.privacy.arrays import check_key
 from dpjax.privacy.dpsgd import split_model
+from dpjax.privacy.row_blocks import map_blocks
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.pytrees import Static, static_field
 
@@ -138,7 +139,7 @@ def _checked_records(sizes: Static, records: Partial, prompts: Prompts | Feature
     shape, takes_any_number = sizes.value
     N = len(prompts.query) if takes_any_number and hasattr(prompts, "query") else shape.N  # type: ignore[arg-type]
     training_features(prompts, Shape(N, shape.D))  # for its checks
-    return records(prompts)
+    return map_blocks(records, prompts) if takes_any_number else records(prompts)
 
 
 @jax.jit

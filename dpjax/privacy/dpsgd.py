@@ -20,6 +20,7 @@ from dpjax.privacy.gradient_factors import Factors, factor_gradient
 from dpjax.privacy.mechanism import EXACT, Mechanism, calibrate
 from dpjax.privacy.noise_ahead import MOST_STEPS, Noise, Steps, add_to_whole, draw_noise, in_rounds
 from dpjax.privacy.release import OwnRelease, first_axes, is_flax_model
+from dpjax.privacy.row_blocks import pad_rows
 from dpjax.privacy.sampling import ADD_REMOVE, REPLACE
 from dpjax.privacy.step_draws import Sample, Sizes, draw_samples, draw_step
 from dpjax.pytrees import Static, as_pytree, is_known, static_field
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     import optax
 
 _MOST_BATCH = 2**28
+_LEAST_ROWS = 2  # fewer would be traced and compiled unlike any other number
 _MOST_STD = 2**24  # in clips, so that the noise fits a `Total`
 
 
@@ -241,8 +243,8 @@ def _descend_exactly(key: jax.Array, run: _Run) -> Any:
 
 
 def _sizes(run: _Run) -> Sizes:
-    """Return how much a step draws. Data with no rows gets a blank one."""
-    rows = max(len(jax.tree.leaves(run.data)[0]), 1)
+    """Return how much a step draws, for the data with any blank rows that it gets."""
+    rows = max(len(jax.tree.leaves(run.data)[0]), _LEAST_ROWS)
     seed_words = 2 if jax.tree.leaves(run.model.generators) else 0
     return Sizes(rows, min(rows, most_shuffled(run.plan.batch_size)), seed_words)
 
@@ -284,8 +286,8 @@ def _take_step(run: _Run, sample: Sample, noise: Noise, state: _State) -> _State
 def _sum_gradients(run: _Run, sample: Sample, params: Any) -> tuple[Total, Static]:
     """Return the sum of the sample's clipped gradients, and the `Blocks` that it is in."""
     data, taken = run.data, sample.taken
-    if not len(jax.tree.leaves(data)[0]):  # so that no data is traced and labelled like any other
-        data, taken = jax.tree.map(_with_blank_row, data), taken & False
+    if (rows := len(jax.tree.leaves(data)[0])) < _LEAST_ROWS:
+        data, taken = pad_rows(data, _LEAST_ROWS), taken & (jnp.arange(_LEAST_ROWS) < rows)
 
     records, record_loss = (data, sample.seeds), Partial(_record_loss, run.loss, run.model)
     gradient = factor_gradient(record_loss, params, _record_at(records, 0), _dtype_of(params))
@@ -351,10 +353,6 @@ def _check_optimizer(optimizer: Any, params: Any) -> None:
             "optimizer must be one like optax.adam(0.01), which needs gradients alone: "
             + str(error).splitlines()[0]
         ) from error
-
-
-def _with_blank_row(rows: jax.Array) -> jax.Array:
-    return jax.lax.pad(rows, jnp.zeros((), rows.dtype), [(0, 1, 0)] + [(0, 0, 0)] * (rows.ndim - 1))
 
 
 def _shaped_like(params: Any, flat: jax.Array) -> Any:

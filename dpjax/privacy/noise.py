@@ -20,6 +20,7 @@ from dpjax.privacy.arrays import as_array, as_float, as_scale, check_key, using
 from dpjax.privacy.clipping import clip_norm
 from dpjax.privacy.exact_sum import Total, as_floats, exact_sum, grid_step, inverse_of_power
 from dpjax.privacy.exactness import mark_exact
+from dpjax.privacy.row_blocks import map_blocks
 from dpjax.pytrees import is_known
 
 _BITS = 23  # of a clipped record, in whole steps
@@ -66,10 +67,13 @@ def clipped_total(rows: jax.Array, bound: ArrayLike) -> tuple[Total, jax.Array]:
     bits = min(_BITS, 53 - len(rows).bit_length())  # the sampler reads the sum as a float64
     bound = jnp.asarray(bound, rows.dtype)
     step = grid_step(bound, bits)
+
+    def in_steps(block: jax.Array) -> jax.Array:
+        # The cast rounds toward zero, and `clip_norm`'s margin covers the division, so none grows.
+        return (clip_norm(block, bound) / step).astype(jnp.int32)
+
     # The barrier makes the compiler take the norm of the very numbers that are added.
-    clipped = clip_norm(jax.lax.optimization_barrier(rows), bound)
-    # The cast rounds toward zero, and `clip_norm`'s margin covers the division, so no row grows.
-    return exact_sum((clipped / step).astype(jnp.int32)), step
+    return exact_sum(map_blocks(in_steps, jax.lax.optimization_barrier(rows))), step
 
 
 # The trace records the caller's line for an audit, so `site` keeps each line's trace apart.

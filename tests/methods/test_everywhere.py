@@ -50,6 +50,10 @@ def test_in_an_experiment(mine, name, tiny, request):
     ]
     if name == "attention_intents":
         words.append("degree=1")  # for the sketch, which is not among its own methods
+    if name in ("noisyhead_mnist", "noisyhead_poisoning"):
+        words.append("residual_bound=0.5")  # or the experiment would choose one for ours alone
+    if name == "noisyhead_transformer":
+        words = [word for word in words if not word.startswith(("layers=", "attention="))]
     outcome = mine("run", f"experiment={name}", *words)
     assert outcome.status == 0, outcome.err
 

@@ -138,3 +138,13 @@ def test_a_grids_step_is_the_power_of_two_that_numpy_gives(dtype):
     with jax.enable_x64():
         steps = jax.jit(exact_sum.grid_step, static_argnums=1)(sizes, 23)
     np.testing.assert_array_equal(steps, np.ldexp(1.0, np.frexp(sizes)[1] - 23))
+
+
+@pytest.mark.parametrize(("N", "more", "width"), [(2048, 8191, 100), (512, 2047, 1000)])
+def test_rows_of_zeros_change_how_no_other_row_is_rounded(N, more, width):
+    rows = np.random.default_rng(0).standard_normal((N, width), np.float32)
+    shorter, longer = (
+        privacy.noisy_sum(KEY, np.pad(rows, ((n - N, 0), (0, 0))), bound=1.0, std=0.0)
+        for n in (N, more)
+    )
+    np.testing.assert_array_equal(shorter, longer)

@@ -1,0 +1,37 @@
+"""Working on rows so that none is rounded differently when others are added or removed.
+
+The compiler chooses its arithmetic by the shapes, and so would round every row anew for another N.
+Under add_remove all those changes would add to the sensitivity. So a row is worked on in a loop's
+body, whose shapes do not depend on N. The loop needs two turns, or the compiler removes it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+T = TypeVar("T")
+
+
+def pad_rows(rows: T, least: int) -> T:
+    """Add rows of zeros to each array of a pytree, until it has `least`."""
+
+    def pad(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, max(least - len(x), 0))] + [(0, 0)] * (x.ndim - 1))
+
+    return jax.tree.map(pad, rows)
+
+
+def map_blocks(function: Callable[[T], Any], rows: T) -> Any:
+    """Return `function(rows)`, for a function that treats each row apart and keeps their order."""
+    leaves = jax.tree.leaves(rows)
+    N, width = len(leaves[0]), sum(math.prod(x.shape[1:]) for x in leaves)
+    most_rows, most_entries = (2**9, 2**16) if jax.default_backend() == "cpu" else (2**14, 2**22)
+    size = min(most_rows, 2 ** max(0, (most_entries // max(width, 1)).bit_length() - 1))
+    blocks = max(2, -(-N // size))
+    padded = pad_rows(rows, blocks * size)
+    stacked = jax.tree.map(lambda x: x.reshape(blocks, size, *x.shape[1:]), padded)
+    results = jax.lax.map(function, stacked)
+    return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:N], results)
