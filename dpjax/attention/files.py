@@ -16,6 +16,7 @@ from dpjax.errors import InputError
 from dpjax.io.tables.matrix import Matrix, Wanted, matrices_in, read_matrices, usable_rows
 from dpjax.io.tables.read import read_table
 from dpjax.io.tables.table import Options, ReadingKeys, Table, listed
+from dpjax.lm.isolation import check_encoder
 
 log = logging.getLogger("dpjax")
 
@@ -146,6 +147,8 @@ class Layout(ReadingKeys):
         log.warning(
             "%s has %s rows. %s, and %s.%s", table.source, f"{len(table):,}", key, value, blanks
         )
+        if self.text:
+            check_encoder(self.model)
         keys = Matrix(lm.embed(cells(table, self.text), self.model)) if self.text else numbers[0]
         return Examples(keys._replace(values=np.where(used[:, None], keys.values, np.nan)), values)
 

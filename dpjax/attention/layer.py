@@ -14,6 +14,7 @@ from dpjax.attention.slots import Slots
 from dpjax.errors import InputError, count
 from dpjax.privacy import Method
 from dpjax.privacy.arrays import Sizes, as_array
+from dpjax.privacy.row_blocks import map_blocks
 
 __all__ = ["PrivateCrossAttention"]
 
@@ -103,7 +104,9 @@ class PrivateCrossAttention(nnx.Module):
             mask = jnp.reshape(mask, rows)
         options |= dict(zip(("keys", "values", "queries"), self.norms, strict=True))
         options |= {"scale": self.scale, "degree": self.degree, "group": group, "mask": mask}
-        K, V = self.key(context), self.value(context)
+        positions = context.reshape(-1, context.shape[-1])
+        projected = map_blocks(lambda x: (self.key(x), self.value(x)), positions)
+        K, V = (x.reshape(*rows, *x.shape[1:]) for x in projected)
         options |= {"heads": K.shape[-2], "method": method}
         return release(key, K, V, epsilon=epsilon, delta=delta, **options)  # type: ignore[return-value]
 

@@ -17,6 +17,7 @@ from dpjax.generation.files import FileKeys, column, ids_in, text_table
 from dpjax.io.tables.ids import as_held
 from dpjax.io.tables.matrix import Matrix, Wanted, matrices_in, read_matrix
 from dpjax.io.tables.table import READING_KEYS, Options, ReadingKeys, label
+from dpjax.lm.isolation import check_encoder
 from dpjax.privacy.ledger import Origin, enrol, origin_of
 from dpjax.privacy.store import Store, charge_store_to
 from dpjax.privacy.store_records import Records
@@ -159,6 +160,7 @@ def _rows_to_add(kind: str, config: _Add, encoder: str | None) -> tuple[list[str
         raise InputError("columns chooses numbers, in place of text=; give one")
     table = text_table(config.data, [*filter(None, [config.id, config.text, config.label])], config)
     if config.text and encoder:
+        check_encoder(encoder)
         keys = lm.embed(column(table, config.text), encoder)
     else:
         wanted = Wanted("K", ("key", "keys"), settings.names("columns", config.columns))

@@ -16,9 +16,10 @@ import numpy as np
 
 from dpjax import lm
 from dpjax.errors import InputError, real
-from dpjax.generation.reader import Reader, check_encoder
+from dpjax.generation.reader import Reader
 from dpjax.generation.votes import Budget, Noise, split_budget, tally
 from dpjax.lm.embedding import checked_strings
+from dpjax.lm.isolation import check_encoder
 from dpjax.privacy import Release, release, secure_keys, store
 from dpjax.privacy.arrays import check_key
 from dpjax.privacy.ledger import check_delta

@@ -160,6 +160,8 @@ def _total(ballot: Callable[[jax.Array], jax.Array], records: ArrayLike) -> jax.
         return total + jnp.where(jnp.isnan(steps).any(), 0, steps).astype(jnp.int32), None
 
     rows = jnp.asarray(records, jnp.float32)
+    # The compiler would remove a loop of one turn. A row of NaN casts no ballot.
+    rows = jnp.pad(rows, [(0, max(2 - len(rows), 0)), (0, 0)], constant_values=jnp.nan)
     return jax.lax.scan(add, jnp.zeros(rows.shape[1], jnp.int32), rows)[0]
 
 

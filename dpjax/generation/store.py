@@ -11,9 +11,10 @@ import numpy as np
 
 from dpjax import lm
 from dpjax.errors import InputError, count
-from dpjax.generation.reader import DEFAULT_READER, Reader, check_encoder
+from dpjax.generation.reader import DEFAULT_READER, Reader
 from dpjax.generation.votes import Budget, split_budget, tally
 from dpjax.lm.embedding import checked_strings
+from dpjax.lm.isolation import check_encoder
 from dpjax.privacy import store
 from dpjax.privacy.guarantee import Guarantee
 from dpjax.privacy.ledger import Origin

@@ -18,13 +18,15 @@ from dpjax.privacy.arrays import Sizes, as_float, einsum, matmul
 from dpjax.privacy.clipping import clip_value, polar
 from dpjax.privacy.exact_sum import in_blocks, sum_of_products
 from dpjax.privacy.release import Release
+from dpjax.privacy.row_blocks import pad_rows
 from dpjax.pytrees import static_field
 
 if TYPE_CHECKING:
     from dpjax.noisyhead.scaling import Columns
 
 _AXES = {"x": "N L D", "y": "N L", "query": "N D", "context": "N D"}
-_OPTIONAL = {"target": "N", "mask": "N L", "clipped": "N D"}
+_OPTIONAL = {"target": "N", "mask": "N L", "clipped": "N D", "count": "N", "gram": "N E E"}
+_EXAMPLES_AT_ONCE = 16
 
 GRAM, EXAMPLES = "gram", "examples"
 UNSCALED = "unscaled"  # the Gram matrix, and a table's columns in units that all tasks share
@@ -133,7 +135,32 @@ def featurize(prompts: Prompts | Features, label_bound: ArrayLike | None = None)
         x, y = jnp.where(mask[..., None], x, 0), jnp.where(mask, y, 0)
         size = jnp.maximum(mask.sum(1, keepdims=True), 1).astype(x.dtype)
     target = jnp.full(N, jnp.nan, x.dtype) if prompts.target is None else as_float(prompts.target)
-    return Features(as_float(prompts.query), einsum("nl,nld->nd", y, x) / size, target, L)
+    total = _sum_over_examples("nl,nld->nd", y, x, prompts)
+    return Features(as_float(prompts.query), total / size, target, L)
+
+
+def has_private_length(prompts: Prompts | Features) -> bool:
+    """Say whether the prompts have a mask. They are then often padded to the longest one."""
+    return isinstance(prompts, Prompts) and prompts.mask is not None
+
+
+def _sum_over_examples(
+    subscripts: str, left: jax.Array, right: jax.Array, prompts: Prompts | Features
+) -> jax.Array:
+    """Return an einsum over each prompt's examples, which more padding does not round anew."""
+    if not has_private_length(prompts):
+        return einsum(subscripts, left, right)
+    turns = max(2, -(-left.shape[1] // _EXAMPLES_AT_ONCE))  # `row_blocks` says why two
+
+    def in_turns(x: jax.Array) -> jax.Array:
+        padded = pad_rows(x.swapaxes(0, 1), turns * _EXAMPLES_AT_ONCE)
+        return padded.reshape(turns, _EXAMPLES_AT_ONCE, *padded.shape[1:]).swapaxes(1, 2)
+
+    def add(total: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return total + einsum(subscripts, *pair), None
+
+    zero = einsum(subscripts, left[:, :0], right[:, :0])
+    return jax.lax.scan(add, zero, (in_turns(left), in_turns(right)))[0]
 
 
 def training_features(
@@ -258,7 +285,7 @@ def gram_matrices(prompts: Prompts | Features) -> jax.Array:
     whole = as_prompts(prompts)
     tokens = jnp.concatenate([jnp.asarray(whole.x), jnp.asarray(whole.y)[..., None]], axis=-1)
     size = jnp.maximum(jnp.asarray(whole.mask).sum(1), 1).astype(tokens.dtype)
-    return einsum("nli,nlj->nij", tokens, tokens) / size[:, None, None]
+    return _sum_over_examples("nli,nlj->nij", tokens, tokens, prompts) / size[:, None, None]
 
 
 def count_examples(prompts: Prompts | Features) -> jax.Array:

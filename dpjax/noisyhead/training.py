@@ -20,6 +20,8 @@ from dpjax.noisyhead.prompts import (
     Prompts,
     Shape,
     as_prompts,
+    check_prompts,
+    has_private_length,
     training_features,
 )
 from dpjax.privacy import Mechanism
@@ -87,7 +89,7 @@ def train_on_prompts(
     )
     settings = {"T": T, "batch_size": batch_size, "gradient_bound": clip, "adjacency": adjacency}
     settings |= {"reads": reads, "step_size": rate}
-    sizes = Static((problem.shape, adjacency == ADD_REMOVE))
+    sizes = Static((problem.shape, problem.L, reads, adjacency == ADD_REMOVE))
     kernel = Partial(_train, sizes, records, train.kernel, release)
     return dataclasses.replace(train, kernel=kernel, settings=settings)
 
@@ -136,9 +138,13 @@ def _train(
 
 @jax.jit
 def _checked_records(sizes: Static, records: Partial, prompts: Prompts | Features) -> Any:
-    shape, takes_any_number = sizes.value
-    N = len(prompts.query) if takes_any_number and hasattr(prompts, "query") else shape.N  # type: ignore[arg-type]
+    """Return the rows to train on, in shapes that show nothing private."""
+    shape, L, reads, takes_any_number = sizes.value
+    prompts, (rows, _, _) = check_prompts(prompts)
+    N = rows if takes_any_number else shape.N
     training_features(prompts, Shape(N, shape.D))  # for its checks
+    if has_private_length(prompts) and (reads == EXAMPLES or takes_any_number):
+        prompts = _pad_to_length(L, as_prompts(prompts))
     return map_blocks(records, prompts) if takes_any_number else records(prompts)
 
 
@@ -208,7 +214,7 @@ def train(
         problem,
         Partial(_prompt_loss, Static(loss or _squared)),
         model,
-        records=Partial(_pad_to_length, Static(problem.L)),
+        records=Partial(as_prompts),
         release=Partial(_as_release, Static(start.frame)),
         reads=EXAMPLES,
         usual_rate=0.01,
@@ -315,12 +321,8 @@ def _prompt_loss(loss: Static, model: "nnx.Module", prompt: Prompts) -> jax.Arra
     return jnp.sum(loss.value(_answer(model, prompt), prompt.target))
 
 
-def _pad_to_length(length: Static, prompts: Prompts | Features) -> Prompts:
-    """Return the prompts padded to a public length, since a model can see how far that is."""
-    L = length.value
-    whole: Any = as_prompts(prompts)
-    if not isinstance(prompts, Prompts) or prompts.mask is None:
-        return whole
+def _pad_to_length(L: int | None, whole: Any) -> Prompts:
+    """Pad the prompts to a public length, since a model sees how far that is, and rounds by it."""
     if L is None or whole.mask.shape[1] > L:
         raise InputError("prompts with a mask need a public L, at least as long as they are")
     more = [(0, 0), (0, L - whole.mask.shape[1]), (0, 0)]

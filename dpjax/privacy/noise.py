@@ -24,6 +24,7 @@ from dpjax.privacy.row_blocks import map_blocks
 from dpjax.pytrees import is_known
 
 _BITS = 23  # of a clipped record, in whole steps
+_MOST_RECORDS = 2 ** (53 - _BITS)  # the sampler reads the sum as a float64
 _TAIL_BITS = 16
 
 Parts = tuple[jax.Array, ...]  # floats that add up to a value, the smallest last
@@ -35,7 +36,7 @@ def noisy_sum(key: jax.Array, records: Any, *, bound: ArrayLike, std: ArrayLike)
     A record is shortened to an L2 norm of `bound`, over all its leaves together. One with a NaN or
     an infinity counts as zero. Entries are rounded toward zero, by less than 2⁻²²·bound, and added
     as whole numbers. So the sensitivity is 2·bound, or `bound` under "add_remove", for any number
-    of records. A float32 sum has no such bound.
+    of records below 2³⁰. A float32 sum has no such bound.
 
     Args:
         key: A JAX key, used once. With `fresh_key()` the noise is exact.
@@ -64,9 +65,10 @@ def noisy_sum(key: jax.Array, records: Any, *, bound: ArrayLike, std: ArrayLike)
 
 def clipped_total(rows: jax.Array, bound: ArrayLike) -> tuple[Total, jax.Array]:
     """Return the sum of the clipped rows in whole steps, and the step."""
-    bits = min(_BITS, 53 - len(rows).bit_length())  # the sampler reads the sum as a float64
+    if len(rows) >= _MOST_RECORDS:
+        raise InputError(f"records may have up to {_MOST_RECORDS - 1:,} rows, got {len(rows):,}")
     bound = jnp.asarray(bound, rows.dtype)
-    step = grid_step(bound, bits)
+    step = grid_step(bound, _BITS)
 
     def in_steps(block: jax.Array) -> jax.Array:
         # The cast rounds toward zero, and `clip_norm`'s margin covers the division, so none grows.

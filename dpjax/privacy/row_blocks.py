@@ -28,7 +28,7 @@ def map_blocks(function: Callable[[T], Any], rows: T) -> Any:
     """Return `function(rows)`, for a function that treats each row apart and keeps their order."""
     leaves = jax.tree.leaves(rows)
     N, width = len(leaves[0]), sum(math.prod(x.shape[1:]) for x in leaves)
-    most_rows, most_entries = (2**9, 2**16) if jax.default_backend() == "cpu" else (2**14, 2**22)
+    most_rows, most_entries = (2**7, 2**16) if jax.default_backend() == "cpu" else (2**10, 2**22)
     size = min(most_rows, 2 ** max(0, (most_entries // max(width, 1)).bit_length() - 1))
     blocks = max(2, -(-N // size))
     padded = pad_rows(rows, blocks * size)

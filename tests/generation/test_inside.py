@@ -12,8 +12,8 @@ from jax.random import key_data, split
 
 from dpjax import InputError, generation, lm
 from dpjax.audit.tape import Tape
-from dpjax.generation.reader import check_encoder
 from dpjax.generation.votes import split_budget
+from dpjax.lm.isolation import check_encoder
 from dpjax.privacy import secure_keys
 
 BUDGET = {"epsilon": 30, "delta": 1e-5, "adjacency": "add_remove"}

@@ -150,7 +150,7 @@ def release(dpjax, monkeypatch):
 
         monkeypatch.setattr(module, "make_release", spy)
     monkeypatch.setattr(tables, "pick_queries", lambda _, sizes: np.cumsum(sizes) - sizes)
-    monkeypatch.setattr(lm, "embed", lambda texts, _: np.array(list(map(embedded, texts))))
+    monkeypatch.setattr(lm, "embed", lambda x, _, **__: np.array(list(map(embedded, x))))
     monkeypatch.setattr("dpjax.cli.release.prompt_to_record", lambda _: ())
     np.save("q.npy", [[0.5001, 0.5001]])
 
