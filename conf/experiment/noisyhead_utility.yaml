@@ -1,5 +1,7 @@
 description: Test risk against N and epsilon with each method at its own defaults
-notes: Least squares within the prompt is exact on linear tasks without noise, and is then not drawn.
+notes: >-
+  Unless L is set it is √N, so a larger N also means longer prompts.
+  Least squares within the prompt is exact on linear tasks without noise, and is then not drawn.
 trials: 50
 grid:
   method: [shrunk, scalar, pooled, noisyhead, dpsgd, published, ridge, least_squares, zero]

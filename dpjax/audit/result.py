@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 VIOLATED, SURVIVED, INCONCLUSIVE = "violated", "no violation found", "inconclusive"
 COVERED, NOT_COVERED, LEFT = "covered", "not covered", "left to the statistical audit"
 NOISE_CALLS = "its noise calls"  # the score of a verdict that comes from inside
+_FEW_ALARMS = 100  # with fewer, chance alone moves a measured rate by over a tenth
 
 
 class Promise(NamedTuple):
@@ -134,7 +135,7 @@ class Audit:
         if self.verdict == SURVIVED and self.rarest < 1:
             common = f"an epsilon above {self.faintest:.3g} in an event of half the runs, or "
             lines.append(
-                "These runs rule out no excess. On this pair they would probably have shown "
+                "These runs cannot rule out an excess. On this pair they would probably have shown "
                 f"{common if self.faintest < math.inf else ''}an output that only one side gives, "
                 f"if its chance is above {self.rarest:.1g}. Too little Gaussian noise shows only "
                 "in rare events, and a leak that no score looks for is missed however large."
@@ -163,6 +164,8 @@ class Audit:
             "label": f"promised, ε={self.epsilon:.3g}",
         }
         measured: dict[str, Any] = {"color": "#d55e00", "label": "measured"}
+        if self.score == NOISE_CALLS:
+            measured["label"] = "from its noise calls"
         forbidden: dict[str, Any] = {"color": "0.9", "label": "ruled out by the promise"}
         if log:
             axes.fill_between(rates, 1 - limit, 1, **forbidden)
@@ -170,6 +173,10 @@ class Audit:
             axes.plot(np.maximum(self.false_alarms, least), 1 - self.misses, **measured)
             other: dict[str, Any] = measured | {"linestyle": "--", "label": "with A and B swapped"}
             axes.plot(np.maximum(self.misses, least), 1 - self.false_alarms, **other)
+            if self.score != NOISE_CALLS:
+                rare = f"noisy: under {_FEW_ALARMS} false alarms"
+                tint: dict[str, Any] = {"color": "#56b4e9", "alpha": 0.2, "linewidth": 0}
+                axes.axvspan(least / 2, min(2 * _FEW_ALARMS * least, 1), label=rare, **tint)
             axes.set(xscale="log", yscale="log", xlim=(least / 2, 1), ylim=(least, 1.5))
         else:
             axes.fill_between(rates, 0, limit, **forbidden)

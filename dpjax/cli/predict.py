@@ -129,6 +129,8 @@ def _notes(args: Namespace) -> tuple[Columns, Columns]:
     for i, field in enumerate(notes.fields):
         name = f"{field} ..." if field in ("row", "text", "score", "remark") else field
         shown[name] = [notes.texts[place][i] if place >= 0 else "" for place in places]
+    if len(notes.texts) and 2 * (places < 0).sum() > len(places):
+        log.warning("Most rows score under %g, and get no note; --min-score lowers that.", least)
     remarks = ["no note fits" if place < 0 else "" for place in places]
     shown |= {"score": scores.astype(float).round(4), "remark": remarks}
     return _ids(args, table, [column]), shown

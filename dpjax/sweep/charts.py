@@ -59,6 +59,7 @@ class Chart:
     numeric: bool
     left_out: int  # points with no place on these axes
     compares_privacy: bool = True  # or else no point has a guarantee, and none is expected
+    moving: tuple[str, ...] = ()  # derived sizes that change with x
 
     @property
     def by_method(self) -> bool:
@@ -88,7 +89,10 @@ def choose_plots(results: "Results") -> list[Plot]:
         xs = results.axes[:1] or [
             next(k for k in ("method", "N", "epsilon", "seed") if k in results.keys)
         ]
-    return plots + [Plot(x, y) for x in xs for y in metrics]
+    linear = {plot.y for plot in declared if plot.scale in ("linear", "semilogx")}
+    return plots + [
+        Plot(x, y, scale="semilogx" if y in linear else "loglog") for x in xs for y in metrics
+    ]
 
 
 def _by_method(results: "Results", plot: Plot) -> Plot:
@@ -142,7 +146,22 @@ def build_chart(results: "Results", plot: Plot) -> Chart:
             line, drawable[point] = _line(results, plot, where(point), [point]), True
             across = points.loc[[point, point]].assign(**{plot.x: ends})
             lines.append(dataclasses.replace(line, points=across, level=True))
-    return Chart(plot, lines, numeric, int((~drawable).sum()), compares_privacy(results))
+    moving = _sizes_that_follow(results, plot.x) if numeric else ()
+    return Chart(plot, lines, numeric, int((~drawable).sum()), compares_privacy(results), moving)
+
+
+def _sizes_that_follow(results: "Results", x: str) -> tuple[str, ...]:
+    """Return the derived whole numbers that vary, and that the swept key x alone decides."""
+    points = results.points
+    sizes = [key for key, kind in results.keys.items() if kind == "int" and key not in results.axes]
+    return tuple(
+        key
+        for key in sizes
+        if x in results.axes
+        and points[key].notna().all()
+        and points[key].nunique() > 1
+        and points.groupby(x)[key].nunique().max() == 1
+    )
 
 
 def possible_scale(wanted: str, positive_x: bool, positive_y: bool) -> str:

@@ -79,6 +79,12 @@ class _PlainNumbers(LogFormatter):
         return np.format_float_scientific(rounded, trim="-", exp_digits=1) if is_shown else ""
 
 
+def _x_label(chart: Chart, style: Style) -> str:
+    """Return the name of x, and of any size that changes with it."""
+    others = ", ".join(map(style.label, chart.moving))
+    return style.label(chart.plot.x) + (f" (and {others} with it)" if others else "")
+
+
 def scale_y(every: list[Axes], chart: Chart) -> None:
     """Set the vertical scale and limits, which the panels share."""
     axes, top = every[0], chart.plot.top
@@ -246,7 +252,7 @@ def draw(chart: Chart, reference: pd.DataFrame | None = None, style: Style = SCR
             axes.spines[["top", "right"]].set_visible(False)
             left, bottom = number % columns == 0, number + columns >= len(shown)
             axes.tick_params(which="both", labelleft=left, labelbottom=bottom)
-            axes.set_xlabel(style.literal(style.label(chart.plot.x)) if bottom else "")
+            axes.set_xlabel(style.literal(_x_label(chart, style)) if bottom else "")
             upright = textwrap.fill(style.label(chart.plot.y), 26 if style.paper else 34)
             axes.set_ylabel(style.literal(upright) if left else "")
         scale_y(figure.axes, chart)

@@ -51,6 +51,8 @@ class Results:
     def __init__(self, folder: str | os.PathLike[str], only: Iterable[str] | None = None) -> None:
         self.store = Store(as_path("folder", folder))
         manifest = self.store.manifest()
+        if manifest is None and (self.store.out / "search").is_dir():
+            raise InputError(f"the search in {folder} is unfinished; the same command resumes it")
         if manifest is None:
             raise InputError(f"{folder} is not a sweep's folder: it has no sweep.json")
         self.manifest = manifest

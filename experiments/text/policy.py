@@ -376,6 +376,7 @@ def _ask_command(config: Config, folder: Path) -> str:
     }
     flags |= {"epsilon": config.epsilon if config.epsilon < np.inf else "E", "cap": config.cap}
     flags |= {"mechanism": config.mechanism != Config.mechanism and config.mechanism}
+    flags |= {"protect": not config.embeddings and "none"}  # the toy's words hold no stand-in
     words = [word for key, value in flags.items() if value for word in (f"--{key}", str(value))]
     return shlex.join(["dpjax", "ask", "FILE", "QUESTION", *words])
 

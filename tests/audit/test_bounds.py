@@ -101,7 +101,7 @@ def test_what_the_runs_could_catch_is_caught(runs):
     """The faintest excess shows only if a common event is counted beside the luckiest one."""
     clean = audit(Partial(now_and_then, 0.0), 0.0, 1.0, epsilon=1, runs=runs)
     assert f"if its chance is above {clean.rarest:.1g}" in str(clean)
-    assert "rule out no excess" in str(clean)
+    assert "cannot rule out an excess" in str(clean)
     for seed in range(5):
         options = {"epsilon": 1, "runs": runs, "seed": seed}
         assert audit(Partial(now_and_then, clean.rarest), 0.0, 1.0, **options).violated

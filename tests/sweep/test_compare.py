@@ -49,6 +49,8 @@ def test_two_folders(toy, dpjax, figures):
 
     assert_refused(dpjax("compare", "A", "A"), "the same points")
     assert_refused(dpjax("compare", "A", "missing"), "missing is not a sweep's folder")
+    Path("half/search").mkdir(parents=True)
+    assert_refused(dpjax("compare", "A", "half"), "the search in half is unfinished")
     assert_refused(dpjax("compare", "A", "B", "--metric", "eror"), "did you mean 'error'")
     assert_refused(dpjax("compare", "A"), "two of the methods in A: gaussian")
 

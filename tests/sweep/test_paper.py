@@ -274,3 +274,13 @@ def test_a_method_that_is_private_at_only_some_points_is_marked_too(toy):
     (axes,) = results.plot(x="method", y="mean", by="epsilon").axes
     assert [name.get_text() for name in axes.get_xticklabels()] == ["Gaussian", "Other†"]
     assert axes.get_xlabel() == "Method († not private at some points)"
+
+
+def test_an_axis_names_a_size_that_changes_with_it(dpjax):
+    def label(*more):
+        words = "experiment=noisyhead_utility", "method=zero", "N=16,64", "epsilon=1", "trials=2"
+        out = f"out{len(more)}"
+        assert dpjax("run", *words, *more, f"out={out}", "wandb.mode=disabled").status == 0
+        return sweep.load(out).plot(x="N", y="test_risk").axes[0].get_xlabel()
+
+    assert (label(), label("L=4")) == ("N (and L with it)", "N")

@@ -162,17 +162,15 @@ def test_it_learns_and_the_policy_answers_in_ask(dpjax):
     assert (gains[0] >= 0.15).all()
     assert (gains[1] < 0.05).all()
 
-    command = outcome.err.split("To use the policy: dpjax ask FILE QUESTION ")[1].split()[:4]
+    command = (
+        outcome.err.split("To use the policy: dpjax ask FILE QUESTION ")[1].splitlines()[0].split()
+    )
+    command[command.index("--epsilon") + 1] = 50
     rng, right = np.random.default_rng(0), 0
     for _ in range(10):
         tokens, question, answers, _ = text_pairs.example(rng, 24)
-        Path("list.txt").write_text(" ".join(text_pairs.WORDS[token] for token in tokens))
-        right += (
-            dpjax(
-                "ask", "list.txt", question, *command, "--protect", "none", "--epsilon", 50
-            ).out.split()
-            == answers[0]
-        )
+        Path("list.txt").write_text(" ".join(text_pairs.WORDS[token] for token in tokens) + "\n")
+        right += dpjax("ask", "list.txt", question, *command).out.split() == answers[0]
     assert right >= 6
 
 
