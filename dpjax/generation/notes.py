@@ -125,8 +125,8 @@ class Plan(NamedTuple):
         even = self.threshold(std)
         return (
             f"A fact needs about {even:.0f} records that word it alike for an even chance of being "
-            f"noted, and {even + 2 * std:.0f} to be nearly sure. A note is found reliably from "
-            f"about {max(15 * self.key_std, even):.0f}."
+            f"noted, and {even + 2 * std:.0f} to be nearly sure. Questions mostly find a note "
+            f"from about {max(15 * self.key_std, even):.0f}."
         )
 
 

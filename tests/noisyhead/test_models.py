@@ -141,8 +141,9 @@ def test_a_transformer_is_released_from_a_table(dpjax, attention):
 
 @pytest.mark.slow
 def test_a_canary_shows_half_the_noise():
-    def halved(problem):
-        built = noisyhead.FAMILY.methods["transformer"](problem)
+    def halved(problem, *, T, batch_size, step_size, layers):  # the canaries set these
+        options = {"T": T, "batch_size": batch_size, "step_size": step_size, "layers": layers}
+        built = noisyhead.FAMILY.methods["transformer"](problem, **options)
         kernel = jax.tree.map(
             lambda x: dataclasses.replace(x, std=x.std / 2) if isinstance(x, Plan) else x,
             built.kernel,
