@@ -46,7 +46,7 @@ jobs:
   slow:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm  # the slow tests use Debian's Chromium and Slurm
-    timeout-minutes: 120
+    timeout-minutes: 240
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory '*'

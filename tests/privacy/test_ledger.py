@@ -354,7 +354,7 @@ KILLED = """
 import itertools, numpy, os, random, signal, sys, time
 from dpjax import cli, memory, privacy
 
-made = memory.retrieve(privacy.fresh_key(), [[0.0]], [[0.0]], r=1, epsilon=1, delta=1e-5)
+made = memory.retrieve(privacy.fresh_key(), [[0.0]], [[0.5]], r=1, epsilon=1, delta=1e-5)
 memory.retrieve = lambda *_, **__: made
 from dpjax.cli import release
 release.fresh_key = release.memory_file.note_radius = lambda *_: None
@@ -377,9 +377,7 @@ for number in range(100):
 @pytest.mark.slow
 def test_a_hundred_kills():
     words = [*MEMORY, "epsilon=1", "budget=4"]
-    subprocess.run(
-        [sys.executable, "-c", KILLED, *words], check=True, capture_output=True, timeout=200
-    )
+    subprocess.run([sys.executable, "-c", KILLED, *words], check=True, timeout=200)
     with ledger.open_ledger() as opened:
         paths = {Path(charge.path) for charge in opened.charges}
         totals = [ledger.totals(opened.charges_of(name))[0].epsilon for name in opened.datasets]
