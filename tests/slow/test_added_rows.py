@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 KEY = privacy.seeded_key(0)
 
 
-@pytest.mark.parametrize("N", [100, blocks.BLOCK])
+@pytest.mark.parametrize("N", [100, blocks.BLOCK, blocks.rows_per_pass(32, 2)])
 def test_under_add_remove_a_blank_row_changes_how_no_other_is_rounded(N):
     """Each key lies where its bytes round either way. With its opposite, the mean is zero."""
     D, rng = 32, np.random.default_rng(0)
