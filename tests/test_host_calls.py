@@ -61,10 +61,10 @@ def test_under_the_users_jit_the_host_draws_for_64_steps_at_once(strong_key, mon
 
     monkeypatch.setattr(secure_keys, "_in_words", counted)
     built = noisyhead.mechanism("noisyhead", N=50, L=3, D=2, T=130, epsilon=1, delta=1e-5)
-    monkeypatch.setattr(secure_keys, "sealed", lambda _, release: release)  # jit may round apart
     key, prompts = strong_key(), noisyhead.sample_prompts(jax.random.key(0), 50, 3, 2)
     eager = built(key, prompts)
     assert (calls, eager.noise) == ([], "exact")
+    monkeypatch.setattr(secure_keys, "_claims", {})  # jit may round apart, which counts as reuse
     np.testing.assert_allclose(jax.jit(built)(key, prompts).gamma, eager.gamma, atol=1e-4)
     assert calls.count("_noise") == 3
     assert len(calls) < 12

@@ -149,7 +149,9 @@ class Layout(ReadingKeys):
         )
         if self.text:
             check_encoder(self.model)
-        keys = Matrix(lm.embed(cells(table, self.text), self.model)) if self.text else numbers[0]
+            keys = Matrix(lm.embed(cells(table, self.text), self.model))
+        else:
+            keys = numbers[0]
         return Examples(keys._replace(values=np.where(used[:, None], keys.values, np.nan)), values)
 
     def _options(self) -> Options:

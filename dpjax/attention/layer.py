@@ -104,9 +104,7 @@ class PrivateCrossAttention(nnx.Module):
             mask = jnp.reshape(mask, rows)
         options |= dict(zip(("keys", "values", "queries"), self.norms, strict=True))
         options |= {"scale": self.scale, "degree": self.degree, "group": group, "mask": mask}
-        positions = context.reshape(-1, context.shape[-1])
-        projected = map_blocks(lambda x: (self.key(x), self.value(x)), positions)
-        K, V = (x.reshape(*rows, *x.shape[1:]) for x in projected)
+        K, V = _project((self.key, self.value), context)
         options |= {"heads": K.shape[-2], "method": method}
         return release(key, K, V, epsilon=epsilon, delta=delta, **options)  # type: ignore[return-value]
 
@@ -123,3 +121,11 @@ class PrivateCrossAttention(nnx.Module):
         sizes = Sizes(features=self.query.in_features[0])
         inputs_q = sizes.check("inputs_q", inputs_q, "... length features", allow_empty=True)
         return self.out(attend(release, self.query(inputs_q), outside=self.outside))
+
+
+@jax.jit
+def _project(layers: tuple[nnx.LinearGeneral, ...], context: jax.Array) -> list[jax.Array]:
+    """Return each layer's output, in which no position is rounded by how many there are."""
+    positions = context.reshape(-1, context.shape[-1])
+    outputs = map_blocks(lambda block: [layer(block) for layer in layers], positions)
+    return [x.reshape(*context.shape[:-1], *x.shape[1:]) for x in outputs]

@@ -18,7 +18,7 @@ from dpjax.privacy.arrays import Sizes, as_float, einsum, matmul
 from dpjax.privacy.clipping import clip_value, polar
 from dpjax.privacy.exact_sum import in_blocks, sum_of_products
 from dpjax.privacy.release import Release
-from dpjax.privacy.row_blocks import pad_rows
+from dpjax.privacy.row_blocks import split_rows
 from dpjax.pytrees import static_field
 
 if TYPE_CHECKING:
@@ -150,11 +150,9 @@ def _sum_over_examples(
     """Return an einsum over each prompt's examples, which more padding does not round anew."""
     if not has_private_length(prompts):
         return einsum(subscripts, left, right)
-    turns = max(2, -(-left.shape[1] // _EXAMPLES_AT_ONCE))  # `row_blocks` says why two
 
     def in_turns(x: jax.Array) -> jax.Array:
-        padded = pad_rows(x.swapaxes(0, 1), turns * _EXAMPLES_AT_ONCE)
-        return padded.reshape(turns, _EXAMPLES_AT_ONCE, *padded.shape[1:]).swapaxes(1, 2)
+        return split_rows(x.swapaxes(0, 1), _EXAMPLES_AT_ONCE).swapaxes(1, 2)
 
     def add(total: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         return total + einsum(subscripts, *pair), None

@@ -146,7 +146,7 @@ def build_chart(results: "Results", plot: Plot) -> Chart:
             line, drawable[point] = _line(results, plot, where(point), [point]), True
             across = points.loc[[point, point]].assign(**{plot.x: ends})
             lines.append(dataclasses.replace(line, points=across, level=True))
-    moving = _sizes_that_follow(results, plot.x) if numeric else ()
+    moving = _sizes_that_follow(results, plot.x) if numeric and plot.x in results.axes else ()
     return Chart(plot, lines, numeric, int((~drawable).sum()), compares_privacy(results), moving)
 
 
@@ -154,14 +154,12 @@ def _sizes_that_follow(results: "Results", x: str) -> tuple[str, ...]:
     """Return the derived whole numbers that vary, and that the swept key x alone decides."""
     points = results.points
     sizes = [key for key, kind in results.keys.items() if kind == "int" and key not in results.axes]
-    return tuple(
-        key
-        for key in sizes
-        if x in results.axes
-        and points[key].notna().all()
-        and points[key].nunique() > 1
-        and points.groupby(x)[key].nunique().max() == 1
-    )
+    return tuple(key for key in sizes if points[key].notna().all() and _follows(points, key, x))
+
+
+def _follows(points: pd.DataFrame, key: str, source: str) -> bool:
+    """Say whether `key` varies, and `source` alone decides it."""
+    return bool(points[key].nunique() > 1 and points.groupby(source)[key].nunique().max() == 1)
 
 
 def possible_scale(wanted: str, positive_x: bool, positive_y: bool) -> str:
@@ -248,8 +246,8 @@ def _other_axes(results: "Results", x: str, by: str | None = None) -> list[str]:
     if x == "epsilon_certified":
         return [key for key in others if key != "epsilon"]
     if x not in results.axes:
-        sets_x = (k for k in others if results.points.groupby(k)[x].nunique().max() == 1)
-        if results.points[x].nunique() > 1 and (source := next(sets_x, None)):
+        sets_x = (key for key in others if _follows(results.points, x, key))
+        if source := next(sets_x, None):
             others.remove(source)
     return others
 
